@@ -1,0 +1,74 @@
+"""The `treadle` program: picks a command, and turns what it raises into an exit code."""
+
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import treadle
+from treadle import _discovery
+from treadle._commands import print_table
+from treadle._errors import ConfigError, TreadleError, TreadleWarning, logger, printable
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if name == "--version":
+        print(f"treadle {treadle.__version__}")
+        return 0
+    if name in ("", "-h", "--help"):
+        print("usage: treadle COMMAND [--help] ...\n\nCommands")
+        commands = _discovery.installed(_discovery.COMMANDS)
+        print_table((point.name, f"from {_discovery.package_of(point)}") for point in commands)
+        return 0 if name else 2
+    try:
+        with _notices():
+            return int(_discovery.load(_discovery.COMMANDS, name)(rest) or 0)
+    except TreadleError as error:
+        _say(f"error: {error}", *getattr(error, "__notes__", ()))
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
+
+
+def _say(*messages: str) -> None:
+    lines = (printable(line) for message in messages for line in message.split("\n"))
+    # sys.stderr is looked up each time, as a progress bar replaces it while it draws.
+    print("treadle: " + "\n  ".join(lines), file=sys.stderr, flush=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(record.getMessage())
+
+
+@contextmanager
+def _notices() -> Iterator[None]:
+    """Show Treadle's notices and warnings as plain lines."""
+    handler, level, show = _Handler(), logger.level, warnings.showwarning
+
+    def show_plainly(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if issubclass(category, TreadleWarning):
+            _say(f"warning: {message}")
+        else:
+            show(message, category, *rest)
+
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate, warnings.showwarning = False, show_plainly  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate, warnings.showwarning = True, show

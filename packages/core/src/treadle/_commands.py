@@ -1,0 +1,111 @@
+"""The core's own commands. Like anyone's, each takes its arguments and may return an exit code."""
+
+import argparse
+import inspect
+import json
+from collections.abc import Iterable, Sequence
+
+from treadle import _discovery
+from treadle._config import load_config
+from treadle._errors import logger, printable
+from treadle._hooks import CORE, marks_of, specs_of
+from treadle._options import at, in_words, options_of
+from treadle._trainer import Trainer
+
+
+def _parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"treadle {name}", description=description)
+    parser.add_argument("config", metavar="CONFIG", help="a TOML file")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
+    )
+    parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
+    return parser
+
+
+def print_table(rows: Iterable[Sequence[object]], indent: str = "  ") -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def run(argv: Sequence[str]) -> int:
+    """Train, or go on training, as a config says."""
+    parser = _parser("run", run.__doc__)
+    parser.add_argument("--restart", action="store_true", help="move the old run aside first")
+    args = parser.parse_args(argv)
+    trainer = load_config(args.config, args.set, out=args.out)
+    try:
+        with at(args.config):
+            trainer.run(restart=args.restart)
+    except KeyboardInterrupt:
+        logger.warning("interrupted in iteration %d", trainer.iteration + 1)
+        return 128 + (trainer.stop_signal or 2)
+    if trainer.world.rank == 0:
+        how = f"stopped ({trainer.stop_reason})" if trainer.stop_reason else "finished"
+        logger.info("%s at iteration %d; see %s", how, trainer.iteration, trainer.out)
+    return 128 + trainer.stop_signal if trainer.stop_signal else 0
+
+
+def check(argv: Sequence[str]) -> None:
+    """Build everything without training, and show which plugin runs when."""
+    args = _parser("check", check.__doc__).parse_args(argv)
+    trainer = load_config(args.config, args.set, out=args.out)
+    with at(args.config), trainer.prepared():
+        if trainer.world.rank == 0:
+            print(f"{printable(args.config)} is sound.\n")
+            _describe(trainer)
+
+
+def _describe(trainer: Trainer) -> None:
+    updater, length = type(trainer.updater), trainer.epoch_length
+    print_table(
+        [
+            ("updater", f"{updater.__name__} ({updater.__module__.partition('.')[0]})"),
+            ("data", f"{length} batches an epoch" if length else "of unknown length"),
+            ("evaluation", ", ".join(trainer.eval_data) or "no data"),
+            ("budget", trainer.budget or "none"),
+            ("out", trainer.out),
+        ]
+    )
+    if plugins := trainer.plugins:
+        print("\nPlugins")
+        print_table(
+            (name, _discovery.origin_of(plugin), getattr(plugin, "trigger", None) or "")
+            for name, plugin in plugins.items()
+        )
+        print("\nPhases")
+        hooks = [*CORE, *dict.fromkeys(h for plugin in plugins.values() for h in specs_of(plugin))]
+        users = {hook: getattr(trainer.hook, hook).plugins for hook in hooks}
+        print_table((hook, ", ".join(names)) for hook, names in users.items() if names)
+
+
+def plugins(argv: Sequence[str]) -> None:
+    """List the installed plugins, or show one's options and hooks."""
+    parser = argparse.ArgumentParser(prog="treadle plugins", description=plugins.__doc__)
+    parser.add_argument("name", nargs="?", metavar="NAME")
+    name = parser.parse_args(argv).name
+    points = _discovery.installed(_discovery.PLUGINS)
+    if name is None:
+        print_table(((p.name, _discovery.package_of(p), p.value) for p in points), indent="")
+        return
+    cls = _discovery.load(_discovery.PLUGINS, name)
+    point = next(point for point in points if point.name == name)
+    print(printable(f"{name}: {point.value}, from {_discovery.package_of(point)}"), end="\n\n")
+    print("\n".join(map(printable, (inspect.getdoc(cls) or "").splitlines())))
+    options = options_of(cls).values()
+    print("\nOptions" if options else "\nIt has no options.")
+    print_table(
+        (o.name, "required" if o.default is o.empty else _default(o), in_words(o.annotation))
+        for o in options
+    )
+    hooks = [mark["specname"] or method for method, mark in marks_of(cls).items()]
+    ordered = [hook for hook in CORE if hook in hooks] + [h for h in hooks if h not in CORE]
+    print("\nHooks:", ", ".join(ordered) or "none")
+    if declared := specs_of(cls):
+        print("Declares:", ", ".join(declared))
+
+
+def _default(option: inspect.Parameter) -> str:
+    return "unset" if option.default is None else f"= {json.dumps(option.default, default=str)}"

@@ -1,0 +1,137 @@
+"""A trainer from a config file."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from treadle import _discovery, _random
+from treadle._durations import Duration
+from treadle._engines import engines
+from treadle._errors import ConfigError
+from treadle._options import arguments_for, at, convert, options_of, resolve
+from treadle._trainer import Trainer
+
+_KEYS = ("seed", "budget", "out", "experiment", "plugins")
+_folders: list[str] = []  # of the configs loaded before
+
+
+def load_config(
+    path: str | os.PathLike[str],
+    overrides: Iterable[str] = (),
+    *,
+    out: str | os.PathLike[str] | None = None,
+) -> Trainer:
+    """The trainer that `treadle run PATH --set OVERRIDE... --out OUT` would run."""
+    from treadle import _toml  # compiles patterns that `import treadle` doesn't need
+
+    path = Path(path)
+    with at(path):
+        settings = _toml.read(path)
+        changed = [_toml.override(settings, change) for change in overrides]
+
+        def base(key: str) -> Path:
+            typed = any(f"{key}.".startswith(f"{each}.") for each in changed)
+            return Path.cwd() if typed else path.absolute().parent
+
+        _check_layout(settings)
+        with at("budget"):
+            budget = Duration.parse(settings["budget"]) if "budget" in settings else None
+        with at("out"):
+            folder = convert(settings["out"], Path, base("out")) if "out" in settings else None
+        _import_from(path.absolute().parent)
+        # Plugins are checked first, as the factory may take minutes to load its data.
+        tables = copy.deepcopy(settings)
+        makers = {
+            name: _plugin_maker(name, table, base)
+            for name, table in tables.get("plugins", {}).items()
+        }
+        trainer = _build(tables["experiment"], settings.get("seed"), base)
+        trainer.budget = budget or trainer.budget
+        trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
+        trainer.settings, trainer._config = settings, path
+        for name, make in makers.items():
+            with at(f"plugins.{name}"):
+                trainer.extend(make(), name)
+        _ = trainer.hook  # a misspelt hook shows now, with the file's name
+    return trainer
+
+
+def _check_layout(settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if key not in _KEYS:
+            error = ConfigError.unknown("table" if isinstance(value, dict) else "key", key, _KEYS)
+            if isinstance(value, dict):
+                raise ConfigError(f"{error} A plugin's table is written [plugins.NAME].")
+            raise ConfigError(f"{error} The factory's options go under [experiment].")
+    experiment, plugins = settings.get("experiment"), settings.get("plugins", {})
+    if not isinstance(experiment, dict) or "factory" not in experiment:
+        raise ConfigError(
+            'experiment.factory is missing: under [experiment], write factory = "module:function"'
+        )
+    if not isinstance(plugins, dict):
+        raise ConfigError("plugins: give each plugin a table of its own, such as [plugins.print]")
+    for name, table in plugins.items():
+        if not isinstance(table, dict):
+            raise ConfigError(f"plugins.{name}: expected a table, [plugins.{name}], not {table!r}")
+
+
+def _import_from(folder: Path) -> None:
+    """Make the config's neighbours importable, in place of an earlier config's of equal name."""
+    for name, module in list(sys.modules.items()):
+        home = os.path.dirname(getattr(module, "__dict__", {}).get("__file__") or "")
+        if home in _folders and home != str(folder) and (folder / f"{name}.py").exists():
+            del sys.modules[name]
+    _folders.append(str(folder))
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _plugin_maker(
+    name: str, table: dict[str, Any], base: Callable[[str], Path]
+) -> Callable[[], Any]:
+    where = f"plugins.{name}"
+    with at(f"{where}.use" if "use" in table else where):
+        use = convert(table.pop("use", name), str, Path())
+        cls = resolve(use) if ":" in use else _discovery.load(_discovery.PLUGINS, use)
+        if not callable(cls):
+            raise ConfigError(f"{use} is not a class but a {type(cls).__name__}")
+    arguments = arguments_for(cls, table, where, base)
+
+    def make() -> Any:
+        try:
+            return cls(**arguments)
+        except ValueError as error:  # how a constructor refuses an option
+            raise ConfigError(str(error)) from error
+
+    return make
+
+
+def _build(table: dict[str, Any], seed: int | None, base: Callable[[str], Path]) -> Trainer:
+    with at("experiment.factory"):
+        reference = table.pop("factory")
+        factory = resolve(reference)
+        if not callable(factory):
+            raise ConfigError(f"{reference} is not a function but a {type(factory).__name__}")
+    if seed is not None:
+        with at("seed"):
+            _random.seed(seed)
+        if "seed" in table:
+            raise ConfigError("experiment.seed: the seed is set at the top too; keep that one")
+        if "seed" in options_of(factory):
+            table["seed"] = seed
+    arguments = arguments_for(factory, table, "experiment", base)
+    seeded = set(engines())
+    trainer = factory(**arguments)
+    late = [engine for name, engine in engines().items() if name not in seeded]
+    if seed is not None and any(engine.get_random_state() is not None for engine in late):
+        # The factory imported its framework, so the weights were drawn before any seed.
+        _random.seed(seed)
+        del trainer
+        trainer = factory(**arguments)
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(
+            f"experiment.factory: {reference} must return a Trainer, not {type(trainer).__name__}"
+        )
+    return trainer

@@ -1,0 +1,118 @@
+"""What the core needs of a framework: its arrays and its random state."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import _discovery
+from treadle._errors import ConfigError
+
+if TYPE_CHECKING:
+    from treadle._graph import Graph
+    from treadle._world import World
+
+REDUCTIONS: dict[str, Callable[[NDArray[Any]], Any]] = {
+    "sum": lambda x: x.sum(dtype=np.float64),
+    "mean": lambda x: x.mean(dtype=np.float64),
+    "std": lambda x: x.std(dtype=np.float64),
+    "min": np.min,
+    "max": np.max,
+    "norm": lambda x: np.sqrt(np.square(x, dtype=np.float64).sum()),
+    "zeros": lambda x: x.size - np.count_nonzero(x),
+    "nonfinite": lambda x: x.size - np.count_nonzero(np.isfinite(x)),
+}
+
+
+class Engine:
+    """Subclass it, and register the class under `treadle.engines` by the framework's import name.
+
+    The defaults handle NumPy's arrays. `treadle.arrays` says what each array method must do.
+    """
+
+    array_types: tuple[type, ...] = ()
+    #: Random generators that a dataset or a model may hold. The core finds and saves them.
+    generator_types: tuple[type, ...] = ()
+
+    def seed(self, seed: int) -> None:
+        """Seed the framework's global generators."""
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        """A copy of `generator`'s state, or the global state; None if the framework has none."""
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        """Put back what `get_random_state` gave."""
+
+    def begin_pass(self, data: Iterable[Any], number: int, world: World) -> None:
+        """Pass `number` (from 0) over the training data, whoever's it is, is about to open."""
+
+    def resuming(self, data: Iterable[Any]) -> None:
+        """The training data is about to be resumed: warn if that cannot be exact."""
+
+    def detach(self, value: Any) -> Any:
+        return value
+
+    def copy(self, value: Any) -> Any:
+        value = self.detach(value)
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    def to_host(self, value: Any) -> NDArray[Any]:
+        return np.asarray(self.detach(value))
+
+    def like(self, value: Any, template: Any) -> Any:
+        return np.asarray(value, self.to_host(template).dtype)
+
+    def reduce(self, value: Any, how: str) -> Any:
+        with np.errstate(all="ignore"):  # a NaN is a result here, not a mishap
+            return REDUCTIONS[how](self.to_host(value))
+
+    def stack(self, values: Sequence[Any]) -> Any:
+        return np.array([self.detach(value) for value in values])
+
+    def to_bits(self, value: Any) -> tuple[NDArray[Any], str]:
+        array = self.to_host(value)
+        return array, array.dtype.name
+
+    def from_bits(self, array: NDArray[Any], dtype: str) -> Any:
+        return array
+
+    def graph(self, values: Sequence[Any]) -> Graph:
+        raise ConfigError(f"a {type(values[0]).__name__} carries no graph")
+
+
+_HOST = Engine()
+_loaded: dict[str, Engine] = {}
+
+
+@functools.lru_cache(maxsize=1)
+def _names(path: tuple[str, ...]) -> list[str]:
+    return [point.name for point in _discovery.installed(_discovery.ENGINES)]
+
+
+def engines() -> dict[str, Engine]:
+    """The engines of the frameworks that have been imported so far."""
+    for name in _names(tuple(sys.path)):
+        if name not in _loaded and name in sys.modules:
+            _loaded[name] = _discovery.load(_discovery.ENGINES, name)()
+    return _loaded
+
+
+@functools.cache
+def engine_of(cls: type) -> tuple[str, Engine]:
+    """The engine of an array type and its name, which is "" for NumPy's own and for no array."""
+    if not issubclass(cls, np.ndarray | np.generic | int | float | str | tuple | list | dict):
+        for name, engine in engines().items():
+            if issubclass(cls, engine.array_types):
+                return name, engine
+    return "", _HOST
+
+
+def engine_named(name: str) -> Engine:
+    if name and name not in engines():
+        raise ConfigError(f"{name} arrays need that framework imported and its engine installed")
+    return _loaded[name] if name else _HOST

@@ -1,0 +1,272 @@
+"""The position in the training data, and how to get back to it."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from treadle import arrays
+from treadle._durations import Duration
+from treadle._engines import engines
+from treadle._errors import ConfigError, logger, warn
+from treadle._reports import context, switched
+
+if TYPE_CHECKING:
+    from treadle._trainer import Trainer
+
+_END = object()
+_POSITION = ("epoch", "index", "stride", "begun", "passes", "taken")
+
+
+class Feed:
+    """Cuts passes over the data into steps and epochs."""
+
+    def __init__(self, trainer: Trainer, data: Iterable[Any], epoch_length: int | None) -> None:
+        if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+            raise ConfigError(f"data must be iterable, and a {type(data).__name__} is not")
+        if epoch_length is not None and (type(epoch_length) is not int or epoch_length < 1):
+            raise ConfigError(f"epoch_length is a number of batches, not {epoch_length!r}")
+        self._trainer, self.data, self._epoch_length = trainer, data, epoch_length
+        self._seekable = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+        self.length = epoch_length  # batches an epoch, where that is known
+        self.epoch = 0  # whole epochs done
+        self.index = 0  # batches done of this epoch
+        self.stride = 0  # batches in the last step
+        self.begun = False  # whether before_epoch has been called for this epoch
+        self.passes = 0  # passes finished
+        self.taken = 0  # batches read from the open pass
+        self.pending: list[Any] = []  # read, and not yet trained on
+        self._iterator: Iterator[Any] | None = None
+        self._start: dict[str, Any] | None = None  # how to replay the open pass
+        self._ahead: dict[str, Any] | None = None  # how things were before reading ahead
+        self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
+        self._ran_out = False
+
+    def measure(self) -> None:
+        if self._epoch_length is None:
+            try:
+                self.length = len(self.data)  # type: ignore[arg-type]
+            except TypeError:  # also what a DataLoader over a stream raises
+                self.length = None
+        if self.length == 0:
+            raise self._empty()
+
+    def length_for(self, duration: Duration) -> int:
+        if self.length is None:
+            raise ConfigError(
+                f"{duration} cannot be counted, as the data has no length: use whole epochs or "
+                "iterations, or give the Trainer an epoch_length"
+            )
+        return self.length
+
+    def examples(self, batch: Any) -> int:
+        return 0 if batch is context.filler else arrays.length(batch)
+
+    def take(self, count: int) -> list[Any]:
+        """The next step's batches. They stay pending until `advance`."""
+        if self._saved is not None:
+            self._reopen()
+        pending = self.pending
+        if self.length is None:
+            self._ahead = None
+        elif count > 1:
+            count = min(count, self.length - self.index)
+        while len(pending) < count:
+            if (iterator := self._iterator) is None:
+                if self._ran_out:
+                    break
+                batch = self._open()
+            elif (batch := next(iterator, _END)) is _END:
+                self._end_early()
+                continue
+            self.taken += 1
+            pending.append(batch)
+        return pending
+
+    def advance(self) -> None:
+        self.stride = len(self.pending)
+        self.index += self.stride
+        self.pending = []
+        if self.index == self.length:
+            self._end_epoch()
+
+    def settle(self) -> None:
+        """After a step that ended an epoch or, in data without a length, may have."""
+        if self._epoch_length is not None:
+            return
+        iterator = self._iterator
+        if self.length is not None:
+            # Running the iterator out lets it clean up, just as a `for` loop would.
+            self._close()
+            if iterator is not None and next(iterator, _END) is not _END:
+                raise ConfigError(
+                    f"the data has more batches than its length, {self.length}: mend its "
+                    "__len__, or give the Trainer an epoch_length"
+                )
+        elif iterator is None:
+            self._end_epoch()
+        else:
+            self._ahead = {"random": self._trainer._generators.get(), "data": self._data_state()}
+            self._read_ahead(iterator)
+
+    def _read_ahead(self, iterator: Iterator[Any]) -> None:
+        if (batch := next(iterator, _END)) is _END:
+            self._close()
+            self._end_epoch()
+        else:
+            self.taken += 1
+            self.pending.append(batch)
+
+    def _open(self) -> Any:
+        """Begin a pass, and return its first batch."""
+        random = self._trainer._generators.get()
+        try:
+            iterator = self._iterate()
+            batch = next(iterator, _END)
+            if batch is _END and self._seekable and self.passes:  # sought to the end of the last
+                batch = next(iterator := self._iterate(), _END)
+        except Exception:
+            self._trainer._generators.set(random)  # so that a resume opens the same pass
+            raise
+        if batch is _END:
+            raise self._empty()
+        self._iterator = iterator
+        self._start = None if self._seekable else {"random": random, "first": _checksum(batch)}
+        return batch
+
+    def _iterate(self) -> Iterator[Any]:
+        for engine in engines().values():
+            engine.begin_pass(self.data, self.passes, self._trainer.world)
+        return iter(self.data)
+
+    def _close(self) -> None:
+        self._iterator = self._start = self._ahead = None
+        self.passes, self.taken = self.passes + 1, 0
+
+    def _end_early(self) -> None:
+        if self._epoch_length is None and self.length is not None:
+            raise ConfigError(
+                f"the data ended after {self.taken} batches, but its length is {self.length}"
+            )
+        self._close()
+        self._ran_out = self.length is None
+
+    def _end_epoch(self) -> None:
+        self.epoch, self.index, self.begun, self._ran_out = self.epoch + 1, 0, False, False
+
+    def _empty(self) -> ConfigError:
+        if self.passes:
+            return ConfigError(
+                "the data is spent: it gave nothing on being iterated again, as a generator does. "
+                "Pass a list, or an object whose __iter__ starts afresh."
+            )
+        dropped = getattr(self.data, "drop_last", False)
+        fix = "; with drop_last, there must be a whole batch of examples" if dropped else ""
+        return ConfigError(f"the data is empty: it has no batches{fix}")
+
+    def _data_state(self) -> Any:
+        # Asking a loader that has not begun for its state can make it begin.
+        if self._seekable and (self.passes or self.taken):
+            return copy.deepcopy(self.data.state_dict())  # type: ignore[attr-defined]
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._saved is not None:
+            return self._saved | {"begun": self.begun}
+        state = {name: getattr(self, name) for name in _POSITION}
+        state |= {"length": self.length, "start": self._start, "ahead": None, "pending": []}
+        if self._ahead is None:
+            # Batches are pending here only after a step or a read was cut short.
+            return state | {"data": self._data_state(), "pending": list(self.pending)}
+        state["ahead"] = {
+            "random": self._ahead["random"],
+            "next": _checksum(self.pending[0]) if self.pending else None,
+        }
+        return state | {"data": self._ahead["data"], "taken": self.taken - len(self.pending)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.measure()
+        saved = dict(state)
+        if saved["data"] is not None and self._seekable:
+            self.data.load_state_dict(saved["data"])  # type: ignore[attr-defined]
+        mid_pass = saved["index"] or saved["taken"]
+        if mid_pass and (saved["length"], saved["start"] is None) != (self.length, self._seekable):
+            warn(
+                f"the data has changed ({saved['length']} batches an epoch then, {self.length} "
+                "now), so the resume is not exact: this epoch begins again"
+            )
+            if self._seekable:
+                iter(self.data)  # uses up the position that was just loaded
+            saved |= {"index": 0, "taken": 0, "stride": 0, "ahead": None, "pending": []}
+        for name in _POSITION:
+            setattr(self, name, saved[name])
+        self._saved, self.pending, self._ran_out = saved, [], False
+        self._iterator = self._start = self._ahead = None
+
+    def suspend(self) -> None:
+        """Drop the open pass, whose workers may be dead. The next step opens it again."""
+        if self._iterator is not None and self._iterator is not self.data:
+            self.load_state_dict(self.state_dict())
+
+    def _reopen(self) -> None:
+        """Act on a loaded state. It waits for the first step, which a finished job never takes."""
+        saved, generators = self._saved, self._trainer._generators
+        assert saved is not None
+        for engine in engines().values():
+            engine.resuming(self.data)
+        if self.taken:
+            now = generators.get()
+            try:
+                with switched(context, "report", None):
+                    self._iterator = self._iterate() if self._seekable else self._replay(saved)
+                    if ahead := saved["ahead"]:
+                        generators.set(ahead["random"])
+                        self._read_ahead(self._iterator)
+                        if not self.pending or ahead["next"] not in (
+                            None,
+                            _checksum(self.pending[0]),
+                        ):
+                            _warn_inexact()
+            finally:
+                generators.set(now)
+        self.pending += saved["pending"]
+        self._saved = None
+
+    def _replay(self, saved: Mapping[str, Any]) -> Iterator[Any]:
+        logger.warning(
+            "replaying %d batches to find the position in the data, which has no state_dict and "
+            "load_state_dict to seek with",
+            self.taken,
+        )
+        self._start = saved["start"]
+        self._trainer._generators.set(saved["start"]["random"])
+        iterator = self._iterate()
+        for number in range(self.taken):
+            if (batch := next(iterator, _END)) is _END:
+                raise ConfigError(
+                    f"the data ended after {number} batches, and the run had reached {self.taken}"
+                )
+            if number == 0 and _checksum(batch) != saved["start"]["first"]:
+                _warn_inexact()
+        return iterator
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None, "_saved": self.state_dict(), "pending": []}
+
+
+def _warn_inexact() -> None:
+    warn(
+        "the resume is not exact: the data does not give the batches it gave before. It has "
+        "changed, or has state that Treadle cannot see: give it state_dict and load_state_dict."
+    )
+
+
+def _checksum(batch: Any) -> int:
+    checksum = zlib.crc32(repr(batch).encode()) if isinstance(batch, int | float | str) else 0
+    for _, array in arrays.fields(batch):
+        host = arrays.to_bits(array).array
+        if not host.dtype.hasobject:
+            checksum = zlib.crc32(host.tobytes(), checksum)
+    return checksum

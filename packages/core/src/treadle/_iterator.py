@@ -1,0 +1,137 @@
+"""Batches from arrays or from a dataset, in an order that can be resumed."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import arrays
+from treadle._errors import ConfigError
+from treadle._reports import context
+
+
+def stack_examples(examples: list[Any]) -> Any:
+    """Examples as one batch: tuples and dicts field by field, numbers and arrays stacked."""
+    first = examples[0]
+    if isinstance(first, Mapping):
+        return {key: stack_examples([example[key] for example in examples]) for key in first}
+    if isinstance(first, tuple):
+        columns = (stack_examples(list(column)) for column in zip(*examples, strict=True))
+        return getattr(type(first), "_make", tuple)(columns)
+    if not (arrays.is_array(first) or isinstance(first, int | float | list)):
+        return examples
+    try:
+        return arrays.stack(examples)
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(
+            f"examples of different shapes cannot be stacked ({error}): "
+            "give SerialIterator a `collate` function that pads them"
+        ) from None
+
+
+class SerialIterator:
+    """Batches of a tuple or dict of arrays, or of anything with `__len__` and `__getitem__`.
+
+    The last batch is short, never topped up. `collate` makes a batch from a list of examples.
+    With several ranks, each takes its own `batch_size` examples of every step's.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        collate: Callable[[list[Any]], Any] = stack_examples,
+    ) -> None:
+        whole = isinstance(batch_size, int | np.integer) and not isinstance(batch_size, bool)
+        if not whole or batch_size < 1:
+            raise ConfigError(f"batch_size is a whole number, 1 or more, not {batch_size!r}")
+        self.dataset, self.batch_size, self.collate = dataset, int(batch_size), collate
+        self.shuffle, self.drop_last = shuffle, drop_last
+        self._count()
+        self._seed: int | None = None
+        self._passes = self._position = 0  # passes begun, and examples taken from the newest
+        self._resuming = False
+
+    def _count(self) -> int:
+        dataset = self.dataset
+        columns = dataset.values() if isinstance(dataset, Mapping) else dataset
+        columns = list(columns) if isinstance(dataset, Mapping | tuple) else [dataset]
+        for column in columns:
+            if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
+                raise ConfigError(
+                    "SerialIterator takes a tuple or dict of arrays, or an object with __len__ "
+                    f"and __getitem__; a {type(column).__name__} is neither"
+                )
+        lengths = [len(column) for column in columns]
+        if len(set(lengths)) > 1:
+            raise ConfigError(f"the dataset's arrays must be equally long, not {lengths}")
+        return lengths[0] if lengths else 0
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self._count(), self.batch_size * context.world.size)
+        return whole + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        if context.isolation:  # an observer's pass must not move the training position
+            return self._batches(self._order([0]), 0, training=False)
+        if self.shuffle and self._seed is None:
+            self._seed = context.world.broadcast(int(np.random.randint(2**31)))
+        if not self._resuming:
+            self._passes, self._position = self._passes + 1, 0
+        self._resuming = False
+        order = self._order([self._seed or 0, self._passes])
+        return self._batches(order, self._position, training=True)
+
+    def _order(self, seed: list[int]) -> NDArray[Any]:
+        count = self._count()
+        return np.random.default_rng(seed).permutation(count) if self.shuffle else np.arange(count)
+
+    def _batches(self, order: NDArray[Any], start: int, training: bool) -> Iterator[Any]:
+        world = context.world
+        stride = self.batch_size * world.size
+        for first in range(start, len(self) * stride, stride):
+            indices = order[first + world.rank : first + stride : world.size]
+            if training:
+                self._position = first + stride
+            if len(indices):
+                yield self._batch(indices)
+            elif training:  # every rank must take the step
+                context.filler = self._batch(order[: self.batch_size])
+                yield context.filler
+        if training:
+            self._position = 0
+
+    def _batch(self, indices: NDArray[Any]) -> Any:
+        dataset = self.dataset
+        if self.collate is not stack_examples:
+            return self.collate([self._each(lambda c, i=i: c[i]) for i in indices.tolist()])
+        if type(dataset) is tuple:
+            return tuple([_take(column, indices) for column in dataset])
+        return self._each(lambda column: _take(column, indices))
+
+    def _each(self, pick: Callable[..., Any]) -> Any:
+        dataset = self.dataset
+        if isinstance(dataset, Mapping):
+            return {key: pick(column) for key, column in dataset.items()}
+        if isinstance(dataset, tuple):
+            return getattr(type(dataset), "_make", tuple)(map(pick, dataset))
+        return pick(dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed, "passes": self._passes, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seed, self._passes, self._position = state["seed"], state["passes"], state["position"]
+        self._resuming = self._position > 0
+
+
+def _take(column: Any, indices: NDArray[Any]) -> Any:
+    if type(column) is np.ndarray and column.flags.c_contiguous:
+        return column.take(indices, 0)  # quicker than indexing
+    if arrays.is_array(column):
+        return column[indices]
+    return stack_examples([column[index] for index in indices.tolist()])

@@ -1,0 +1,188 @@
+"""What plugins wrote down."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from treadle import _logfile, arrays
+from treadle._errors import ConfigError, TreadleError, warn
+
+if TYPE_CHECKING:
+    from treadle._trainer import Trainer
+
+_POSITION = ("iteration", "epoch", "elapsed")
+_MAX_DEPTH = 32
+
+
+class Log:
+    """`trainer.log`. Rows live in the file; memory holds each key's last and best values."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._file: IO[bytes] | None = None
+        self._source: Path | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        #: Shared by a log and the checkpoints of its run.
+        self.run_id = os.urandom(16).hex()
+        #: Each key's newest value.
+        self.last: dict[str, Any] = {}
+        self._best: dict[str, list[Any]] = {}  # min, rows since, max, rows since
+        self._newest: dict[str, Any] = {}
+        self._open: dict[str, Any] = {}
+        self._closed: int | None = None  # the turn whose row takes no more
+        self._writers: set[str | None] = set()
+        self._missed: set[str] = set()
+
+    @property
+    def path(self) -> Path:
+        """The file. Rows are written unbuffered, so an fsync of it makes them all durable."""
+        return self._trainer.out / _logfile.LOG
+
+    @property
+    def row(self) -> Mapping[str, Any]:
+        """This iteration's row once it is complete, else {}. A resume brings it back."""
+        newest = self._newest
+        return newest if newest and newest["iteration"] == self._trainer.iteration else {}
+
+    def record(self, values: Mapping[str, Any]) -> None:
+        """Add JSON values, or arrays, which become lists and numbers, to this iteration's row."""
+        trainer = self._trainer
+        if trainer._turn is None or trainer._turn == self._closed:
+            raise TreadleError(
+                f"{list(values)} was recorded when no row is open. Record from before_epoch to "
+                "after_epoch, or in before_training at iteration 0."
+            )
+        for key, value in values.items():
+            if not isinstance(key, str) or key in _POSITION:
+                raise ConfigError(f"a log key is a string other than {_POSITION}, not {key!r}")
+            trainer._claim("log key", key)
+            self._open[key] = value if type(value) is float else _plain(key, value, 0)
+        if values:
+            self._writers.add(trainer.hook._running)
+
+    def best(self, key: str, kind: str) -> tuple[float | None, int]:
+        """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
+        if kind not in ("min", "max"):
+            raise ConfigError.unknown("kind of best", kind, ("min", "max"))
+        if key in self.last and not isinstance(self.last[key], int | float):
+            raise ConfigError(f"{key!r} has no {kind}: it is not a number but {self.last[key]!r}")
+        low, since_low, high, since_high = self._best.get(key, (None, 0, None, 0))
+        return (low, since_low) if kind == "min" else (high, since_high)
+
+    def continue_from(self, folder: str | os.PathLike[str]) -> None:
+        """In `restore`: the state just loaded is another folder's, so copy its rows from there."""
+        self._source = Path(folder)
+
+    def __getitem__(self, iteration: int) -> Mapping[str, Any]:
+        trainer = self._trainer
+        if iteration < 0:
+            raise IndexError(f"the log is read by iteration, from 1, not {iteration}")
+        if iteration == trainer._turn and self._open:
+            return dict(self._open)
+        if iteration == self._newest.get("iteration"):
+            return dict(self._newest)
+        if iteration > self._newest.get("iteration", -1) or not self.path.exists():
+            return {}
+        with self.path.open("rb") as file:
+            row = _logfile.row_up_to(file, iteration)
+        return row if row.get("iteration") == iteration else {}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return _logfile.read_log(self.path) if self._newest else iter(())
+
+    def _begin(self) -> None:
+        trainer, world = self._trainer, self._trainer.world
+        if trainer.iteration == 0:
+            self._reset()
+            self.run_id = world.broadcast(self.run_id)
+        self._open, self._closed = {}, trainer.iteration or None
+        source, self._source = self._source, None
+        if world.rank > 0:
+            return
+        trainer.out.mkdir(parents=True, exist_ok=True)
+        found = _logfile.find(source or trainer.out, self.run_id)
+        if found != self.path:
+            _logfile.replace(trainer.out, found)
+        if _logfile.cut(self.path, trainer.iteration) != self._newest.get("iteration"):
+            warn(f"{self.path} lacks rows of this run from before iteration {trainer.iteration}")
+        _logfile.describe(trainer.out, self.run_id, trainer.settings)
+        self._file = self.path.open("ab", buffering=0)
+
+    def _complete(self) -> Mapping[str, Any]:
+        trainer, values, self._open = self._trainer, self._open, {}
+        position = (trainer.iteration, trainer.epoch, trainer.elapsed)
+        self._newest = dict(zip(_POSITION, position, strict=True)) | values
+        self.last.update(values)
+        for key, value in values.items():
+            if isinstance(value, int | float):
+                best = self._best.setdefault(key, [None, 0, None, 0])
+                known = value == value  # NaN is never best
+                lower = known and (best[0] is None or value < best[0])
+                higher = known and (best[2] is None or value > best[2])
+                best[:2] = (value, 0) if lower else (best[0], best[1] + 1)
+                best[2:] = (value, 0) if higher else (best[2], best[3] + 1)
+        if self._file is not None:
+            line = _logfile.encode(self._newest)
+            try:
+                while line:
+                    line = line[self._file.write(line) :]
+            except OSError as error:
+                raise TreadleError(f"cannot write {self.path}: {error.strerror}") from error
+        return self._newest
+
+    def _end(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _expect(self, key: str) -> None:
+        """A trigger found a row without its key: fail once it is plain that none will have it."""
+        if key in self.last:
+            return
+        self._missed.add(key)
+        trainer = self._trainer
+        measuring = {*trainer.hook.on_report.plugins, *trainer.hook.after_epoch.plugins}
+        timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
+        if timed <= self._writers and (
+            (trainer.epoch and timed and self._writers <= timed == measuring)
+            or difflib.get_close_matches(key, self.last, cutoff=0.85)
+        ):
+            raise ConfigError.unknown("log key in a trigger:", key, self.last)
+
+    def _warn_of_missed_keys(self) -> None:
+        for key in sorted(self._missed - self.last.keys()):
+            warn(f"a trigger never fired: {ConfigError.unknown('log key', key, self.last)}")
+
+    def _state(self) -> dict[str, Any]:
+        best = {key: list(values) for key, values in self._best.items()}
+        return {"run": self.run_id, "last": dict(self.last), "best": best, "row": self._newest}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self.run_id, self.last, self._newest = state["run"], dict(state["last"]), dict(state["row"])
+        self._best = {key: list(values) for key, values in state["best"].items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_file": None}
+
+
+def _plain(key: str, value: Any, depth: int) -> Any:
+    if arrays.is_array(value):
+        value = arrays.to_host(value).tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if depth == _MAX_DEPTH:
+        raise ConfigError(f"cannot record {key!r}: it is nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, list | tuple):
+        return [_plain(key, item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return {name: _plain(key, item, depth + 1) for name, item in value.items()}
+    raise ConfigError(
+        f"cannot record {key!r}: the log takes numbers, strings, arrays, and lists and "
+        f"string-keyed dicts of those, not this {type(value).__name__}"
+    )

@@ -1,0 +1,128 @@
+"""The log on disk: `log.jsonl`, and `run.json`, which says whose it is."""
+
+import bisect
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from treadle._errors import ConfigError
+
+FORMAT = 1
+LOG, RUN = "log.jsonl", "run.json"
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_dumps = json.JSONEncoder(allow_nan=False, default=str).encode
+
+
+def _mapped(value: Any, leaf: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(item, leaf) for key, item in value.items()}
+    return [_mapped(item, leaf) for item in value] if isinstance(value, list) else leaf(value)
+
+
+def _spelt(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _unspelt(value: Any) -> Any:
+    return _NOT_FINITE.get(value, value)
+
+
+def encode(row: Mapping[str, Any]) -> bytes:
+    try:
+        return f"{_dumps(row)}\n".encode()
+    except ValueError:
+        return f"{_dumps(_mapped(row, _spelt))}\n".encode()
+
+
+def _decode(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = _mapped(json.loads(line), _unspelt)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("iteration"), int) else None
+
+
+def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """The rows of a log file or of a run's folder, with NaN and infinities as floats.
+
+    A last line that a kill cut short is left out.
+    """
+    path = Path(path, LOG) if os.path.isdir(path) else Path(path)
+    if not path.is_file():
+        raise ConfigError(f"there is no log at {path}")
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if (row := _decode(line)) is not None:
+                yield row
+            elif line.strip() and line.endswith(b"\n"):
+                raise ConfigError(f"{path}, line {number}: this is not a row of a log")
+
+
+def row_up_to(file: IO[bytes], iteration: int) -> dict[str, Any]:
+    """The last row at or before `iteration`, or {}, found by bisection. `file` is left after it."""
+
+    def next_iteration(offset: int) -> float:
+        file.seek(max(offset - 1, 0))
+        if offset:
+            file.readline()
+        rows = filter(None, map(_decode, file))
+        return next((row["iteration"] for row in rows), math.inf)
+
+    after = bisect.bisect_right(range(file.seek(0, os.SEEK_END)), iteration, key=next_iteration)
+    file.seek(max(after - 1, 0))
+    return (_decode(file.readline()) or {}) if after else {}
+
+
+def cut(path: Path, iteration: int) -> int | None:
+    """Drop what follows `iteration`, and return the iteration of the last row left."""
+    with path.open("a+b") as file:
+        row = row_up_to(file, iteration)
+        end = file.truncate()
+        file.seek(max(end - 1, 0))
+        if file.read(1) not in (b"", b"\n"):
+            file.write(b"\n")
+    return row.get("iteration")
+
+
+def find(folder: Path, run: str) -> Path | None:
+    """The log of that run in `folder`, also if it has been moved aside."""
+    for path in [folder / RUN, *sorted(folder.glob("run.*.json"), reverse=True)]:
+        try:
+            if json.loads(path.read_bytes())["run"] == run:
+                return path.with_name(f"log{path.name.removeprefix('run')}l")
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            continue
+    return None
+
+
+def replace(folder: Path, source: Path | None) -> None:
+    """Move the folder's log aside, and put a copy of `source`, or nothing, in its place."""
+    staged = folder / f".{LOG}.partial"
+    if source is not None and source.exists():
+        shutil.copyfile(source, staged)
+    else:
+        staged.write_bytes(b"")
+    if (folder / LOG).exists() and (folder / LOG).stat().st_size:
+        for number in itertools.count(1):
+            log, run = folder / f"log.{number}.jsonl", folder / f"run.{number}.json"
+            if not log.exists() and not run.exists():
+                break
+        (folder / LOG).rename(log)
+        if (folder / RUN).exists():
+            (folder / RUN).rename(run)
+    (folder / RUN).unlink(missing_ok=True)
+    staged.replace(folder / LOG)
+
+
+def describe(folder: Path, run: str, settings: Mapping[str, Any]) -> None:
+    staged = folder / f".{RUN}.partial"
+    with staged.open("wb") as file:
+        file.write(encode({"format": FORMAT, "run": run, "settings": settings}))
+        file.flush()
+        os.fsync(file.fileno())
+    staged.replace(folder / RUN)

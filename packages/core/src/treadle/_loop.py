@@ -1,0 +1,105 @@
+"""The loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle._hooks import Hook
+
+if TYPE_CHECKING:
+    from treadle._reports import Report
+    from treadle._trainer import Trainer
+
+
+def train(trainer: Trainer) -> None:
+    feed, log, collector, hook = trainer._feed, trainer.log, trainer._collector, trainer.hook
+    take = trainer._timed("data", feed.take)
+    settle = trainer._timed("data", feed.settle)
+    update = trainer._timed("update", trainer.updater.update)
+    before_step, after_step = _caller(hook.before_step), _caller(hook.after_step)
+    on_report, should_stop = _caller(hook.on_report), _caller(hook.should_stop)
+    after_iteration = _caller(hook.after_iteration)
+    clock = _Consensus(trainer) if trainer.world.size > 1 else None
+    began = perf_counter() - trainer.elapsed
+    observation: dict[str, Report]
+
+    while trainer.stop_reason is None and not trainer._spent(trainer):
+        trainer._turn = trainer.iteration + 1
+        collector.observation = observation = {}
+        collector.batch = collector.weight = None
+        if not feed.begun:
+            hook.before_epoch._call(trainer)
+            feed.begun = True
+        count = trainer.updater.batches_per_step
+        try:
+            batches = take(count)
+        except Exception:
+            if _workers_were_signalled(trainer):
+                break
+            raise
+        collector.batch = batch = batches if count > 1 else batches[0]
+        collector.weight = sum(map(feed.examples, batches)) if count > 1 or clock else None
+
+        if before_step:
+            before_step(trainer, batch)
+        update(batch)
+        trainer.iteration += 1
+        trainer._elapsed_before = trainer.elapsed
+        trainer.elapsed = clock.elapsed if clock else perf_counter() - began
+        feed.advance()
+        if after_step:
+            after_step(trainer, batch)
+        if not feed.index or feed.length is None:
+            try:
+                settle()
+            except Exception:
+                if not _workers_were_signalled(trainer):
+                    raise
+
+        collector.observation = None
+        if on_report:
+            on_report(trainer, observation)
+        if not feed.index:
+            hook.after_epoch._call(trainer)
+        log._closed = trainer._turn
+        if log._open:
+            hook.on_log._call(trainer, log._complete())
+        if not feed.index:
+            trainer.updater.end_epoch()
+        if should_stop:
+            for reason in should_stop(trainer):
+                trainer._stop_for(reason)
+        if clock:
+            clock.agree(perf_counter() - began)
+        if after_iteration:
+            after_iteration(trainer)
+
+
+def _caller(hook: Hook) -> Callable[..., Any] | None:
+    return hook._call if hook else None
+
+
+def _workers_were_signalled(trainer: Trainer) -> bool:
+    """Whether a failed read is just the stop signal's doing. Other ranks would not know of it."""
+    return trainer.stop_signal is not None and trainer.world.size == 1
+
+
+class _Consensus:
+    """One exchange a step, through which ranks share rank 0's clock and anyone's wish to stop."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.agree(trainer.elapsed)
+
+    def agree(self, elapsed: float) -> None:
+        trainer, world = self._trainer, self._trainer.world
+        mine = [0.0 if world.rank else elapsed, float(trainer._stop_request is not None)]
+        self.elapsed, requests = world.sum(np.array(mine)).tolist()
+        if requests:
+            wishes = world.gather((trainer._stop_request, trainer.stop_signal))
+            trainer.stop_reason = next(reason for reason, _ in wishes if reason is not None)
+            trainer.stop_signal = next((number for _, number in wishes if number), None)

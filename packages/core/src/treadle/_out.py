@@ -1,0 +1,27 @@
+"""The run's folder."""
+
+import itertools
+from pathlib import Path
+
+from treadle._errors import ConfigError, logger
+
+
+def check_out(out: Path) -> None:
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    if not nearest.is_dir():
+        raise ConfigError(f"out must be a folder, and {nearest} is a file")
+
+
+def move_aside(out: Path, config: Path | None) -> None:
+    """Move the old run to `<out>.N`. Hidden entries stay: a lock among them is being held."""
+    out = out.resolve()
+    for what, path in (("the working directory", Path.cwd()), ("the config", config)):
+        if path is not None and path.resolve().is_relative_to(out):
+            raise ConfigError(f"cannot restart: {out} holds {what}. Give the run its own folder.")
+    if entries := sorted(path for path in out.glob("*") if not path.name.startswith(".")):
+        names = (out.with_name(f"{out.name}.{number}") for number in itertools.count(1))
+        aside = next(path for path in names if not path.exists())
+        aside.mkdir()
+        for entry in entries:
+            entry.rename(aside / entry.name)
+        logger.info("moved the earlier run to %s", aside)

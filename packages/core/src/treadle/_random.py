@@ -1,0 +1,112 @@
+"""Every random generator that a run draws from."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from treadle._engines import Engine, engines
+from treadle._errors import ConfigError
+
+# The search for generators stays clear of the examples themselves.
+_MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 10, 256
+
+
+def seed(seed: int) -> None:
+    """Seed Python, NumPy and every framework that has been imported."""
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
+        raise ConfigError(f"a seed is a whole number from 0 to {2**32 - 1}, not {seed!r}")
+    random.seed(int(seed))
+    np.random.seed(seed)
+    for engine in engines().values():
+        engine.seed(int(seed))
+
+
+def diverge(rank: int) -> None:
+    """Give this rank draws of its own. Rank 0 keeps those of a single process."""
+    if rank:
+        seed(int(np.random.SeedSequence([np.random.randint(2**31), rank]).generate_state(1)[0]))
+
+
+class _Builtin(Engine):
+    """Python's and NumPy's generators."""
+
+    def __init__(self) -> None:
+        self.generator_types = (random.Random, np.random.RandomState, np.random.Generator)
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        if generator is None:
+            return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if isinstance(generator, np.random.Generator):
+            return generator.bit_generator.state
+        if isinstance(generator, random.Random):
+            return generator.getstate()
+        return generator.get_state(legacy=False)
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        if generator is None:
+            random.setstate(state["python"])
+            np.random.set_state(state["numpy"])
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, random.Random):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
+
+
+def _sources() -> dict[str, Engine]:
+    return {"builtin": _Builtin(), **engines()}
+
+
+class Generators:
+    """The global generators, and those that `owners` hold in their attributes."""
+
+    def __init__(self, owners: Mapping[str, object], skip: object) -> None:
+        kinds = {kind: source for source in _sources().values() for kind in source.generator_types}
+        self._held = {
+            path: (source, value)
+            for path, value in _walk(owners, skip)
+            for kind, source in kinds.items()
+            if isinstance(value, kind) and not isinstance(value, random.SystemRandom)
+        }
+
+    def get(self) -> dict[str, Any]:
+        states = {name: source.get_random_state() for name, source in _sources().items()}
+        states |= {path: source.get_random_state(g) for path, (source, g) in self._held.items()}
+        return {name: state for name, state in states.items() if state is not None}
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        for path, (source, generator) in self._held.items():
+            if path in states:
+                source.set_random_state(states[path], generator)
+        for name, source in _sources().items():
+            if name in states:
+                source.set_random_state(states[name])
+
+
+def _walk(owners: Mapping[str, object], skip: object) -> Iterator[tuple[str, object]]:
+    queue = deque((f"/{name}", owner, 0) for name, owner in owners.items())
+    seen = {id(skip), *map(id, owners.values())}
+    while queue:
+        path, value, depth = queue.popleft()
+        yield path, value
+        if depth < _MAX_DEPTH and len(seen) < _MAX_OBJECTS:
+            for name, child in _children(value):
+                if id(child) not in seen and not isinstance(child, int | float | str | None):
+                    seen.add(id(child))
+                    queue.append((f"{path}/{name}", child, depth + 1))
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, list | tuple):
+        return list(enumerate(value)) if len(value) <= _MAX_ITEMS else []
+    if isinstance(value, dict):
+        small = len(value) <= _MAX_ITEMS
+        return [item for item in value.items() if isinstance(item[0], str)] if small else []
+    if isinstance(value, type | ModuleType):
+        return []
+    return list(getattr(value, "__dict__", {}).items())

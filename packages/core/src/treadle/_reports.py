@@ -1,0 +1,172 @@
+"""A step's raw values, and the per-thread switches that go with them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from treadle import arrays
+from treadle._engines import engine_of
+from treadle._errors import ConfigError, TreadleError
+from treadle._world import World
+
+if TYPE_CHECKING:
+    from treadle._trainer import Trainer
+
+T = TypeVar("T")
+ReportSink = Callable[[Mapping[str, Any], Any, Any], None]
+TagSink = Callable[[Any, str], None]
+
+
+class Report(NamedTuple):
+    """One key of an observation. Either field may be an array on a device."""
+
+    value: Any
+    weight: Any
+
+
+class _Config(threading.local):
+    train: bool = True
+    keep_graph_on_report: bool = False
+
+
+class _Context(threading.local):
+    report: ReportSink | None = None
+    tag: TagSink | None = None
+    world: World = World()
+    isolation: int = 0  # how many `trainer.isolated()` blocks are open
+    filler: Any = object()  # the batch that stands in for an empty share of an epoch's tail
+
+    def __init__(self) -> None:
+        self.blocks: dict[str, dict[object, Any]] = {}
+
+
+config = _Config()
+context = _Context()
+
+
+@contextmanager
+def switched(holder: object, name: str, value: Any) -> Iterator[None]:
+    # Plugins open a block in one hook and close it in another, so blocks don't always nest:
+    # the newest one still open decides, and the last to close puts back what the first found.
+    blocks, token = context.blocks.setdefault(name, {}), object()
+    if not blocks:
+        blocks[None] = getattr(holder, name)
+    blocks[token] = value
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        del blocks[token]
+        setattr(holder, name, next(reversed(blocks.values())))
+        if len(blocks) == 1:
+            blocks.clear()
+
+
+@contextmanager
+def using_config(name: str, value: bool) -> Iterator[None]:
+    """Set `config.train` or `config.keep_graph_on_report` for a block, in this thread."""
+    if name not in _Config.__annotations__:
+        raise ConfigError.unknown("config name", name, _Config.__annotations__)
+    with switched(config, name, value):
+        yield
+
+
+def report(values: Mapping[str, Any], observer: Any = None, weight: Any = None) -> None:
+    """Add values to this step's observation. Outside a trainer it does nothing.
+
+    `observer` is the module that reports, or a path to put before the keys ("" for none).
+    """
+    if (sink := context.report) is not None:
+        sink(values, observer, weight)
+
+
+def tag(value: T, name: str) -> T:
+    """Mark a value so that probes can see it, and return it."""
+    if (sink := context.tag) is not None:
+        sink(value, name)
+    return value
+
+
+class Sinks(NamedTuple):
+    report: ReportSink | None
+    tag: TagSink | None
+
+
+@contextmanager
+def intercept(*, report: ReportSink | None = None, tag: TagSink | None = None) -> Iterator[Sinks]:
+    """Send the block's `report` and `tag` calls, with all their arguments, to these functions.
+
+    It is for code that traces a function, and passes on the real values afterwards. It yields
+    the `report` and `tag` in force outside, each None when nobody listens.
+    """
+    outer = Sinks(context.report, context.tag)
+    with (
+        switched(context, "report", report or outer.report),
+        switched(context, "tag", tag or outer.tag),
+    ):
+        yield outer
+
+
+class Collector:
+    """Gathers the reports of a training step or, with a `stream`, of an evaluated batch."""
+
+    def __init__(self, trainer: Trainer, stream: str | None = None) -> None:
+        self._trainer = trainer
+        self._stream = "" if stream is None else f"{stream}/"
+        self.observation: dict[str, Report] | None = None
+        self.batch: Any = None
+        self.weight: int | None = None  # the batch's, worked out at the first report
+
+    def add(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
+        trainer, observation = self._trainer, self.observation
+        if observation is None:
+            raise TreadleError(
+                f"{list(values)} was reported outside a step. Report from before_epoch to "
+                "after_step; later, use trainer.log.record, and run a model in trainer.isolated()."
+            )
+        if observer is None:
+            prefix = "main/" if self._stream or trainer.hook._running is None else ""
+        else:
+            path = observer if isinstance(observer, str) else trainer.updater.path_of(observer)
+            prefix = path and f"{path}/"
+        prefix = self._stream + prefix
+        if weight is not None:
+            weight = arrays.detach(weight)
+        elif (weight := self.weight) is None:
+            weight = self.weight = arrays.length(self.batch)
+        if self.weight == 0:  # a filler batch counts for nothing
+            return
+        try:
+            items = values.items()
+        except AttributeError:
+            raise ConfigError(f"report takes a dict, not a {type(values).__name__}") from None
+        keep_graph = config.keep_graph_on_report
+        for name, value in items:
+            if value.__class__ is not float and not keep_graph:
+                value = engine_of(value.__class__)[1].detach(value)
+            key = f"{prefix}{name}"
+            if key in observation:
+                observation[key] = _mean(key, observation[key], Report(value, weight))
+            else:
+                observation[key] = _new(Report, (value, weight))
+
+
+_new = tuple.__new__  # half the cost of Report(...)
+
+
+def _mean(key: str, old: Report, new: Report) -> Report:
+    for nothing, other in ((new, old), (old, new)):
+        if isinstance(nothing.weight, int | float) and nothing.weight == 0:
+            return other
+    shapes = [tuple(getattr(each.value, "shape", ())) for each in (old, new)]
+    if shapes[0] != shapes[1] or isinstance(new.value, str | list | tuple | dict | None):
+        raise TreadleError(
+            f"{key!r} was reported twice in one step, so it must be a number or an array of one "
+            f"shape to be averaged; it is a {type(new.value).__name__} of shapes {shapes}"
+        )
+    total = old.weight + new.weight
+    divisor = total + (total == 0)  # weights on a device cannot be tested without reading them
+    return Report(old.value * (old.weight / divisor) + new.value * (new.weight / divisor), total)

@@ -1,0 +1,81 @@
+"""A config file's text as a table, with the command line's changes."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from treadle._errors import ConfigError
+
+MAX_BYTES, MAX_DEPTH = 1 << 20, 32
+# tomllib takes quadratic time and memory over a long dotted key, so those are refused unread.
+_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
+_TOO_DEEP = f"a config is nested at most {MAX_DEPTH} deep"
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise ConfigError("a config is at most 1 MiB; keep data in files of its own")
+        text = content.decode("utf-8-sig")
+        return _parse(text)
+    except OSError as error:
+        raise ConfigError(f"cannot read the config: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8: save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        lines, match = text.split("\n"), re.search(r"at line (\d+)", str(error))
+        number = int(match[1]) if match else len(text.rstrip().split("\n"))
+        shown = lines[number - 1].strip(" \t\r")[:200]
+        raise ConfigError(f"line {number} is not valid TOML: {error}: {shown}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise ConfigError(_TOO_DEEP)
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(_TOO_DEEP) from None
+    except ValueError as error:
+        if isinstance(error, tomllib.TOMLDecodeError):
+            raise
+        raise ConfigError("a number has too many digits") from None
+    level: list[Any] = [table]
+    for _ in range(MAX_DEPTH + 1):
+        nests = (item for item in level if isinstance(item, dict | list))
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+    if level:
+        raise ConfigError(_TOO_DEEP)
+    return table
+
+
+def override(table: dict[str, Any], change: str) -> str:
+    """Apply "a.b=VALUE", and return "a.b". A VALUE that isn't TOML is a string as it stands."""
+    key, equals, text = (part.strip() for part in change.partition("="))
+    try:
+        nest: Any = _parse(f"{key} = 0") if equals else None
+    except tomllib.TOMLDecodeError:
+        nest = None
+    if not nest:
+        raise ConfigError(f"--set takes KEY=VALUE, such as experiment.hidden=128, not {change!r}")
+    parts = []
+    while isinstance(nest, dict):
+        name, nest = next(iter(nest.items()))
+        parts.append(name)
+    try:
+        value = _parse(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError as error:
+        if text.startswith(("[", "{", '"', "'")):
+            raise ConfigError(f"--set {key}: {text} is not valid TOML: {error}") from None
+        value = text
+    for name in parts[:-1]:
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise ConfigError(f"--set {key}: {name} is not a table")
+    table[parts[-1]] = value
+    return ".".join(parts)

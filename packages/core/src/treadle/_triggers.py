@@ -1,0 +1,223 @@
+"""When something happens: pure functions of the trainer's position and its log."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from treadle._durations import Duration, is_pair
+from treadle._errors import ConfigError
+from treadle._hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from treadle._trainer import Trainer
+
+_KINDS = ("at", "min", "max", "not_finite")
+
+
+class Trigger:
+    """Any of the ways to write a trigger, checked. Call it with the trainer, from `after_step` on.
+
+    A plugin that measures passes `reads_row=False`, which refuses the kinds that need the row
+    complete. Keep it in an attribute named `trigger`, and `treadle check` shows it.
+    """
+
+    def __init__(self, spec: TriggerSpec, *, reads_row: bool = True) -> None:
+        self._rules = tuple(_rules(spec))
+        for rule in self._rules:
+            if isinstance(rule, _OnRow) and not reads_row:
+                raise ConfigError(
+                    f"the trigger ({rule}) needs the finished row, which this plugin runs too "
+                    'early to see: use an interval, such as "1 epoch"'
+                )
+
+    def __call__(self, trainer: Trainer) -> bool:
+        fired = False
+        for rule in self._rules:  # all of them, so that a misspelt key shows at once
+            if rule.fires(trainer):
+                fired = True
+        return fired
+
+    def ahead(self, trainer: Trainer) -> bool:
+        """From `before_step` to `before_update`: whether it fires at the end of this step.
+
+        What cannot be foreseen (time, a callable, the end of data without a length) is answered
+        for the step before, so it comes one step late.
+        """
+        return any(rule.ahead(trainer) for rule in self._rules)
+
+    def __str__(self) -> str:
+        return " or ".join(map(str, self._rules)) or "never"
+
+    def __repr__(self) -> str:
+        return f"<Trigger: {self}>"
+
+    def _durations(self) -> list[Duration]:
+        return [rule.duration for rule in self._rules if isinstance(rule, _Crossing)]
+
+
+TriggerSpec: TypeAlias = Trigger | str | Mapping[str, Any] | Sequence[Any] | Callable[[Any], object]
+
+
+class _Rule:
+    def fires(self, trainer: Trainer) -> bool:
+        raise NotImplementedError
+
+    def ahead(self, trainer: Trainer) -> bool:
+        return trainer.iteration > 0 and self.fires(trainer)
+
+
+class _Crossing(_Rule):
+    """Crossing each multiple of a duration or, without `repeats`, the first."""
+
+    def __init__(self, duration: Duration, repeats: bool) -> None:
+        self.duration, self._repeats = duration, repeats
+        self._size, self._scale = duration.amount.as_integer_ratio()
+
+    def _crosses(self, before: float, now: float, per_unit: int = 1) -> bool:
+        size = self._size * per_unit
+        passed = before * self._scale // size
+        return now * self._scale // size > passed and (self._repeats or passed == 0)
+
+    def __str__(self) -> str:
+        return f"{'every' if self._repeats else 'at'} {self.duration}"
+
+
+class _Iterations(_Crossing):
+    def fires(self, trainer: Trainer) -> bool:
+        now = trainer.iteration
+        return now % self._size == 0 and (now > 0 if self._repeats else now == self._size)
+
+    def ahead(self, trainer: Trainer) -> bool:
+        return self._crosses(trainer.iteration, trainer.iteration + 1)
+
+
+class _Epochs(_Crossing):
+    def fires(self, trainer: Trainer) -> bool:
+        feed = trainer._feed
+        if self._scale == 1:
+            return not feed.index and feed.epoch > 0 and self._crosses(feed.epoch - 1, feed.epoch)
+        length = feed.length_for(self.duration)
+        now = feed.epoch * length + feed.index
+        return self._crosses(now - feed.stride, now, length)
+
+    def ahead(self, trainer: Trainer) -> bool:
+        feed = trainer._feed
+        if feed.length is None:
+            return super().ahead(trainer)
+        now = feed.epoch * feed.length + feed.index
+        return self._crosses(now, now + len(feed.pending), feed.length)
+
+
+class _Seconds(_Crossing):
+    def fires(self, trainer: Trainer) -> bool:
+        return self._crosses(trainer._elapsed_before, trainer.elapsed)
+
+
+class _OnRow(_Rule):
+    def __init__(self, kind: str, key: str, patience: int | None) -> None:
+        self._kind, self._key, self._patience = kind, key, patience
+
+    def fires(self, trainer: Trainer) -> bool:
+        log, key = trainer.log, self._key
+        row = log.row
+        if key not in row:
+            if row:
+                log._expect(key)
+            return False
+        if self._kind == "not_finite":
+            return not _finite(row[key])
+        best, rows_since = log.best(key, self._kind)
+        if self._patience is None:
+            return rows_since == 0 and best is not None
+        return rows_since >= self._patience
+
+    def __str__(self) -> str:
+        if self._kind == "not_finite":
+            return f"{self._key} is not finite"
+        if self._patience is None:
+            return f"a new {self._kind} of {self._key}"
+        return f"no new {self._kind} of {self._key} in {self._patience} rows"
+
+
+class _Asked(_Rule):
+    def __init__(self, function: Callable[[Trainer], object]) -> None:
+        self._function = function
+
+    def fires(self, trainer: Trainer) -> bool:
+        return bool(self._function(trainer))
+
+    def __str__(self) -> str:
+        return f"{getattr(self._function, '__name__', type(self._function).__name__)}() is true"
+
+
+def _finite(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _crossing(written: Any, repeats: bool) -> _Rule:
+    duration = Duration.parse(written)
+    kinds = {"iteration": _Iterations, "epoch": _Epochs, "second": _Seconds}
+    return kinds[duration.unit](duration, repeats)
+
+
+def _is_list(spec: Any) -> bool:
+    return isinstance(spec, list | tuple) and not is_pair(spec)
+
+
+def _rules(spec: Any) -> Iterator[_Rule]:
+    if isinstance(spec, Trigger):
+        yield from spec._rules
+    elif callable(spec):
+        yield _Asked(spec)
+    elif isinstance(spec, Mapping):
+        yield from _table_rules(spec)
+    elif _is_list(spec):
+        for item in spec:
+            yield from _rules(item)
+    else:
+        yield _crossing(spec, repeats=True)
+
+
+def _table_rules(table: Mapping[str, Any]) -> Iterator[_Rule]:
+    for name in table:
+        if name not in (*_KINDS, "patience"):
+            raise ConfigError.unknown("trigger key", name, (*_KINDS, "patience"))
+    kinds = [kind for kind in _KINDS if kind in table]
+    if len(kinds) != 1:
+        raise ConfigError(
+            f"a trigger table has one of {', '.join(_KINDS)}, not {dict(table)!r}: "
+            "put several triggers in a list"
+        )
+    kind, value, patience = kinds[0], table[kinds[0]], table.get("patience")
+    if patience is not None and kind not in ("min", "max"):
+        raise ConfigError(f"patience goes with min or max, not with {kind}")
+    if patience is not None and (type(patience) is not int or patience < 1):
+        raise ConfigError(f"patience is a whole number of rows, 1 or more, not {patience!r}")
+    if kind == "at":
+        for point in value if _is_list(value) else [value]:
+            yield _crossing(point, repeats=False)
+    elif isinstance(value, str):
+        yield _OnRow(kind, value, patience)
+    else:
+        raise ConfigError(f'{kind} names a key of the log, such as "main/loss", not {value!r}')
+
+
+class FinishAfter:
+    """Stop when a trigger fires. With `patience`, this is early stopping."""
+
+    def __init__(self, trigger: TriggerSpec) -> None:
+        self.trigger = Trigger(trigger)
+
+    def add_condition(self, trigger: TriggerSpec) -> Self:
+        """Stop on this trigger too."""
+        self.trigger = Trigger([self.trigger, trigger])
+        return self
+
+    @hookimpl
+    def should_stop(self, trainer: Trainer) -> str | None:
+        fired = [str(rule) for rule in self.trigger._rules if rule.fires(trainer)]
+        return " and ".join(fired) or None

@@ -1,0 +1,65 @@
+"""The processes that train together."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle._errors import ConfigError
+
+T = TypeVar("T")
+
+
+class World:
+    """A world of one. A subclass sets `rank` and `size`, and overrides `gather` and `sum`.
+
+    Every method is a collective: all ranks call it, in the same order.
+    """
+
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        return [value]
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The element-wise sum over ranks, on every rank. It may overwrite `array`."""
+        return array
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        self.gather(None)
+
+    def mean(self, arrays: Sequence[NDArray[Any]], weight: float) -> list[NDArray[Any]]:
+        """Each array's mean over ranks, weighted by each rank's `weight`, in one flat `sum`."""
+        ends = np.cumsum([0, *(array.size for array in arrays)])
+        flat = np.zeros(ends[-1] + 1, np.result_type(np.float32, *{a.dtype for a in arrays}))
+        parts = list(zip(arrays, ends, ends[1:], strict=False))
+        if weight:  # a rank without examples adds nothing, not even a NaN
+            for array, start, end in parts:
+                np.multiply(array, weight, out=flat[start:end].reshape(array.shape))
+            flat[-1] = weight
+        flat = self.sum(flat)
+        flat /= float(flat[-1]) or 1.0
+        return [flat[i:j].reshape(a.shape).astype(a.dtype, copy=False) for a, i, j in parts]
+
+
+class DefaultWorld(World):
+    """The world of a trainer that was given none."""
+
+    def check_alone(self) -> None:
+        for name in ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
+            if os.environ.get(name, "1") not in ("", "1"):
+                raise ConfigError(
+                    f"this is one of several processes ({name}={os.environ[name]}) and nothing "
+                    "joins them, so they would all write to one folder. Under mpiexec, add "
+                    "[plugins.mpi] from treadle-mpi; torchrun needs the PyTorch engine. For "
+                    "separate runs, set trainer.world = treadle.World()."
+                )
