@@ -1,0 +1,203 @@
+"""Activations, softmax and dropout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, config
+
+from ._arithmetic import Unary
+from ._reductions import finite_max
+from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable
+
+
+def logistic(x: Array) -> Any:
+    """The sigmoid through tanh: quick, and it never overflows. Too coarse to take a log of."""
+    half = x.dtype.type(0.5) if x.dtype.kind == "f" else np.float32(0.5)
+    y = np.tanh(x * half)
+    y *= half
+    y += half
+    return y
+
+
+def log1p_exp(x: Array) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+class ReLU(Unary):
+    def _value(self, x: Array) -> Any:
+        if x.size < 2048:
+            return np.maximum(x, 0)
+        y = np.zeros_like(x)  # NumPy vectorises `maximum` of two arrays, but not with a number
+        return np.maximum(x, y, out=y)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * (y > 0)
+
+
+class LeakyReLU(Unary):
+    def __init__(self, slope: float) -> None:
+        self.slope = float(slope)
+
+    def _value(self, x: Array) -> Any:
+        return np.where(x > 0, x, x * self.slope)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return np.where(x > 0, g, g * self.slope)
+
+
+class ELU(Unary):
+    def __init__(self, alpha: float) -> None:
+        self.alpha = float(alpha)
+
+    def _value(self, x: Array) -> Any:
+        return np.maximum(x, 0) + self.alpha * np.expm1(np.minimum(x, 0))
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return np.where(x > 0, g, g * (y + self.alpha))
+
+
+class Tanh(Unary):
+    _value = np.tanh
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * (1 - y * y)
+
+
+class Sigmoid(Unary):
+    _value = staticmethod(logistic)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * y * (1 - y)
+
+
+class Softplus(Unary):
+    _value = staticmethod(log1p_exp)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * -np.expm1(-y)
+
+
+class SiLU(Unary):
+    def _value(self, x: Array) -> Any:
+        return x * logistic(x)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * (y + logistic(x) * (1 - y))
+
+
+class GELU(Operation):
+    _SCALE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        self.saved = logistic(self._SCALE * x * (1 + self._CUBIC * x * x))
+        return (x * self.saved,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (x,), gate = inputs, self.saved
+        inner = self._SCALE * (1 + 3 * self._CUBIC * x * x)
+        return (grad_outputs[0] * gate * (1 + x * (1 - gate) * inner),)
+
+
+class Softmax(Unary):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def _value(self, x: Array) -> Any:
+        y = np.exp(x - finite_max(x, self.axis))
+        # The sum is at least 1 unless every entry was -inf.
+        y /= np.maximum(np.add.reduce(y, self.axis, keepdims=True), 1)
+        return y
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        gx = g * y
+        gx -= y * np.add.reduce(gx, self.axis, keepdims=True)
+        return gx
+
+
+class LogSoftmax(Unary):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def _value(self, x: Array) -> Any:
+        y = x - finite_max(x, self.axis)
+        y -= np.log(np.maximum(np.add.reduce(np.exp(y), self.axis, keepdims=True), 1))
+        return y
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g - np.exp(y) * np.add.reduce(g, self.axis, keepdims=True)
+
+
+class Dropout(Operation):
+    """Draws its mask in `forward`, from NumPy's global generator."""
+
+    def __init__(self, ratio: float) -> None:
+        self.ratio = ratio
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        draws = np.random.Generator(np.random.get_bit_generator()).random(x.shape, np.float32)
+        self.saved = np.multiply(draws >= self.ratio, 1 / (1 - self.ratio), dtype=x.dtype)
+        return (x * self.saved,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return (grad_outputs[0] * self.saved,)
+
+
+def check_ratio(ratio: float) -> float:
+    if not 0 <= ratio < 1:
+        raise ConfigError(f"a dropout ratio must be at least 0 and below 1, but is {ratio!r}")
+    return float(ratio)
+
+
+def dropout(x: Operand, ratio: float = 0.5) -> Variable:
+    """While `config.train` is on, zero that share of the values and scale up the rest."""
+    ratio = check_ratio(ratio)
+    return Dropout(ratio).apply((x,))[0] if ratio and config.train else as_variable(x)
+
+
+def relu(x: Operand) -> Variable:
+    return ReLU().apply((x,))[0]
+
+
+def leaky_relu(x: Operand, slope: float = 0.01) -> Variable:
+    return LeakyReLU(slope).apply((x,))[0]
+
+
+def elu(x: Operand, alpha: float = 1.0) -> Variable:
+    return ELU(alpha).apply((x,))[0]
+
+
+def tanh(x: Operand) -> Variable:
+    return Tanh().apply((x,))[0]
+
+
+def sigmoid(x: Operand) -> Variable:
+    """Exact to the dtype's epsilon, not relatively: for its logarithm use `-softplus(-x)`."""
+    return Sigmoid().apply((x,))[0]
+
+
+def softplus(x: Operand) -> Variable:
+    return Softplus().apply((x,))[0]
+
+
+def silu(x: Operand) -> Variable:
+    return SiLU().apply((x,))[0]
+
+
+def gelu(x: Operand) -> Variable:
+    """GELU in its tanh approximation."""
+    return GELU().apply((x,))[0]
+
+
+def softmax(x: Operand, axis: int = -1) -> Variable:
+    """Softmax. Mask entries with -inf; a row that is all -inf gives zeros."""
+    return Softmax(axis).apply((x,))[0]
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Variable:
+    return LogSoftmax(axis).apply((x,))[0]

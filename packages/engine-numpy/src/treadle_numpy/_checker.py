@@ -1,0 +1,85 @@
+"""The gradient checker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from treadle import ConfigError
+
+from ._context import no_grad
+from ._parameter import Parameter
+from ._tape import Array, Variable, as_array, as_variable
+
+
+def check_gradients(
+    function: Callable[..., Any],
+    *inputs: npt.ArrayLike,
+    parameters: Iterable[Parameter] = (),
+    eps: float = 1e-6,
+    rtol: float = 1e-4,
+    atol: float = 1e-6,
+) -> None:
+    """Raise `AssertionError` unless `backward` agrees with central differences.
+
+    `function(*inputs)` returns a variable or several. Every element of each float input is checked,
+    in float64, and of each of `parameters`, which must be float64 (`module.astype(np.float64)`).
+    Every call sees the same random numbers, so dropout can be checked too.
+    """
+    arrays = [as_array(x) for x in inputs]
+    variables = [Variable(x.astype(np.float64) if x.dtype.kind == "f" else x) for x in arrays]
+    random_state = np.random.get_state(legacy=False)
+
+    def total() -> Variable:
+        np.random.set_state(random_state)
+        result, mixer = function(*variables), np.random.default_rng(0)
+        outputs = [
+            as_variable(y) for y in (result if isinstance(result, tuple | list) else [result])
+        ]
+        # Unequal weights, or errors could cancel: the outputs of a softmax sum to a constant.
+        parts = [(y.astype(np.float64) * mixer.uniform(0.5, 1.5, y.shape)).sum() for y in outputs]
+        return sum(parts[1:], parts[0])
+
+    checked = {f"input {i}": x for i, x in enumerate(variables) if x.requires_grad}
+    checked |= {f"parameter {i}": p for i, p in enumerate(parameters)}
+    if not checked:
+        raise ConfigError("there is nothing to check: give a float input or some parameters")
+    earlier = [x.grad for x in checked.values()]
+    try:
+        for x in checked.values():
+            x.grad = None
+        total().backward()
+        for name, x in checked.items():
+            if x.dtype != np.float64:
+                raise ConfigError(f"{name} is {x.dtype}; call module.astype(np.float64) first")
+            found = np.zeros(x.shape) if x.grad is None else x.grad
+            expected = _differences(total, x.data, eps)
+            wrong = ~np.isclose(found, expected, rtol, atol)
+            if wrong.any():
+                at = tuple(np.argwhere(wrong)[0].tolist())
+                raise AssertionError(
+                    f"the gradient of {name} is wrong in {wrong.sum()} of {wrong.size} places: at "
+                    f"{at}, backward gives {found[at]:.6g} and differences give {expected[at]:.6g}"
+                )
+    finally:
+        np.random.set_state(random_state)
+        for x, grad in zip(checked.values(), earlier, strict=True):
+            x.grad = grad
+
+
+def _differences(total: Callable[[], Variable], data: Array, eps: float) -> Array:
+    slopes = np.empty(data.shape)
+    with no_grad():
+        for at in np.ndindex(data.shape):
+            centre = data[at]
+            try:
+                data[at] = centre + eps
+                above = float(total())
+                data[at] = centre - eps
+                slopes[at] = (above - float(total())) / (2 * eps)
+            finally:
+                data[at] = centre
+    return slopes

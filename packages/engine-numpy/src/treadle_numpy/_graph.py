@@ -1,0 +1,88 @@
+"""The tape as the core's plain `Graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, Graph, Node
+
+from ._context import callers
+from ._model import Model
+from ._parameter import Buffer, Parameter
+from ._tape import FunctionNode, Variable
+
+
+def graph_of(values: Sequence[Any], model: Model | None) -> Graph:
+    """Without a `model`, the outermost modules that were called stand in for one."""
+    for value in values:
+        if not isinstance(value, Variable) or not (value.creator or isinstance(value, Parameter)):
+            raise ConfigError(
+                f"this {type(value).__name__} has no graph. It must be a Variable computed "
+                "outside no_grad(), from a parameter or while keep_graph_on_report was on."
+            )
+    operations = _operations(values)
+    model = (model or _outermost(operations)).current()
+    nodes: list[Node] = []
+    places: dict[object, int] = {}
+    dtype_name = cache(lambda dtype: dtype.name)  # NumPy works it out anew each time, slowly
+
+    def place(x: Variable, scope: str) -> int:
+        """The index of a value's node, which is added when it is first needed."""
+        key = (id(x.creator), x.index) if x.creator else id(x.data)
+        if key not in places:
+            places[key] = len(nodes)
+            name, kept = x.name or "", (x.data.shape, dtype_name(x.data.dtype))
+            if x.creator:
+                maker = places[x.creator]
+                nodes.append(Node("value", name, (maker,), *kept, nodes[maker].scope))
+            elif isinstance(x, Parameter):
+                path = model.path_of(x)
+                owner = _owner(path, model) if path else scope
+                kind: Any = "input" if isinstance(x, Buffer) else "parameter"
+                nodes.append(Node(kind, path or name, (), *kept, owner))
+            else:  # a number is a constant of the module that uses it
+                nodes.append(Node("input", name, (), *kept, "" if np.ndim(x.data) else scope))
+        return places[key]
+
+    for operation in operations:
+        scope = model.scope(operation._frame)
+        inputs = tuple([place(x, scope) for x in operation.inputs])
+        places[operation] = len(nodes)
+        nodes.append(Node("operation", operation.label, inputs, None, None, scope))
+    roots = tuple(place(value, "") for value in values)
+    return Graph(nodes, roots, {path: type(m).__name__ for path, m in model.modules.items()})
+
+
+def _operations(values: Sequence[Variable]) -> list[FunctionNode]:
+    """Every operation behind the values, in the order they ran."""
+    todo = [x.creator for x in values if x.creator]
+    found = set(todo)
+    while todo:
+        operation = todo.pop()
+        if not operation.inputs and operation.needs_grad:
+            raise ConfigError(
+                "backward() has freed this value's graph: ask for the graph first, or pass "
+                "retain_graph=True"
+            )
+        for x in operation.inputs:
+            if x.creator and x.creator not in found:
+                found.add(x.creator)
+                todo.append(x.creator)
+    return sorted(found, key=lambda operation: -operation._order)
+
+
+def _outermost(operations: Sequence[FunctionNode]) -> Model:
+    tops = {id(top): top for op in operations for top in callers(op._frame)[:1]}
+    if len(tops) == 1:
+        return Model({"main": tops.popitem()[1]})
+    return Model({f"{type(m).__name__.lower()}_{i}": m for i, m in enumerate(tops.values())})
+
+
+def _owner(path: str, model: Model) -> str:
+    while path and path not in model.modules:
+        path = path.rpartition("/")[0]
+    return path

@@ -1,0 +1,192 @@
+"""Layers. Each takes the size of its output, and finds that of its input at first use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError
+
+from ._activations import check_ratio, dropout
+from ._arithmetic import Affine
+from ._context import mistake
+from ._convolution import Convolution2d, Size, avg_pool2d, check_images, max_pool2d, pair, window
+from ._module import Module
+from ._normalization import batch_norm, layer_norm
+from ._parameter import ONES, Buffer, Parameter
+from ._shaping import embedding
+from ._tape import Array, Operand, Variable, as_array
+from .initializers import Gaussian, Glorot, Initializer
+
+
+def check_sizes(layer: Module, **sizes: Any) -> None:
+    for name, size in sizes.items():
+        if size is None and (name.startswith("in_") or name == "features"):
+            continue
+        if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < 1:
+            raise ConfigError(
+                f"{type(layer).__name__}: {name} must be a positive integer, but is {size!r}"
+            )
+
+
+def _size_along(x: Array, axis: int) -> int:
+    if x.ndim <= max(axis, 0):
+        raise mistake(f"the input has shape {x.shape}, which has no axis {axis} for its features")
+    return int(x.shape[axis])
+
+
+class _Weighted(Module):
+    """A weight shaped (out, in, ...), and perhaps a bias."""
+
+    def _declare(self, out: int, size: int | None, kernel: tuple[int, ...], bias: bool) -> None:
+        self.weight = Parameter(shape=(out, size, *kernel), init=Glorot(), inherit="weight")
+        # Open whenever the weight is, so that the two take their dtype from the same input.
+        self.bias = Parameter(shape=(size and out,), inherit="bias") if bias else None
+        self._out, self._kernel, self._open = out, kernel, size is None
+
+    def _inputs(self, x: Operand, axis: int) -> tuple[Operand, ...]:
+        if self._open:
+            array = as_array(x)
+            self.weight.allocate((self._out, _size_along(array, axis), *self._kernel), array.dtype)
+            if self.bias is not None:
+                self.bias.allocate((self._out,), self.weight.dtype)
+            self._open = False
+        return (x, self.weight) if self.bias is None else (x, self.weight, self.bias)
+
+
+class Linear(_Weighted):
+    """`x @ weight.T + bias` over the last axis. The weight is shaped (out_size, in_size)."""
+
+    def __init__(
+        self,
+        out_size: int,
+        *,
+        in_size: int | None = None,
+        bias: bool = True,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        check_sizes(self, out_size=out_size, in_size=in_size)
+        self.out_size = out_size
+        self._declare(out_size, in_size, (), bias)
+        super().__init__(weight_init=weight_init, bias_init=bias_init)
+
+    def forward(self, x: Operand) -> Variable:
+        return Affine().apply(self._inputs(x, -1))[0]
+
+
+class Conv2d(_Weighted):
+    """A convolution over (batch, channels, height, width), padded with zeros on every side."""
+
+    def __init__(
+        self,
+        out_channels: int,
+        kernel_size: Size,
+        *,
+        stride: Size = 1,
+        padding: Size = 0,
+        in_channels: int | None = None,
+        bias: bool = True,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        check_sizes(self, out_channels=out_channels, in_channels=in_channels)
+        self.stride, self.padding = pair("stride", stride, 1), pair("padding", padding, 0)
+        self._declare(out_channels, in_channels, pair("kernel_size", kernel_size, 1), bias)
+        super().__init__(weight_init=weight_init, bias_init=bias_init)
+
+    def forward(self, x: Operand) -> Variable:
+        check_images(as_array(x))
+        return Convolution2d(self.stride, self.padding).apply(self._inputs(x, 1))[0]
+
+
+class Embedding(Module):
+    """A table with a row of `size` values for each id from 0 to `count - 1`."""
+
+    def __init__(self, count: int, size: int, *, weight_init: Initializer | None = None) -> None:
+        check_sizes(self, count=count, size=size)
+        self.weight = Parameter(shape=(count, size), init=Gaussian(), inherit="weight")
+        super().__init__(weight_init=weight_init)
+
+    def forward(self, ids: Operand) -> Variable:
+        return embedding(ids, self.weight)
+
+
+class _Pool2d(Module):
+    def __init__(self, size: Size, *, stride: Size | None = None, padding: Size = 0) -> None:
+        self.size, self.stride, self.padding = window(size, stride, padding)
+
+
+class MaxPool2d(_Pool2d):
+    """The largest value in each window. `stride` defaults to `size`."""
+
+    def forward(self, x: Operand) -> Variable:
+        return max_pool2d(x, self.size, self.stride, self.padding)
+
+
+class AvgPool2d(_Pool2d):
+    """The mean of each window, padding counted as zeros. `stride` defaults to `size`."""
+
+    def forward(self, x: Operand) -> Variable:
+        return avg_pool2d(x, self.size, self.stride, self.padding)
+
+
+class Dropout(Module):
+    """While `config.train` is on, zero that share of the values and scale up the rest."""
+
+    def __init__(self, ratio: float = 0.5) -> None:
+        self.ratio = check_ratio(ratio)
+
+    def forward(self, x: Operand) -> Variable:
+        return dropout(x, self.ratio)
+
+
+class _Norm(Module):
+    """Starts as the identity, whatever initialisers its parents have."""
+
+    def __init__(self, features: int | None = None, *, eps: float = 1e-5) -> None:
+        check_sizes(self, features=features)
+        self.weight = Parameter(shape=(features,), init=ONES)
+        self.bias = Parameter(shape=(features,))
+        self.eps, self._open = eps, features is None
+
+    def _settle(self, x: Operand, axis: int, *others: Parameter) -> None:
+        array = as_array(x)
+        self.weight.allocate((_size_along(array, axis),), array.dtype)
+        for parameter in (self.bias, *others):
+            parameter.allocate(self.weight.shape, self.weight.dtype)
+        self._open = False
+
+
+class LayerNorm(_Norm):
+    """Normalise over the last axis, then scale and shift."""
+
+    def forward(self, x: Operand) -> Variable:
+        if self._open:
+            self._settle(x, -1)
+        return layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class BatchNorm(_Norm):
+    """Normalise each channel (axis 1): by the batch in training, else by running statistics.
+
+    With its weight frozen it keeps to the running statistics in training too.
+    """
+
+    def __init__(
+        self, features: int | None = None, *, momentum: float = 0.1, eps: float = 1e-5
+    ) -> None:
+        super().__init__(features, eps=eps)
+        if not 0 <= momentum <= 1:
+            raise ConfigError(f"BatchNorm: momentum must be from 0 to 1, but is {momentum!r}")
+        self.running_mean = Buffer(shape=(features,))
+        self.running_var = Buffer(shape=(features,), init=ONES)
+        self.momentum = momentum
+
+    def forward(self, x: Operand) -> Variable:
+        running = self.running_mean, self.running_var
+        if self._open:
+            self._settle(x, 1, *running)
+        train = None if self.weight.requires_grad else False
+        return batch_norm(x, self.weight, self.bias, *running, self.momentum, self.eps, train)

@@ -1,0 +1,78 @@
+"""An updater's modules, indexed by path and by identity."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from treadle import TreadleWarning
+
+from ._context import Frame, state, structure
+from ._module import Module, walk
+from ._parameter import Buffer, Parameter
+
+
+class Model:
+    """The index is rebuilt only when some module's members have changed."""
+
+    def __init__(self, roots: Mapping[str, Module]) -> None:
+        self.roots = dict(roots)
+        self.updating = False
+        self.plain: set[int] = set()  # the ids of the modules, which need no checking when called
+        self._version: int | None = None
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.roots,)  # ids mean nothing in a copy
+
+    def current(self) -> Model:
+        if self._version != structure.version:
+            self._version = structure.version
+            members = walk(self.roots.items())
+            self.modules = {path: m for path, m in members.items() if isinstance(m, Module)}
+            self.values = {path: p for path, p in members.items() if isinstance(p, Parameter)}
+            self.parameters = {n: p for n, p in self.values.items() if not isinstance(p, Buffer)}
+            self.plain = set(map(id, self.modules.values()))
+            self._paths = {id(member): path for path, member in members.items()}
+            self._under: dict[str, dict[str, Parameter]] = {"": self.parameters}
+        return self
+
+    def path_of(self, member: object) -> str | None:
+        return self.current()._paths.get(id(member))
+
+    def scope(self, frame: Frame | None) -> str:
+        """The path of the innermost of the model's modules on a stack of frames."""
+        while frame is not None:
+            module, frame = frame
+            if (path := self.path_of(module)) is not None:
+                return path
+        return ""
+
+    def under(self, path: str) -> dict[str, Parameter]:
+        """The parameters of the module at `path`, those that it shares too; all for ""."""
+        if path not in self.current()._under:
+            own = set(map(id, self.modules[path].parameters().values()))
+            self._under[path] = {n: p for n, p in self.parameters.items() if id(p) in own}
+        return self._under[path]
+
+    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a module that is not in the index, and warn if it has parameters to train."""
+        result = module.forward(*args, **kwargs)
+        caller = state.frame and state.frame[1]
+        if self.updating and state.recording and (not caller or self.path_of(caller[0])):
+            who = self.scope(caller) or "the updater"
+            message = (
+                f"{who} calls a {type(module).__name__} that is not part of the model, so its "
+                "parameters will never train. Make it once and keep it in an attribute (a list or "
+                "dict will do), or freeze() it if that is meant."
+            )
+            if message not in self._warned and self._has_outsiders(module):
+                self._version = None  # it may have been appended to a list, which nothing notices
+                if self._has_outsiders(module):
+                    self._warned.add(message)
+                    warnings.warn(message, TreadleWarning, stacklevel=3)
+        return result
+
+    def _has_outsiders(self, module: Module) -> bool:
+        return any(p.requires_grad and not self.path_of(p) for p in module.parameters().values())

@@ -1,0 +1,259 @@
+"""Modules: trees of parameters with a `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from treadle import ConfigError, report
+
+from ._context import ShapeError, state, structure
+from ._losses import accuracy, cross_entropy
+from ._parameter import Buffer, Parameter, check_initializer
+from ._tape import Array, Operand, Variable, as_array
+from .initializers import Initializer
+
+
+def matches(path: str, globs: Sequence[str]) -> bool:
+    """Whether a glob matches the path, or the path of a module that it lies in."""
+    return any(fnmatchcase(path, g) or fnmatchcase(path, f"{g.rstrip('/')}/*") for g in globs)
+
+
+def members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules and parameters in a value, through lists, tuples and dicts, with their paths."""
+    if isinstance(value, Module | Parameter):
+        yield name, value
+    elif isinstance(value, list | tuple | dict) and id(value) not in inside:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, Module | Parameter | list | tuple | dict):
+                yield from members_of(f"{name}/{key}", item, (*inside, id(value)))
+
+
+def walk(roots: Iterable[tuple[str, Module | Parameter]]) -> dict[str, Module | Parameter]:
+    """Everything under the roots by path, depth first. What is shared keeps its first path."""
+    found: dict[str, Module | Parameter] = {}
+    seen: set[int] = set()
+    todo = list(roots)[::-1]
+    while todo:
+        path, member = todo.pop()
+        if id(member) in seen:
+            continue
+        if path in found:
+            raise ConfigError(f"two members of the model have the path {path!r}; rename one")
+        seen.add(id(member))
+        found[path] = member
+        if isinstance(member, Module):
+            children, passed = list(member.members()), member._initializers()
+            prefix = path and f"{path}/"
+            todo.extend((prefix + name, child) for name, child in reversed(children))
+            # Every walk hands initialisers down, so late additions to a list get them too.
+            for _, child in children if passed else ():
+                if id(child) not in seen:
+                    child._inherit_from(passed)
+    return found
+
+
+class Module:
+    """Subclass it and write `forward`; then call the module itself.
+
+    Parameters and modules in its attributes, also inside lists, tuples and dicts, are its members.
+    `weight_init` and `bias_init` reach every layer below that has none of its own.
+    """
+
+    weight_init: Initializer | None = None
+    bias_init: Initializer | None = None
+    _inherited: Mapping[str, Initializer] = {}
+    _called = False
+
+    def __init__(
+        self, *, weight_init: Initializer | None = None, bias_init: Initializer | None = None
+    ) -> None:
+        if weight_init is not None:
+            self.weight_init = weight_init
+        if bias_init is not None:
+            self.bias_init = bias_init
+
+    def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ConfigError(f"{type(self).__name__} was called, but has no forward method")
+
+    forward: Callable[..., Any] = _missing_forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._called:
+            self._called = True
+            self._hand_down()
+        outer, model = state.frame, state.model
+        state.frame = self, outer
+        try:
+            if model is None or id(self) in model.plain:
+                return self.forward(*args, **kwargs)
+            return model.call(self, args, kwargs)
+        finally:
+            state.frame = outer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_init = name in ("weight_init", "bias_init")
+        if is_init and value is not None:
+            check_initializer(value)
+        before = self.__dict__.get(name)
+        object.__setattr__(self, name, value)
+        if is_init or any(members_of(name, value)) or any(members_of(name, before)):
+            structure.changed()
+            self._hand_down()
+
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        structure.changed()
+
+    def _initializers(self) -> dict[str, Initializer]:
+        own = {"weight": self.weight_init, "bias": self.bias_init}
+        return {**self._inherited, **{role: init for role, init in own.items() if init is not None}}
+
+    def _inherit_from(self, initializers: Mapping[str, Initializer]) -> None:
+        object.__setattr__(self, "_inherited", initializers)
+
+    def _hand_down(self) -> None:
+        if self.weight_init is not None or self.bias_init is not None:
+            walk([("", self)])
+
+    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        """The direct members and their names. A container overrides this to name them its way."""
+        for name, value in vars(self).items():
+            yield from members_of(name, value)
+
+    def modules(self) -> dict[str, Module]:
+        """This module, under "", and all below it, by path."""
+        return {path: m for path, m in walk([("", self)]).items() if isinstance(m, Module)}
+
+    def _values(self) -> dict[str, Parameter]:
+        return {path: p for path, p in walk([("", self)]).items() if isinstance(p, Parameter)}
+
+    def parameters(self, *globs: str) -> dict[str, Parameter]:
+        """Parameters by path, such as "encoder/0/weight". A shared one is listed once.
+
+        A glob selects the parameters that it matches, and those inside the modules that it does.
+        """
+        every = {path: p for path, p in self._values().items() if not isinstance(p, Buffer)}
+        for glob in globs:
+            if not any(matches(path, [glob]) for path in every):
+                raise ConfigError(f"no parameter matches {glob!r}; there are {', '.join(every)}")
+        return {path: p for path, p in every.items() if not globs or matches(path, globs)}
+
+    def freeze(self, *globs: str) -> Self:
+        """Stop the selected parameters, or all, from training."""
+        for p in self.parameters(*globs).values():
+            p.requires_grad, p.grad = False, None
+        return self
+
+    def unfreeze(self, *globs: str) -> Self:
+        for p in self.parameters(*globs).values():
+            p.requires_grad = True
+        return self
+
+    def clear_gradients(self) -> None:
+        for p in self._values().values():
+            p.grad = None
+
+    def astype(self, dtype: npt.DTypeLike) -> Self:
+        """Convert the float parameters and buffers in place, those yet to be allocated too."""
+        if np.dtype(dtype).kind != "f":
+            raise ConfigError(f"parameters hold floats, so they cannot become {np.dtype(dtype)}")
+        for p in self._values().values():
+            p._convert(dtype)
+        return self
+
+    def state_dict(self) -> dict[str, Array]:
+        """The arrays of all parameters and buffers whose shapes are known, by path. Not copies."""
+        return {path: p.data for path, p in self._values().items() if p.sized}
+
+    def load_state_dict(
+        self, values: Mapping[str, npt.ArrayLike], *, partial: bool = False
+    ) -> None:
+        """Copy values in, which settles open sizes. Without `partial`, none may be missing."""
+        load(self._values(), values, partial)
+
+
+def load(members: Mapping[str, Parameter], values: Mapping[str, Any], partial: bool) -> None:
+    """Assign all of the values, or none if any does not fit."""
+    unknown = [path for path in values if path not in members]
+    missing = [] if partial else [n for n, p in members.items() if p.sized and n not in values]
+    if unknown:
+        raise ShapeError(f"the model has no {', '.join(unknown)}; it has {', '.join(members)}")
+    if missing:
+        raise ShapeError(f"the model has {', '.join(missing)}, for which no value was given")
+    for path, value in values.items():
+        if not members[path].fits(np.shape(value)):
+            raise ShapeError(
+                f"{path} has shape {members[path].known_shape}, but the value given for it has "
+                f"shape {np.shape(value)}"
+            )
+    for path, value in values.items():
+        members[path].assign(value)
+
+
+class Sequential(Module):
+    """Modules and plain functions, applied in order. A module's name is its position."""
+
+    def __init__(
+        self,
+        *layers: Callable[..., Any],
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        for i, layer in enumerate(layers):
+            if not callable(layer) or isinstance(layer, type):
+                raise ConfigError(
+                    f"Sequential takes modules and functions as separate arguments, but argument "
+                    f"{i} is {layer!r}"
+                )
+        self.layers = list(layers)
+        super().__init__(weight_init=weight_init, bias_init=bias_init)
+
+    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        return ((name.removeprefix("layers/"), member) for name, member in super().members())
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __getitem__(self, index: int) -> Any:
+        return self.layers[index]
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+
+class Classifier(Module):
+    """`model(*inputs, labels)` returns the predictor's cross-entropy, and reports `accuracy`.
+
+    `weight` and `ignore_label` are as in `functions.cross_entropy`.
+    """
+
+    def __init__(
+        self,
+        predictor: Callable[..., Any],
+        *,
+        weight: npt.ArrayLike | None = None,
+        ignore_label: int | None = None,
+    ) -> None:
+        self.predictor = predictor
+        self.weight = None if weight is None else np.asarray(weight)
+        self.ignore_label = ignore_label
+
+    def forward(self, *batch: Operand) -> Variable:
+        if len(batch) < 2:
+            raise ConfigError(
+                f"a Classifier takes inputs and labels, but got {len(batch)} array; "
+                "give the data as a tuple, as in SerialIterator((x, y), batch_size=32)"
+            )
+        scores, labels, ignored = self.predictor(*batch[:-1]), batch[-1], self.ignore_label
+        loss = cross_entropy(scores, labels, weight=self.weight, ignore_label=ignored)
+        count = None if ignored is None else int(np.count_nonzero(as_array(labels) != ignored))
+        if count != 0:
+            report({"accuracy": accuracy(scores, labels, ignore_label=ignored)}, self, count)
+        return loss

@@ -1,0 +1,288 @@
+"""Optimizers: chains of step rules, with their state kept by parameter name."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, TreadleError
+
+from ._module import Module, matches
+from ._parameter import Parameter
+from ._rules import (
+    AdaptiveMoments,
+    Momentum,
+    Nesterov,
+    Restrict,
+    Scale,
+    Step,
+    StepRule,
+    WeightDecay,
+)
+from ._tape import Array
+
+_SMALL = 16384  # elements; below this, copying gradients together costs less than more calls
+
+
+@dataclass
+class _Link:
+    rule: StepRule
+    restrictions: tuple[Restrict, ...]
+    keys: tuple[str, ...]  # the names under which its state is saved
+
+    def covers(self, name: str) -> bool:
+        paths = (name, name.partition("/")[2])  # with the model's own name in front, or without
+        return all(
+            any(matches(path, r.to) for path in paths)
+            and not any(matches(path, r.exclude) for path in paths)
+            for r in self.restrictions
+        )
+
+
+def _unnested(
+    rules: Sequence[Any], around: tuple[Restrict, ...] = ()
+) -> Iterator[tuple[StepRule, tuple[Restrict, ...]]]:
+    for rule in rules:
+        if isinstance(rule, Optimizer):
+            yield from _unnested(rule.rules, around)
+        elif isinstance(rule, Restrict):
+            yield from _unnested(rule.rules, (*around, rule))
+        elif isinstance(rule, StepRule):
+            yield rule, around
+        else:
+            raise ConfigError(
+                f"an optimizer is made of step rules such as Scale(0.1), not {rule!r}"
+            )
+
+
+def _numbered(name: str, seen: Counter[str]) -> str:
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}_{seen[name]}"
+
+
+def _parts(flat: Array, parameters: Sequence[Parameter]) -> list[Array]:
+    parts, start = [], 0
+    for p in parameters:
+        parts.append(flat[start : start + p.data.size].reshape(p.data.shape))
+        start += p.data.size
+    return parts
+
+
+class Optimizer:
+    """Step rules chained in order. The last one's step is subtracted from the parameters.
+
+    Another optimizer can stand in the chain for its rules: `Optimizer(ClipNorm(1.0), Adam())`.
+    A hyperparameter's name that occurs again in the chain is numbered: `lr`, `lr_2`.
+    """
+
+    def __init__(self, *rules: StepRule | Restrict | Optimizer) -> None:
+        if not rules:
+            raise ConfigError("an optimizer needs a step rule, as in Optimizer(Scale(0.1))")
+        self.rules = rules
+        self._links: list[_Link] = []
+        self._knobs: dict[str, tuple[StepRule, str]] = {}
+        keys: Counter[str] = Counter()
+        knobs: Counter[str] = Counter()
+        for rule, around in _unnested(rules):
+            saved_as = tuple(_numbered(name, keys) for name in rule.state_names)
+            self._links.append(_Link(rule, around, saved_as))
+            for field in dataclasses.fields(rule) if dataclasses.is_dataclass(rule) else ():  # type: ignore[arg-type]
+                if field.type in (float, "float"):
+                    self._knobs[_numbered(field.name, knobs)] = rule, field.name
+        for name, (rule, attribute) in self._knobs.items():
+            self.set_hyperparameter(name, getattr(rule, attribute))
+        self._given = self.hyperparameters()
+        self._counts: dict[str, int] = {}
+        self._state: dict[str, dict[str, Array]] = {}
+        self._forget_plan()
+
+    @property
+    def lr(self) -> float:
+        return self.hyperparameters()["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self.set_hyperparameter("lr", value)
+
+    def hyperparameters(self) -> dict[str, float]:
+        return {name: getattr(rule, field) for name, (rule, field) in self._knobs.items()}
+
+    def set_hyperparameter(self, name: str, value: float) -> None:
+        if name not in self._knobs:
+            raise ConfigError(
+                f"the optimizer has no hyperparameter {name!r}; it has {', '.join(self._knobs)}"
+            )
+        rule, field = self._knobs[name]
+        rule.check(field, value)
+        setattr(rule, field, float(value))  # a NumPy float64 would widen float32 arithmetic
+
+    def update(self, parameters: Module | Mapping[str, Parameter]) -> None:
+        """Take one step from the gradients that `backward` left, which stay as they are.
+
+        A parameter that is frozen or has no gradient is left alone, and so is its state.
+        """
+        if isinstance(parameters, Module):
+            parameters = {f"main/{path}": p for path, p in parameters.parameters().items()}
+        # Ids, because `==` on variables is element-wise. The plan keeps the parameters alive.
+        active = [
+            (n, id(p)) for n, p in parameters.items() if p.grad is not None and p.requires_grad
+        ]
+        if active != self._active:
+            self._plan(parameters, [name for name, _ in active])
+            self._active = active
+        for step, group, _ in self._groups:
+            step.count += 1
+            if len(group) == 1:
+                step.write(group[0].grad.reshape(-1))  # type: ignore[union-attr]
+            else:
+                step.write(np.concatenate([p.grad for p in group], None, step.out))  # type: ignore[arg-type]
+        for rule, steps, states in self._work:
+            rule.prepare(steps)
+            for step, state in zip(steps, states, strict=True):
+                rule.transform(step, *state)
+        for step, group, parts in self._groups:
+            result = step.read()
+            if result is not step.out:
+                step.out[...] = result
+            for p, part in zip(group, parts, strict=True):
+                data = p.data
+                data -= part
+
+    def _forget_plan(self) -> None:
+        self._active: list[tuple[str, int]] | None = None
+        self._groups: list[tuple[Step, list[Parameter], list[Array]]] = []
+        self._work: list[tuple[StepRule, list[Step], list[list[Array]]]] = []
+
+    def _all_counts(self) -> dict[str, int]:
+        return self._counts | {name: s.count for s, _, _ in self._groups for name in s.names}
+
+    def _plan(self, parameters: Mapping[str, Parameter], names: list[str]) -> None:
+        """Group the parameters that every rule treats alike, and lay their state end to end."""
+        self._counts = self._all_counts()
+        self._forget_plan()
+        for link in self._links:
+            if link.restrictions and parameters and not any(map(link.covers, parameters)):
+                wanted = ", ".join(glob for r in link.restrictions for glob in r.to)
+                raise ConfigError(
+                    f"{link.rule!r} is restricted to {wanted}, which leaves no parameter; "
+                    f"there are {', '.join(parameters)}"
+                )
+        groups: dict[tuple[Any, ...], list[str]] = {}
+        for name in names:
+            data = parameters[name].data
+            covered = tuple(not link.restrictions or link.covers(name) for link in self._links)
+            key = (self._counts.get(name, 0), covered, data.dtype, data.size >= _SMALL and name)
+            groups.setdefault(key, []).append(name)
+        self._work = [(link.rule, [], []) for link in self._links]
+        for (count, covered, *_), members in groups.items():
+            group = [parameters[name] for name in members]
+            step = Step(group, members, count)
+            self._groups.append((step, group, _parts(step.out, group)))
+            for link, (_, steps, states), on in zip(self._links, self._work, covered, strict=True):
+                if on:
+                    steps.append(step)
+                    states.append([self._joined(key, members, group) for key in link.keys])
+
+    def _joined(self, key: str, names: list[str], group: list[Parameter]) -> Array:
+        flat = np.zeros(sum(p.data.size for p in group), group[0].data.dtype)
+        for name, part in zip(names, _parts(flat, group), strict=True):
+            state = self._state.setdefault(name, {})
+            if key in state:
+                if state[key].shape != part.shape:
+                    raise TreadleError(
+                        f"the optimizer's {key} for {name} has shape {state[key].shape}, but the "
+                        f"parameter has {part.shape}; give each model an optimizer of its own"
+                    )
+                part[...] = state[key]
+            state[key] = part
+        return flat
+
+    def state_dict(self) -> dict[str, Any]:
+        """Arrays in it are valid until the next update."""
+        counts, now = self._all_counts(), self.hyperparameters()
+        return {
+            "keeps": self._keeps(),
+            # Only what changed while training, so that an edit to the code or config still applies.
+            "changed": {name: value for name, value in now.items() if value != self._given[name]},
+            "parameters": {
+                n: {"count": counts[n], **self._state.get(n, {})} for n in sorted(counts)
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if list(state["keeps"]) != self._keeps():
+            raise TreadleError(
+                f"the saved optimizer keeps {list(state['keeps'])} for each parameter, but this "
+                f"one keeps {self._keeps()}; use the same step rules, or load only the weights"
+            )
+        for name, value in {**self._given, **state["changed"]}.items():
+            self.set_hyperparameter(name, value)
+        self._forget_plan()
+        self._counts = {name: int(own["count"]) for name, own in state["parameters"].items()}
+        self._state = {
+            name: {key: np.array(value) for key, value in own.items() if key != "count"}
+            for name, own in state["parameters"].items()
+        }
+
+    def _keeps(self) -> list[str]:
+        return [key for link in self._links for key in link.keys]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The plan is made of views, which a copy would cut loose.
+        plan = {"_active": None, "_groups": [], "_work": [], "_counts": self._all_counts()}
+        return vars(self) | plan
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.rules))})"
+
+
+class SGD(Optimizer):
+    """`WeightDecay`, then `Momentum` or `Nesterov` if `momentum` is not 0, then `Scale`."""
+
+    def __init__(
+        self,
+        lr: float = 0.01,
+        momentum: float = 0.0,
+        *,
+        nesterov: bool = False,
+        weight_decay: float = 0.0,
+    ) -> None:
+        if nesterov and not momentum:
+            raise ConfigError("nesterov=True needs a momentum, such as momentum=0.9")
+        smoothing = [(Nesterov if nesterov else Momentum)(momentum)] if momentum else []
+        super().__init__(WeightDecay(weight_decay), *smoothing, Scale(lr))
+
+
+class Adam(Optimizer):
+    """`WeightDecay`, then `AdaptiveMoments`, then `Scale`."""
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(WeightDecay(weight_decay), AdaptiveMoments(beta1, beta2, eps), Scale(lr))
+
+
+class AdamW(Optimizer):
+    """`AdaptiveMoments`, then `WeightDecay`, then `Scale`."""
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        *,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(AdaptiveMoments(beta1, beta2, eps), WeightDecay(weight_decay), Scale(lr))

@@ -1,0 +1,167 @@
+"""Parameters and buffers: the variables that a module keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+
+from treadle import ConfigError
+
+from ._context import mistake, structure
+from ._tape import Array, Variable
+from .initializers import Constant, Initializer
+
+ZEROS, ONES = Constant(0.0), Constant(1.0)
+_read_data = vars(Variable)["data"].__get__  # the bare slot, which never allocates
+
+
+def check_initializer(init: Any) -> None:
+    if isinstance(init, type) or not callable(init):
+        raise ConfigError(
+            f"an initialiser is an object such as Gaussian(0.1) or Constant(0), but got {init!r}"
+        )
+
+
+class Parameter(Variable):
+    """A variable that trains. Give it `data`, or a `shape` and an initialiser.
+
+    With a `shape` it is filled on first use. A size of None is left open until `allocate` or a
+    checkpoint settles it, and so then is the dtype, which is otherwise float32.
+    With `inherit="weight"` or `"bias"`, an enclosing module's `weight_init` or `bias_init`
+    replaces `init`.
+    """
+
+    def __init__(
+        self,
+        data: npt.ArrayLike | None = None,
+        name: str | None = None,
+        *,
+        shape: Sequence[int | None] | None = None,
+        init: Initializer = ZEROS,
+        inherit: Literal["weight", "bias"] | None = None,
+        dtype: npt.DTypeLike | None = None,
+    ) -> None:
+        if (data is None) == (shape is None):
+            raise ConfigError(f"a {type(self).__name__} takes either data or a shape")
+        check_initializer(init)
+        self.grad, self.creator, self.index, self.name = None, None, 0, name
+        self.requires_grad = not isinstance(self, Buffer)
+        self._init, self._inherit, self._dtype, self._seed = init, inherit, dtype, 0
+        if shape is None:
+            given = isinstance(data, np.ndarray | np.generic | Variable)
+            array = np.array(data, np.float32 if dtype is None and not given else dtype, order="C")
+            self._shape: tuple[int | None, ...] = array.shape
+            self._take(array)
+            return
+        self._shape = tuple(shape)
+        if dtype is None and None not in self._shape:
+            self._dtype = np.float32
+        # Drawn now and used later, so that the values don't depend on when or in what order
+        # parameters are first used, and filling one leaves the global generator alone.
+        self._seed = int(np.random.randint(2**63, dtype=np.int64))
+        structure.changed()
+
+    @property
+    def allocated(self) -> bool:
+        try:
+            _read_data(self)
+        except AttributeError:
+            return False
+        return True
+
+    @property
+    def sized(self) -> bool:
+        """Whether the whole shape is known, so that `data` can be read."""
+        return self.allocated or None not in self._shape
+
+    def allocate(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> None:
+        """Settle the open sizes, and the dtype if that is open, and fill in the first values."""
+        if self.allocated:
+            return
+        shape = tuple(shape)
+        if not self.fits(shape):
+            raise mistake(f"the input needs shape {shape}, but the parameter has {self._shape}")
+        if self._dtype is not None:
+            dtype = self._dtype
+        elif dtype is None or np.dtype(dtype).kind != "f":
+            dtype = np.float32
+        self._take(self._first_values(shape, dtype))
+
+    def _first_values(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        array = np.array(self._init(shape, np.random.default_rng(self._seed)), dtype, order="C")
+        if array.shape != shape:
+            raise mistake(f"{self._init!r} was asked for shape {shape}, but gave {array.shape}")
+        return array
+
+    def _reseed(self, seed: int) -> None:
+        """Become what a parameter with this seed is, or will be, on first use."""
+        self._seed = seed
+        if self.allocated:
+            self.data[...] = self._first_values(self.shape, self.dtype)
+
+    @property
+    def known_shape(self) -> tuple[int | None, ...]:
+        """The shape, with None for each open size."""
+        return self.data.shape if self.allocated else self._shape
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        own = self.known_shape
+        return len(own) == len(shape) and all(
+            size in (None, other) for size, other in zip(own, shape, strict=True)
+        )
+
+    def assign(self, value: npt.ArrayLike) -> None:
+        """Copy a value in, allocating if need be."""
+        array = np.asarray(value)
+        if not self.fits(array.shape):
+            raise mistake(f"cannot assign shape {array.shape} to a parameter of {self.known_shape}")
+        if self.allocated:
+            self.data[...] = array
+        else:
+            dtype = np.float32 if self._dtype is None and array.dtype.kind != "f" else self._dtype
+            self._take(np.array(array, dtype, order="C"))
+
+    def _inherit_from(self, initializers: Mapping[str, Initializer]) -> None:
+        if self._inherit in initializers:
+            self._init = initializers[self._inherit]
+
+    def _convert(self, dtype: npt.DTypeLike) -> None:
+        if self.allocated:
+            if self.data.dtype.kind == "f":
+                self.data, self.grad = self.data.astype(dtype), None
+        elif self._dtype is None or np.dtype(self._dtype).kind == "f":
+            self._dtype = dtype
+
+    def _take(self, array: Array) -> None:
+        if array.dtype.kind != "f" and not isinstance(self, Buffer):
+            raise mistake(f"a parameter holds floats, but got {array.dtype} {array.shape}")
+        self.data = array
+        structure.changed()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            # Reached only while the `data` slot is empty, which makes allocation lazy.
+            if name != "data":
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            if not self.sized:
+                raise mistake(
+                    f"a parameter of shape {self._shape} has no values yet; call its module on a "
+                    "batch first, or give the module its input's size"
+                )
+            self.allocate(self._shape)
+            return self.data
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        slots = ["grad", "creator", "index", "name", "requires_grad", *["data"] * self.allocated]
+        return vars(self), {slot: getattr(self, slot) for slot in slots}
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.allocated else f"{type(self).__name__}({self._shape})"
+
+
+class Buffer(Parameter):
+    """State that is saved with its module but takes no gradient, such as a running mean."""

@@ -1,0 +1,140 @@
+"""Recurrent cells and attention. They are made of plain operations, which a tracer can optimise."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from treadle import ConfigError
+
+from ._activations import check_ratio, dropout, sigmoid, softmax, tanh
+from ._arithmetic import where
+from ._context import mistake
+from ._layers import Linear, check_sizes
+from ._module import Module
+from ._shaping import split
+from ._tape import Operand, Variable, as_array, as_variable, constant
+from .initializers import Initializer
+
+
+class _Cell(Module):
+    _gates: int
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        in_size: int | None = None,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        check_sizes(self, size=size, in_size=in_size)
+        self.size = size
+        self.input = Linear(self._gates * size, in_size=in_size)
+        self.hidden = Linear(self._gates * size, in_size=in_size and size)
+        super().__init__(weight_init=weight_init, bias_init=bias_init)
+
+    def _state(self, given: Operand | None, gates: Variable) -> Variable:
+        shape = (*gates.shape[:-1], self.size)
+        state = constant(np.zeros(shape, gates.dtype)) if given is None else as_variable(given)
+        if state.shape != shape:
+            raise mistake(f"the state has shape {state.shape}, but this input needs {shape}")
+        return state
+
+
+class GRUCell(_Cell):
+    """`h = cell(x, h)`; without `h` it starts from zeros. Gates: reset, update, candidate."""
+
+    _gates = 3
+
+    def forward(self, x: Operand, h: Operand | None = None) -> Variable:
+        gates = self.input(x)
+        h = self._state(h, gates)
+        (xr, xz, xn), (hr, hz, hn) = split(gates, 3, -1), split(self.hidden(h), 3, -1)
+        candidate = tanh(xn + sigmoid(xr + hr) * hn)
+        return candidate + sigmoid(xz + hz) * (h - candidate)
+
+
+class LSTMCell(_Cell):
+    """`h, c = cell(x, (h, c))`; without a state it starts from zeros.
+
+    Gates: input, forget, candidate, output.
+    """
+
+    _gates = 4
+
+    def forward(
+        self, x: Operand, state: tuple[Operand, Operand] | None = None
+    ) -> tuple[Variable, Variable]:
+        if state is not None and (not isinstance(state, tuple | list) or len(state) != 2):
+            raise mistake(f"the state must be a pair (h, c), not a {type(state).__name__}")
+        gates = self.input(x)
+        h, c = (self._state(part, gates) for part in state or (None, None))
+        i, f, g, o = split(gates + self.hidden(h), 4, -1)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        return sigmoid(o) * tanh(c), c
+
+
+class MultiHeadAttention(Module):
+    """Scaled dot-product attention over (batch, time, features), giving (batch, time, size)."""
+
+    def __init__(
+        self,
+        size: int,
+        heads: int,
+        *,
+        dropout: float = 0.0,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+    ) -> None:
+        check_sizes(self, size=size, heads=heads)
+        if size % heads:
+            raise ConfigError(f"MultiHeadAttention: size {size} must divide into {heads} heads")
+        self.size, self.heads, self.dropout = size, heads, check_ratio(dropout)
+        self.query, self.key, self.value, self.output = (Linear(size) for _ in range(4))
+        super().__init__(weight_init=weight_init, bias_init=bias_init)
+
+    def forward(
+        self,
+        query: Operand,
+        key: Operand | None = None,
+        value: Operand | None = None,
+        *,
+        mask: Operand | None = None,
+        causal: bool = False,
+    ) -> Variable:
+        """`key` defaults to `query`, and `value` to `key`.
+
+        `mask` is True where a key may be seen: (batch, keys), or (batch or 1, queries, keys).
+        With `causal`, query i sees no key after i.
+        """
+        key = query if key is None else key
+        value = key if value is None else value
+        shapes = [as_array(x).shape for x in (query, key, value)]
+        if any(len(s) != 3 or s[0] != shapes[0][0] for s in shapes) or shapes[1][1] != shapes[2][1]:
+            raise mistake(
+                f"query, key and value have shapes {shapes[0]}, {shapes[1]} and {shapes[2]}, but "
+                "need (batch, time, features), with one batch size and as many values as keys"
+            )
+        (batch, queries, _), keys, width = shapes[0], shapes[1][1], self.size // self.heads
+        q = (self.query(query) * (1 / math.sqrt(width))).reshape(batch, queries, self.heads, width)
+        k = self.key(key).reshape(batch, keys, self.heads, width)
+        v = self.value(value).reshape(batch, keys, self.heads, width)
+        scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
+        if mask is not None:
+            scores = where(_per_head(as_variable(mask), batch, queries, keys), scores, -np.inf)
+        if causal:
+            scores = where(np.tri(queries, keys, dtype=bool), scores, -np.inf)
+        mixed = dropout(softmax(scores), self.dropout) @ v.transpose(0, 2, 1, 3)
+        return self.output(mixed.transpose(0, 2, 1, 3).reshape(batch, queries, self.size))  # type: ignore[no-any-return]
+
+
+def _per_head(mask: Variable, batch: int, queries: int, keys: int) -> Variable:
+    allowed = (batch, keys), (batch, queries, keys), (1, queries, keys)
+    if mask.dtype != bool or mask.shape not in allowed:
+        raise mistake(
+            f"the mask is {mask.dtype} {mask.shape}, but must be bool, with shape "
+            f"{allowed[0]}, {allowed[1]} or {allowed[2]}"
+        )
+    return mask.reshape(len(mask), 1, queries if mask.ndim == 3 else 1, keys)

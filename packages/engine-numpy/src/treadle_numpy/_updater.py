@@ -1,0 +1,348 @@
+"""The engine's side of the seam."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, Graph, Trainer, Updater, report, using_config
+
+from . import _replicas, _taps
+from ._context import ShapeError, no_grad, state
+from ._graph import graph_of
+from ._model import Model
+from ._module import Module, load
+from ._optimizer import Optimizer
+from ._parameter import Parameter
+from ._rules import joint_norm
+from ._tape import Array, Variable
+
+
+def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """Wrap a subclass's `update`, so that modules know their paths and `step` knows the batch."""
+
+    @functools.wraps(update)
+    def wrapped(self: NumpyUpdater, batch: Any) -> None:
+        model = self._model.current()
+        if model.updating:  # a subclass calling its parent's, perhaps with another batch
+            outer_batch, self._batch = self._batch, batch
+            update(self, batch)
+            self._batch = outer_batch
+            return
+        if self._averagers is None:
+            self._join_world()
+        outer, state.model, model.updating, self._batch = state.model, model, True, batch
+        try:
+            update(self, batch)
+        finally:
+            state.model, model.updating, self._batch = outer, False, None
+
+    return wrapped
+
+
+class NumpyUpdater(Updater):
+    """All of the seam but `update`, in which a subclass calls `step` for each optimizer.
+
+    An optimizer's name is the name or path of the module that it trains; a lone optimizer of
+    any other name trains them all. `accumulate` is the number of batches to a step. `weight(batch)`
+    is what a batch's loss is a mean over, such as its tokens; by default, its examples.
+    """
+
+    def __init__(
+        self,
+        modules: Mapping[str, Module],
+        optimizers: Mapping[str, Optimizer],
+        *,
+        accumulate: int = 1,
+        weight: Callable[[Any], float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        _check_parts("modules", modules, Module)
+        _check_parts("optimizers", optimizers, Optimizer)
+        if isinstance(accumulate, bool) or not isinstance(accumulate, int) or accumulate < 1:
+            raise ConfigError(f"accumulate is a number of batches, 1 or more, not {accumulate!r}")
+        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+            raise ConfigError(f"clip_norm must be a number above 0, or None, not {clip_norm!r}")
+        if weight is not None and not callable(weight):
+            raise ConfigError(f"weight must be a function of a batch, not {weight!r}")
+        if len(set(map(id, optimizers.values()))) < len(optimizers):
+            raise ConfigError("one optimizer is given under two names: make one for each")
+        self.optimizers = dict(optimizers)
+        self.batches_per_step, self.weight, self.clip_norm = accumulate, weight, clip_norm
+        self._model = Model(modules).current()
+        for name in optimizers:
+            if len(optimizers) > 1 and name not in self._model.modules:
+                raise ConfigError(
+                    f"the optimizer {name!r} has no module to train: name each optimizer after "
+                    f"one of {', '.join(self._model.modules)}"
+                )
+        self._batch: Any = None
+        self._stepping: dict[str, Parameter] | None = None
+        self._averagers: dict[str, _replicas.Averager] | None = None
+        self._proven: set[str] = set()  # optimizers whose loss has reached a parameter
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "update" in vars(cls):
+            cls.update = _with_model(cls.update)  # type: ignore[method-assign, assignment]
+
+    def step(
+        self, name: str, loss: Variable | Callable[[Any], Variable], *, retain_graph: bool = False
+    ) -> None:
+        """Run the backward pass, the gradient hooks, clipping and the optimizer of that name.
+
+        `loss` is a scalar, or a function that gives one for a batch. A function is applied to
+        each of the step's batches, and their gradients are accumulated.
+        """
+        if name not in self.optimizers:
+            raise ConfigError.unknown("optimizer", name, self.optimizers)
+        model = self._model.current()
+        for p in model.parameters.values():
+            p.grad = None
+        alone = self.batches_per_step == 1 and self.weight is None and not self._averagers
+        if alone:
+            self._checked(name, loss(self._batch) if callable(loss) else loss).backward(
+                retain_graph=retain_graph
+            )
+        else:
+            total = self._accumulate(name, loss, retain_graph)
+        parameters = model.under(name if name in model.modules else "")
+        if self._averagers:
+            self._averagers[name].average(model, parameters, total)
+        elif not alone and total:
+            _scale(parameters, 1 / total)
+        self._stepping = parameters
+        try:
+            if not self.gradient_hooks():
+                return
+        finally:
+            self._stepping = None
+        if self.clip_norm is not None:
+            norm = joint_norm(p.grad for p in parameters.values() if p.grad is not None)
+            if norm > self.clip_norm:
+                _scale(parameters, self.clip_norm / norm)
+        self.optimizers[name].update(parameters)
+
+    def _accumulate(self, name: str, loss: Any, retain_graph: bool) -> float:
+        """Leave the sum of the weighted gradients, and return the sum of the weights."""
+        total = 0.0
+        for part, examples in self.micro_batches(self._batch):
+            weight = examples and (self._weigh(part) if self.weight else examples)
+            total += weight
+            if callable(loss):
+                self._add(name, loss(part), weight, retain_graph)
+        if not callable(loss):
+            self._add(name, loss, total, retain_graph)
+        return total
+
+    def _add(self, name: str, loss: Variable, weight: float, retain_graph: bool) -> None:
+        if weight:  # a mean over nothing may be NaN
+            self._checked(name, loss).backward(
+                np.full(loss.shape, weight), retain_graph=retain_graph
+            )
+
+    def _weigh(self, batch: Any) -> float:
+        assert self.weight is not None
+        weight = self.weight(batch)
+        if np.ndim(weight) or weight is None or not 0 <= float(weight) < math.inf:
+            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {weight!r}")
+        return float(weight)
+
+    def _checked(self, name: str, loss: Any) -> Variable:
+        _check_loss(loss)
+        if name not in self._proven:
+            if not loss.requires_grad and self._model.current().parameters:
+                raise ConfigError(
+                    "the loss depends on no trainable parameter: they are all frozen, or the "
+                    "graph is cut by no_grad(), detach() or .data"
+                )
+            self._proven.add(name)
+        return loss  # type: ignore[no-any-return]
+
+    def attach(self, trainer: Trainer) -> None:
+        super().attach(trainer)
+        self._averagers = None  # a plugin may yet set the world
+
+    def _join_world(self) -> None:
+        self._averagers = {}
+        if self.trainer is not None and (world := self.trainer.world).size > 1:
+            _replicas.broadcast(self._model, world)
+            self._averagers = {name: _replicas.Averager(world) for name in self.optimizers}
+
+    def modules(self) -> Mapping[str, Any]:
+        return self._model.current().modules
+
+    def path_of(self, observer: Any) -> str:
+        return self._model.path_of(observer) or "main"
+
+    def parameters(self) -> dict[str, Array]:
+        """A parameter whose size comes from its input appears once it has been used or loaded."""
+        every = self._model.current().parameters
+        return {name: p.data for name, p in every.items() if p.requires_grad and p.sized}
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        load(self._model.current().values, values, partial=True)
+
+    def gradients(self) -> dict[str, Array]:
+        every = self._model.current().parameters if self._stepping is None else self._stepping
+        return {name: p.grad for name, p in every.items() if p.grad is not None}
+
+    def set_gradients(self, values: Mapping[str, Any]) -> None:
+        every = self._model.current().parameters if self._stepping is None else self._stepping
+        for name, value in values.items():
+            if name not in every:
+                raise ConfigError.unknown("parameter", name, every)
+            if np.shape(value) != every[name].shape:
+                raise ShapeError(
+                    f"{name} has shape {every[name].shape}, but the gradient given for it has "
+                    f"shape {np.shape(value)}"
+                )
+            every[name].grad = np.array(value, every[name].dtype)
+
+    def _knobs(self) -> dict[str, tuple[Optimizer, str]]:
+        several = len(self.optimizers) > 1
+        return {
+            f"{name}/{knob}" if several else knob: (optimizer, knob)
+            for name, optimizer in self.optimizers.items()
+            for knob in optimizer.hyperparameters()
+        }
+
+    def hyperparameters(self) -> dict[str, float]:
+        return {
+            name: owner.hyperparameters()[knob] for name, (owner, knob) in self._knobs().items()
+        }
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        knobs = self._knobs()
+        if name not in knobs:
+            raise ConfigError.unknown("hyperparameter", name, knobs)
+        optimizer, knob = knobs[name]
+        optimizer.set_hyperparameter(knob, value)
+
+    def graph(self, value: Any) -> Graph:
+        return graph_of(value if isinstance(value, list | tuple) else [value], self._model)
+
+    def _saved(self) -> dict[str, Parameter]:
+        """A lone module's values go by its own paths, so that it can load them by itself."""
+        model = self._model.current()
+        prefix = f"{next(iter(model.roots))}/" if len(model.roots) == 1 else ""
+        return {path.removeprefix(prefix): p for path, p in model.values.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = self._saved()
+        return {
+            "model": {name: p.data for name, p in saved.items() if p.sized},
+            "seeds": {name: p._seed for name, p in saved.items() if not p.sized},
+            "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved, seeds = self._saved(), state.get("seeds", {})
+        if set(state.get("optimizers", self.optimizers)) != set(self.optimizers):
+            raise ConfigError(
+                f"the saved optimizers are {', '.join(state['optimizers'])}, but this updater's "
+                f"are {', '.join(self.optimizers)}; use the same ones, or load only the weights"
+            )
+        load({n: p for n, p in saved.items() if n not in seeds}, state["model"], partial=False)
+        for name in seeds.keys() & saved.keys():
+            saved[name]._reseed(int(seeds[name]))
+        for name, own in state.get("optimizers", {}).items():
+            self.optimizers[name].load_state_dict(own)
+
+    def frozen(self) -> Sequence[str]:
+        fixed = {id(p) for p in self._model.current().parameters.values() if not p.requires_grad}
+        return [name for name, p in self._saved().items() if id(p) in fixed and p.sized]
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        outer, model = state.model, self._model.current()
+        state.model, updating, model.updating = model, model.updating, False
+        try:
+            yield
+        finally:
+            state.model, model.updating = outer, updating
+
+    def tapped(self) -> AbstractContextManager[Any]:
+        return _taps.tapped(self._model, self.offer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_averagers": None}
+
+
+class StandardUpdater(NumpyUpdater):
+    """Trains a model that returns its own loss, and reports that as `main/loss`.
+
+    A tuple batch is given as `model(*batch)`, as is a list of arrays; a dict as `model(**batch)`;
+    and anything else whole. The options are `NumpyUpdater`'s.
+    """
+
+    def __init__(
+        self,
+        model: Module,
+        optimizer: Optimizer,
+        *,
+        accumulate: int = 1,
+        weight: Callable[[Any], float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        self.model, self.optimizer = model, optimizer
+        options: Any = {"accumulate": accumulate, "weight": weight, "clip_norm": clip_norm}
+        super().__init__({"main": model}, {"main": optimizer}, **options)
+
+    def update(self, batch: Any) -> None:
+        self.step("main", self._loss)
+
+    def evaluate(self, batch: Any) -> None:
+        with no_grad(), using_config("train", False):
+            self._loss(batch)
+
+    def _loss(self, batch: Any) -> Variable:
+        if isinstance(batch, tuple) or (
+            isinstance(batch, list) and all(hasattr(part, "shape") for part in batch)
+        ):
+            loss = self.model(*batch)
+        else:
+            loss = self.model(**batch) if isinstance(batch, Mapping) else self.model(batch)
+        _check_loss(loss)
+        weight = None if self.weight is None else self._weigh(batch)
+        if weight != 0:
+            report({"loss": loss.reshape(()) if loss.data.ndim else loss}, "main", weight)
+        return loss  # type: ignore[no-any-return]
+
+
+def _check_parts(what: str, parts: Any, kind: type) -> None:
+    if not isinstance(parts, Mapping) or not parts:
+        raise ConfigError(f'{what} must be a dict with at least one, as in {{"main": ...}}')
+    for name, part in parts.items():
+        if not isinstance(part, kind):
+            got = f"the class {part.__name__}" if isinstance(part, type) else type(part).__name__
+            raise ConfigError(
+                f"the {what[:-1]} {name!r} must be an instance of treadle_numpy.{kind.__name__}, "
+                f"but is {got}"
+            )
+
+
+def _check_loss(loss: Any) -> None:
+    if loss is None:
+        raise ConfigError("the model returned no loss (None): end its forward with `return loss`")
+    if not isinstance(loss, Variable):
+        raise ConfigError(
+            f"the loss must be a scalar Variable, but is a {type(loss).__name__}; return just the "
+            "loss, computed with treadle_numpy.functions, and report() anything else"
+        )
+    if loss.data.size != 1:
+        raise ConfigError(
+            f"the loss must be a scalar, but has shape {loss.shape}; take its mean(), or wrap a "
+            "model that gives scores in Classifier"
+        )
+
+
+def _scale(parameters: Mapping[str, Parameter], factor: float) -> None:
+    for p in parameters.values():
+        if p.grad is not None:
+            p.grad *= factor
