@@ -139,6 +139,7 @@ class Trainer:
                 _out.move_aside(self.out, self._config)
             self.world.barrier()
             if self._unpickled_random:
+                self._feed.load_state_dict(self._feed.state_dict())
                 self._generators.set(self._unpickled_random)
                 self._unpickled_random = None
             if self.iteration == 0:
@@ -359,7 +360,7 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("hook", "_generators", "_spent")}
-        if self.iteration and not self._unpickled_random:
+        if (self.iteration or self._feed.taken) and not self._unpickled_random:
             state["_unpickled_random"] = self._generators.get()
         return state | {"_active": False, "_turn": None}
 
