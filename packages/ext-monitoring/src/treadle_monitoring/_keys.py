@@ -1,0 +1,87 @@
+"""Choosing keys by glob, and the order in which people want to see them."""
+
+import difflib
+import re
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from treadle import ConfigError, TreadleWarning
+
+Globs: TypeAlias = str | Sequence[str]
+POSITION = ("iteration", "epoch", "elapsed")
+
+
+def matches(key: str, glob: str) -> bool:
+    return key == glob or fnmatchcase(key, glob)  # a key may itself hold brackets
+
+
+def prefixed(prefix: str | None, key: str) -> str:
+    return f"{prefix.rstrip('/')}/{key}" if prefix else key
+
+
+class Keys:
+    """Globs that choose keys. One that begins with "!" leaves keys out; None chooses all."""
+
+    def __init__(self, globs: Globs | None) -> None:
+        listed = [globs] if isinstance(globs, str) else [] if globs is None else list(globs)
+        if globs is not None and not (listed and all(isinstance(g, str) and g for g in listed)):
+            raise ConfigError(f'expected one or more globs, such as ["main/*"], not {globs!r}')
+        self.wanted = [glob for glob in listed if not glob.startswith("!")]
+        self._unwanted = [glob[1:] for glob in listed if glob.startswith("!")]
+
+    def __contains__(self, key: str) -> bool:
+        if any(matches(key, glob) for glob in self._unwanted):
+            return False
+        return not self.wanted or any(matches(key, glob) for glob in self.wanted)
+
+    def choose(self, keys: Iterable[str]) -> list[str]:
+        """The chosen ones, in the order of the globs, and then by importance."""
+
+        def place(key: str) -> int:
+            return next((i for i, glob in enumerate(self.wanted) if matches(key, glob)), 0)
+
+        return sorted(sorted((key for key in keys if key in self), key=_importance), key=place)
+
+
+def _importance(key: str) -> tuple[object, ...]:
+    """The model's own reports come first, and the loss first of those."""
+    parts = key.split("/")
+    loss = "loss" in parts[-1]
+    reported = "main" in parts[-2:-1] or loss
+    natural = [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d{1,9})", key))]
+    return not reported, len(parts), natural[0].rpartition("/")[0], not loss, natural
+
+
+def check_globs(globs: Sequence[str], known: Collection[str], *, sure: bool) -> list[str]:
+    """The globs that match nothing yet. That is an error if `sure`, or if one looks misspelt."""
+    missing = [glob for glob in globs if not any(matches(key, glob) for key in known)]
+    if missing:
+        spare = [key for key in known if not any(matches(key, glob) for glob in globs)]
+        for glob in missing:
+            if sure or any(_misspelt(glob, key) for key in spare):
+                raise ConfigError.unknown("key", glob, known)
+    return missing
+
+
+def _misspelt(glob: str, key: str) -> bool:
+    """Whether they differ in one part of the path, and there only a little."""
+    ours, theirs = glob.split("/"), key.split("/")
+    if len(ours) != len(theirs):
+        return False
+    wrong = [(a, b) for a, b in zip(ours, theirs, strict=True) if not matches(b, a)]
+    if len(wrong) != 1:
+        return False
+    a, b = (re.sub(r"\d", "", part) for part in wrong[0])  # "top1" is no misspelling of "top5"
+    return a != b and difflib.SequenceMatcher(None, a.lower(), b.lower()).ratio() >= 0.75
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TreadleWarning, stacklevel=2)
+
+
+def warn_of_unmatched(name: str, globs: Sequence[str], known: Collection[str]) -> None:
+    for glob in globs:
+        if not any(matches(key, glob) for key in known):
+            warn(f"plugin {name!r} never saw a key: {ConfigError.unknown('key', glob, known)}")

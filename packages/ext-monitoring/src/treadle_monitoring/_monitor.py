@@ -1,0 +1,53 @@
+"""`monitor`: the training steps' reports, aggregated into rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from treadle import Report, Trainer, Trigger, TriggerSpec, hookimpl
+from treadle_monitoring._keys import Globs, check_globs, prefixed, warn_of_unmatched
+from treadle_monitoring._window import Aggregate, Selection, Window
+
+
+class TrainingDataMonitoring:
+    """Log what the training steps report, aggregated since the last row. No model is run.
+
+    `keys` are globs, and "!glob" leaves keys out. `aggregate` is one way for all keys or a table
+    of glob to way: "mean" (weighted), "sum", "last", "min", "max", "std", "perplexity",
+    "concatenate", or a function of the values and their weights. `prefix` gives "prefix/main/loss".
+    """
+
+    def __init__(
+        self,
+        keys: Globs | None = None,
+        trigger: TriggerSpec = "1 epoch",
+        prefix: str | None = None,
+        *,
+        aggregate: Aggregate = "mean",
+    ) -> None:
+        self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
+        selection = Selection(keys, aggregate)
+        self._window, self._unmatched = Window(selection), selection.globs
+
+    @hookimpl
+    def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
+        self._window.add(observation)
+        if self.trigger(trainer):
+            self._write(trainer)
+            self._window.clear()
+        elif trainer.is_last:  # left open, in case the budget is raised
+            self._write(trainer)
+
+    def _write(self, trainer: Trainer) -> None:
+        values, seen, _ = self._window.read(trainer.world)
+        if self._unmatched:
+            # Some keys are reported only now and then, so each has an epoch to appear.
+            self._unmatched = check_globs(self._unmatched, seen, sure=trainer.epoch > 0)
+            if trainer.is_last and trainer.world.rank == 0:
+                warn_of_unmatched(trainer.name_of(self), self._unmatched, seen)
+        trainer.log.record({prefixed(self._prefix, key): value for key, value in values.items()})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._window.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._window.load_state_dict(state)

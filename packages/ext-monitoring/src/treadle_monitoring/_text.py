@@ -1,0 +1,32 @@
+"""Values and durations as short text."""
+
+import sys
+from typing import Any, TextIO
+
+from treadle import printable
+
+
+def short(value: Any, digits: int = 4) -> str:
+    if isinstance(value, float):
+        return f"{value:#.{digits}g}".rstrip(".")
+    if isinstance(value, list):
+        items = [short(item, digits) for item in value[:8]] + ["..."] * (len(value) > 8)
+        return f"[{', '.join(items)}]"
+    return printable(value)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    # While a progress bar is drawn, the standard streams are rich's stand-ins.
+    stream = getattr(stream, "rich_proxied_file", stream)
+    return stream is not None and stream.isatty()
+
+
+def say(*lines: str) -> None:
+    """Print, with escapes for what the stream's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
