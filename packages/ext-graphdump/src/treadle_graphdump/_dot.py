@@ -1,0 +1,117 @@
+"""A view as DOT text."""
+
+import functools
+import html
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+
+import graphviz
+
+from treadle import printable
+from treadle_graphdump._labels import Label
+from treadle_graphdump._options import STYLES, Options
+from treadle_graphdump._view import Frame, View
+
+#: In points: a node's height, and the gap between two rows.
+NODE_HEIGHT, ROW_GAP = 16, 11
+
+_FONT = {"fontname": "Helvetica", "fontsize": "9"}
+_LIGHT = "#52525b"
+_CARRY = 'style=dashed color="#d9772b" constraint=false'
+_FRAMES = {
+    "module": {"style": "filled,rounded", "fillcolor": "#8b74d10e", "color": "#b9aee0"},
+    "run": {"style": "filled,rounded,bold", "fillcolor": "#d9772b12", "color": "#d9772b"},
+}
+
+
+def _lines(text: str, longest: int) -> list[str]:
+    if len(text) > longest:
+        text = f"{text[: longest // 2]}…{text[-longest // 2 :]}"
+    return [printable(line) for line in text.replace("\r\n", "\n").split("\n")]
+
+
+def plain(label: Label) -> str:
+    """A label in two lines, which is easy for other programs to read."""
+    lines = [line for part in label if part for line in _lines(part, 1000)]
+    # Graphviz reads entities in any label, and bars and brackets in a record's.
+    escapes = str.maketrans({"&": "&amp;"} | {c: f"\\{c}" for c in "\\{}|<>"})
+    return str(graphviz.nohtml("\\n".join(line.translate(escapes) for line in lines)))
+
+
+def _markup(text: str, longest: int) -> str:
+    return "<BR/>".join(html.escape(x).replace("\\", "\\\\") or " " for x in _lines(text, longest))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    cells = ("".join(f'<TD ALIGN="LEFT">{cell}</TD>' for cell in row) for row in rows)
+    body = "".join(f"<TR>{row}</TR>" for row in cells)
+    return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{body}</TABLE>>'
+
+
+def styled(label: Label, stacked: bool) -> str:
+    """A label with its title in bold. On one line, more rows fit on a screen."""
+    # Graphviz sets <B> text on another baseline than the text beside it; a bold face is level.
+    parts = [f'<FONT FACE="Helvetica-Bold">{_markup(label.title, 100)}</FONT>'] * bool(label.title)
+    if label.detail:
+        gap = "  " if parts and not stacked else ""
+        pieces = label.detail.replace(" → ", " · → ").split(" · ") if stacked else [label.detail]
+        parts += (f'<FONT COLOR="{_LIGHT}">{gap}{_markup(x, 160)}</FONT>' for x in pieces)
+    return _table([[part] for part in parts] if stacked else [parts]) if parts else ""
+
+
+def source(view: View, options: Options, caption: Sequence[str], *, picture: bool) -> str:
+    across = options.rankdir in ("LR", "RL")
+    text: Callable[[Label], str] = functools.partial(styled, stacked=across) if picture else plain
+    lines = [line for sentence in caption for line in textwrap.wrap(sentence, 110)]
+    small = [[f'<FONT COLOR="{_LIGHT}">{_markup(line, 200)}</FONT>'] for line in lines]
+    dot = graphviz.Digraph(
+        "treadle",
+        graph_attr={
+            **_FONT,
+            "rankdir": options.rankdir,
+            "ranksep": f"{ROW_GAP / 72:.3f}",
+            "nodesep": "0.2",
+            "labeljust": "l",
+            "label": _table(small) if picture else plain(Label("\n".join(lines))),
+        },
+        node_attr={
+            **_FONT,
+            "shape": "box",
+            "height": f"{NODE_HEIGHT / 72:.3f}",
+            "margin": "0.08,0.03",
+        },
+        edge_attr={"color": "#71717a", "arrowsize": "0.5"},
+    )
+    styles = {
+        kind: style | {key: str(value) for key, value in options.styles.get(kind, {}).items()}
+        for kind, style in STYLES.items()
+    }
+
+    # Quoting is most of the cost of a large graph, and its labels are few: each is quoted once.
+    scratch = graphviz.Digraph()
+
+    @functools.cache
+    def attributes(kind: str, label: Label) -> str:
+        scratch.node("n", _attributes={"label": text(label)} | styles[kind])
+        return str(scratch.body.pop().removeprefix("\tn"))
+
+    @functools.cache
+    def heading(kind: str, label: Label) -> str:
+        title = styled(label, False) if picture else plain(Label("  ".join(label).strip()))
+        scratch.attr("graph", label=title, margin="6", **_FRAMES[kind])
+        return str(scratch.body.pop())
+
+    numbers = itertools.count()
+
+    def contents(frame: Frame) -> Iterator[str]:
+        yield "".join([f"\tn{i}{attributes(*view.shapes[i])}" for i in frame.shapes])
+        for inner in frame.frames:
+            yield f"\tsubgraph cluster_{next(numbers)} {{\n{heading(inner.kind, inner.label)}"
+            yield from contents(inner)
+            yield "\t}\n"
+
+    dot.body += contents(view.top)
+    dot.body += (f"\tn{a} -> n{b}\n" for a, b in view.arrows)
+    dot.body += (f"\tn{a} -> n{b} [{_CARRY}]\n" for a, b in view.carries)
+    return str(dot.source)

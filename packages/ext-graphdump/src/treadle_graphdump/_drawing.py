@@ -1,0 +1,197 @@
+"""One graph, as a whole DOT text and as a picture."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from treadle import ConfigError, Graph, TreadleError, TreadleWarning, arrays, printable
+from treadle_graphdump import _dot, _renderer
+from treadle_graphdump._fit import Fitter
+from treadle_graphdump._flow import Flow, no_graph, size_of
+from treadle_graphdump._labels import counted
+from treadle_graphdump._options import Format, Options, Rankdir, Styles
+from treadle_graphdump._outline import Runs, calls
+from treadle_graphdump._renderer import Renderer, RenderError
+from treadle_graphdump._view import Detail, Scene, View, can_open, plan_to
+
+logger = logging.getLogger("treadle")
+
+
+class Drawing:
+    """What `dump_graph` returns. A notebook shows its picture."""
+
+    def __init__(self, flow: Flow, options: Options, unused: Iterable[str]) -> None:
+        self._flow, self._options = flow, options
+        #: The trainable parameters that no root depends on.
+        self.unused = tuple(dict.fromkeys(unused))
+
+    @functools.cached_property
+    def dot(self) -> str:
+        """The whole graph in the DOT language, with nothing folded."""
+        scene = Scene(self._flow, self._calls, short_names=False)
+        detail = Detail.ALL if self._options.variables else Detail.NONE
+        view = scene.view(plan_to(None, scene.top), detail)
+        return _dot.source(view, self._options, self._caption(), picture=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the DOT file, and the picture beside it. A failed picture is only a warning."""
+        dot_path, picture = self._options.paths(Path(path))
+        _write(dot_path, self.dot.encode())
+        if picture is None:
+            return
+        if not _renderer.installed():
+            picture.unlink(missing_ok=True)  # it would be taken for a picture of this graph
+            logger.warning(
+                "wrote %s, but no picture: install Graphviz, whose program dot is not on the PATH",
+                printable(dot_path),
+            )
+            return
+        try:
+            _write(picture, self._render(picture.suffix[1:].lower()))
+        except RenderError as error:
+            picture.unlink(missing_ok=True)
+            _warn(f"wrote {printable(dot_path)}, but no picture: {error}")
+
+    def _repr_svg_(self) -> str | None:
+        try:
+            return self._render("svg").decode()
+        except RenderError as error:
+            _warn(f"no picture: {error}")
+            return None
+
+    def __repr__(self) -> str:
+        return f"<Drawing of {self._totals()}>"
+
+    @functools.cached_property
+    def _calls(self) -> Any:
+        return calls(self._flow)
+
+    @functools.cached_property
+    def _picture(self) -> str:
+        renderer = Renderer(self._options.timeout)
+        scene = Scene(self._flow, Runs(self._flow).fold(self._calls), short_names=True)
+
+        def source(view: View) -> str:
+            return _dot.source(view, self._options, self._caption(view), picture=True)
+
+        return source(Fitter(scene, self._options, lambda v: renderer.measure(source(v))).view())
+
+    def _render(self, format: str) -> bytes:
+        return Renderer(self._options.timeout).render(self._picture, format)
+
+    def _totals(self) -> str:
+        operations, weights = len(self._flow.operations), size_of(self._flow.parameters)
+        return f"{counted(operations, 'operation')} and {counted(weights, 'parameter')}"
+
+    def _caption(self, view: View | None = None) -> list[str]:
+        first = f"{self._totals()}."
+        if view and (folds := _folds(view, self._options)):
+            first += f" {folds} The DOT file has the whole graph."
+        unused = [f"Unused parameters: {_some(self.unused, 3)}."] if self.unused else []
+        return [first, *unused, *self._flow.graph.notes[:5]]
+
+
+def _folds(view: View, options: Options) -> str:
+    """What a view leaves out, in words."""
+    forced = [box for box in view.closed if can_open(box, options.depth) or box.kind == "stretch"]
+    hidden = sum(box.stop - box.start for box in forced)
+    said = []
+    if any(box.kind == "module" and not can_open(box, options.depth) for box in view.closed):
+        said.append(f"Folded at depth {options.depth}.")
+    if hidden:
+        boxes = "1 box is" if len(forced) == 1 else f"{len(forced)} boxes are"
+        said.append(f"Folded to fit: {boxes} closed.")
+    elif options.variables and view.detail < Detail.ALL:
+        said.append("Folded to fit: values are written on their operations.")
+    if view.has_runs:
+        carried = "; dashed arrows lead to the next" if view.carries else ""
+        said.append(f"Repeats are folded into one{carried}.")
+    return " ".join(said)
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(printable, names[:most])) + more
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TreadleWarning, stacklevel=3)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise TreadleError(f"cannot write the graph to {path}: {error}") from error
+
+
+def graph_of(
+    values: Sequence[Any], names: Sequence[str], ask: Callable[[list[Any]], Graph]
+) -> Graph:
+    """The engine's graph, or its reason for having none with the name of the value at fault."""
+    try:
+        return ask(list(values))
+    except TreadleError as error:
+        if len(values) == 1:
+            raise no_graph(names[0] if names else "", error) from None
+        for number, value in enumerate(values):
+            graph_of([value], names[number : number + 1], ask)
+        raise
+
+
+def warn_of_unused(drawing: Drawing, names: Sequence[str]) -> None:
+    if drawing.unused:
+        roots = " or ".join(map(printable, names)) or "the value"
+        _warn(
+            f"{roots} does not depend on {counted(len(drawing.unused), 'trainable parameter')}, "
+            f"which it cannot train: {_some(drawing.unused, 10)}. If that is meant, freeze them "
+            "or set warn_unused to false."
+        )
+
+
+def dump_graph(
+    value: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    format: Format = "svg",
+    depth: int | None = None,
+    variables: bool = True,
+    rankdir: Rankdir = "TB",
+    styles: Styles | None = None,
+    size: tuple[int, int] = (1920, 1080),
+    timeout: float = 20.0,
+    warn_unused: bool = True,
+) -> Drawing:
+    """Draw the graph behind a value, a list or dict of values, or an engine's `trace(...)`.
+
+    With a `path`, it writes the DOT file and the picture. The options are `DumpGraph`'s.
+    """
+    options = Options(format, depth, variables, rankdir, styles or {}, size, timeout)
+    if not isinstance(path, str | os.PathLike | None):
+        raise ConfigError(
+            f"dump_graph takes a value and a path, not a {type(path).__name__}. To draw a call, "
+            "pass your engine's trace(model, inputs)."
+        )
+    names = list(map(str, value)) if isinstance(value, Mapping) else []
+    if isinstance(value, Graph):
+        graph = value
+    else:
+        values = list(value.values()) if names else value
+        values = values if isinstance(values, list | tuple | Mapping) else [values]
+        if not values:
+            raise ConfigError("dump_graph needs at least one value")
+        graph = graph_of(values, names, arrays.graph)
+    flow = Flow(graph, names)
+    drawing = Drawing(flow, options, flow.unused)
+    if path is not None:
+        drawing.save(path)
+    if warn_unused:
+        warn_of_unused(drawing, names)
+    return drawing

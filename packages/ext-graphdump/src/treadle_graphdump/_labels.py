@@ -1,0 +1,81 @@
+"""What is written on nodes and boxes: a title, and details in lighter type."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle import Node
+from treadle_graphdump._flow import Flow
+from treadle_graphdump._outline import Box
+
+
+class Label(NamedTuple):
+    title: str
+    detail: str = ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def times(count: int, text: str) -> str:
+    return text if count == 1 else f"{count:,} × {text}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _array(shape: tuple[int, ...] | None, dtype: str | None) -> str:
+    size = "" if shape is None else str(tuple(shape)) if shape else "scalar"
+    return f"{size} {dtype or ''}".strip()
+
+
+def array(node: Node) -> str:
+    return _array(node.shape, node.dtype)
+
+
+def arrays(nodes: Sequence[Node]) -> str:
+    kinds = Counter(filter(None, map(array, nodes)))
+    shown = [times(count, kind) for kind, count in list(kinds.items())[:2]]
+    return ", ".join(shown + ["…"] * (len(kinds) > 2))
+
+
+def _dotted(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def _weights(box: Box, flow: Flow) -> str:
+    if not (each := flow.weights(box.start, box.start + box.unit)):
+        return ""
+    if box.count == 1:
+        return counted(each, "parameter")
+    total = flow.weights(box.start, box.stop)
+    if total == each:
+        return counted(each, "shared parameter")
+    if total == each * box.count:
+        return f"{counted(each, 'parameter')} each"
+    return f"{counted(total, 'parameter')} in all"
+
+
+def opened(box: Box, name: str, flow: Flow) -> Label:
+    """The heading of a box whose inside is drawn."""
+    varies = "sizes are the first one's" * box.sizes_vary
+    return Label(times(box.count, name or "step"), _dotted(box.type, _weights(box, flow), varies))
+
+
+def closed(box: Box, name: str, flow: Flow) -> Label:
+    """The label of a box that is drawn as one node."""
+    what, operations = box.type, flow.operations[box.start : box.start + box.unit]
+    if box.kind != "module":
+        names = [name for name, _ in Counter(each.name for each in operations).most_common(4)]
+        if box.unit == 1:
+            name = names[0]
+        else:
+            name = counted(box.unit, "operation")
+            what = ", ".join(names[:3] + ["…"] * (len(names) > 3))
+    elif len(box.items) == 1 and isinstance(only := box.items[0], Box) and only.count > 1:
+        what = _dotted(what, times(only.count, only.type or "step"))
+    elif not what and box.unit == 1:
+        what = operations[0].name * (operations[0].name != box.name)
+    results = arrays(flow.results(box.start, box.start + box.unit))
+    detail = _dotted(what, _weights(box, flow), "sizes vary" * box.sizes_vary)
+    return Label(times(box.count, name), f"{detail} → {results}".strip() if results else detail)

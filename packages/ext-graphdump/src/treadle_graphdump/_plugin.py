@@ -1,0 +1,88 @@
+"""The `dump-graph` plugin."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from treadle import ConfigError, Report, Trainer, hookimpl, using_config
+from treadle_graphdump._drawing import Drawing, graph_of, warn_of_unused
+from treadle_graphdump._flow import Flow
+from treadle_graphdump._options import Format, Options, Rankdir, Styles
+
+
+class DumpGraph:
+    """Draws the first iteration's graph: all of it as DOT, and a picture that fits on a screen.
+
+    `root` is a reported key, or several. `out_name` is the DOT file in the run's folder, and the
+    picture goes beside it. Modules `depth` levels down are drawn as one box, and more is folded
+    until the picture is within `size`, in pixels. `variables = false` leaves only operations,
+    inputs and roots. `styles` maps a kind of node to Graphviz attributes. `timeout` is how many
+    seconds `dot` may take.
+    """
+
+    def __init__(
+        self,
+        root: str | Sequence[str],
+        out_name: str = "cg.dot",
+        *,
+        format: Format = "svg",
+        depth: int | None = None,
+        variables: bool = True,
+        rankdir: Rankdir = "TB",
+        styles: Styles | None = None,
+        size: tuple[int, int] = (1920, 1080),
+        timeout: float = 20.0,
+        warn_unused: bool = True,
+    ) -> None:
+        roots = list(root) if isinstance(root, list | tuple) else [root]
+        if not roots or not all(isinstance(key, str) and key for key in roots):
+            raise ConfigError(
+                f'root is a reported key, such as "main/loss", or a list of them, not {root!r}'
+            )
+        self._roots = list(dict.fromkeys(map(str, roots)))
+        self._options = Options(format, depth, variables, rankdir, styles or {}, size, timeout)
+        self._out_name = Path(out_name)
+        self._files = set(self._options.paths(self._out_name)) - {None}
+        self._warn_unused = warn_unused
+        self._keeping = ExitStack()
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        trainer.require("graph")
+        for name, other in trainer.plugins.items():
+            if other is not self and isinstance(other, DumpGraph) and other._files & self._files:
+                raise ConfigError(
+                    f"{trainer.name_of(self)!r} and {name!r} would write the same file: give one "
+                    f"an out_name other than {str(self._out_name)!r}"
+                )
+
+    @hookimpl
+    def before_step(self, trainer: Trainer) -> None:
+        if trainer.iteration == 0:  # on every rank, so that all take the same path through a step
+            self._keeping.enter_context(using_config("keep_graph_on_report", True))
+
+    @hookimpl
+    def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
+        if trainer.iteration == 1:
+            self._keeping.close()
+            if trainer.world.rank == 0:
+                self._dump(trainer, observation)
+
+    @hookimpl
+    def finalize(self) -> None:
+        self._keeping.close()
+
+    def _dump(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
+        for key in self._roots:
+            if key not in observation:
+                error = ConfigError.unknown("root", key, observation)
+                raise ConfigError(f"the first step did not report the graph's root: {error}")
+        updater, values = trainer.updater, [observation[key].value for key in self._roots]
+        graph = graph_of(values, self._roots, lambda v: updater.graph(v if v[1:] else v[0]))
+        flow = Flow(graph, self._roots)
+        trainable = updater.parameters() if updater.offers("parameters") else flow.unused
+        used = {node.name for node in flow.parameters}
+        drawing = Drawing(flow, self._options, (name for name in trainable if name not in used))
+        drawing.save(trainer.out / self._out_name)
+        if self._warn_unused:
+            warn_of_unused(drawing, self._roots)

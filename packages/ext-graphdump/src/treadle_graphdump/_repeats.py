@@ -1,0 +1,48 @@
+"""Finds the stretches of a sequence that repeat back to back, in linear time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+_GRAM = 4  # a longer period shows as the return of this many tokens
+_RETURNS = 6  # how many such returns are tried from each place
+_LONGEST = 4096
+
+
+class Repeat(NamedTuple):
+    """`tokens[start:stop]` has this period. It may end partway through one."""
+
+    start: int
+    stop: int
+    period: int
+
+
+def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> Iterator[Repeat]:
+    """From left to right, the longest worthwhile repeat that begins at each free place."""
+    size = len(tokens)
+    again, latest = [size] * size, dict[tuple[int, ...], int]()
+    for place in reversed(range(size)):
+        gram = tuple(tokens[place : place + _GRAM])
+        again[place] = latest.get(gram, size)
+        latest[gram] = place
+
+    breaks: dict[int, int] = {}  # where each period last failed, so that nothing is scanned twice
+    start = 0
+    while start < size:
+        periods, place = list(range(1, _GRAM)), start
+        for _ in range(_RETURNS):
+            place = again[place]
+            if place == size or place - start > _LONGEST:
+                break
+            periods.append(place - start)
+        best = None
+        for period in periods:
+            place = max(breaks.get(period, 0), start + period)
+            while place < size and tokens[place] == tokens[place - period]:
+                place += 1
+            breaks[period] = place
+            if place - start >= 2 * period and (best is None or place > best.stop):
+                found = Repeat(start, place, period)
+                best = found if worthwhile(found) else best
+        if best:
+            yield best
+        start = best.stop if best else start + 1
