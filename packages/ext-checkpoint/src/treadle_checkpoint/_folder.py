@@ -1,0 +1,114 @@
+"""`<out>/checkpoints`: what its files are called, and how they come and go."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote, unquote
+
+from treadle_checkpoint import _format
+
+NAME = "checkpoints"
+#: The endings of the files that `save_separately` puts beside a checkpoint.
+COMPANIONS = {"model": ".model.safetensors", "log": ".log.jsonl"}
+_CHECKPOINT = re.compile(r"(.+)-([0-9]{8,})\.safetensors")
+_STAGED = ".treadle-partial"
+
+
+class Entry(NamedTuple):
+    """A file that is named like a checkpoint. Its series is the instance that would write it."""
+
+    iteration: int
+    series: str
+    path: Path
+
+
+def path_of(folder: Path, series: str, iteration: int) -> Path:
+    return folder / f"{quote(series, safe='')}-{iteration:08d}.safetensors"
+
+
+def entries(folder: Path) -> list[Entry]:
+    """The newest first, by iteration: file times prove nothing."""
+    paths = folder.iterdir() if folder.is_dir() else ()
+    named = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
+    found = (Entry(int(m[2]), unquote(m[1]), path) for m, path in named if m and path.is_file())
+    return sorted(found, reverse=True)
+
+
+def manifest_of(path: Path) -> dict[str, Any]:
+    """The file's manifest, or {} if it has none to be trusted."""
+    try:
+        return _format.read_manifest(path)
+    except _format.Unsound:
+        return {}
+
+
+def publish(files: Mapping[Path, Callable[[IO[bytes]], object]], log: Path) -> None:
+    """Write files of one folder so that each is whole or absent, and the last implies the rest."""
+    staged = {path: path.with_name(f".{path.name}{_STAGED}") for path in files}
+    folder = next(iter(files)).parent
+    folder.mkdir(exist_ok=True)
+    try:
+        for path, write in files.items():
+            with staged[path].open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+        # A checkpoint must never outlast the rows that it follows.
+        with suppress(FileNotFoundError), log.open("r+b") as rows:
+            os.fsync(rows.fileno())
+        _sync_folder(log.parent)
+        for path in files:
+            os.replace(staged[path], path)
+        _sync_folder(folder)
+    finally:
+        for path in staged.values():
+            path.unlink(missing_ok=True)
+
+
+def prune(folder: Path, series: str, run: str, keep: int) -> None:
+    """Delete all but the newest of the files that say themselves that they are of this series."""
+    named = [entry for entry in entries(folder) if entry.series == series]
+    if len(named) > keep:
+        own = [entry.path for entry in named if _belongs(entry, run)]
+        for path in own[keep:]:
+            for each in _with_companions(path):
+                each.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> Path:
+    """Give a checkpoint a name under which it is never resumed, replaced or pruned."""
+    endings = (f".set-aside-{number}" for number in itertools.count(1))
+    ending = next(e for e in endings if not path.with_name(path.name + e).exists())
+    for each in _with_companions(path):
+        with suppress(FileNotFoundError):
+            each.rename(each.with_name(each.name + ending))
+    return path.with_name(path.name + ending)
+
+
+def sweep(folder: Path) -> None:
+    """Delete what a killed save left. The lock must be held."""
+    for path in folder.glob(f".*{_STAGED}"):
+        path.unlink()
+
+
+def _belongs(entry: Entry, run: str) -> bool:
+    manifest = manifest_of(entry.path)
+    claims = [manifest.get(field) for field in ("run", "plugin", "iteration")]
+    return claims == [run, entry.series, entry.iteration]
+
+
+def _with_companions(path: Path) -> list[Path]:
+    return [*(path.with_suffix(ending) for ending in COMPANIONS.values()), path]
+
+
+def _sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

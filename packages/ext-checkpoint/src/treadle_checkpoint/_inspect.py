@@ -1,0 +1,80 @@
+"""`treadle inspect`. It needs no framework, as it never rebuilds an engine's arrays."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, printable
+from treadle_checkpoint import _folder, _format, _loading, _tensors
+
+_WIDTHS = {code: np.dtype(name).itemsize for name, code in _tensors.CODES.items()}
+
+
+def inspect(argv: Sequence[str]) -> int:
+    """Show a checkpoint's position, config, versions and tensors, and whether it is sound."""
+    parser = argparse.ArgumentParser(prog="treadle inspect", description=inspect.__doc__)
+    parser.add_argument(
+        "file", metavar="FILE", help="a checkpoint, or a run's folder for its newest"
+    )
+    path = Path(parser.parse_args(argv).file)
+    if path.is_dir():
+        if not (found := _folder.entries(_loading.folder_in(path))):
+            raise ConfigError(f"there is no checkpoint in {path}")
+        path = found[0].path
+    manifest = _format.read_manifest(path)
+    _describe(path, manifest)
+    try:
+        _format.verify(path)
+    except _format.Unsound as error:
+        print(f"\n{printable(error)}.")
+        return 1
+    print(f"\n{printable(path)} is sound: every checksum matches.")
+    return 0
+
+
+def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
+    print(printable(path))
+    _table(
+        [
+            ("iteration", manifest["iteration"]),
+            ("epoch", manifest["epoch"]),
+            ("elapsed", f"{manifest['elapsed']:.1f} s"),
+            ("ranks", manifest["ranks"]),
+            ("run", manifest["run"]),
+            ("written", f"{manifest['written']} by {manifest['plugin']}"),
+            ("size", _size(path.stat().st_size)),
+            ("format", f"version {manifest['format']}"),
+            ("versions", ", ".join(f"{k} {v}" for k, v in manifest["versions"].items())),
+        ]
+    )
+    print("\nConfig" if manifest["settings"] else "\nNo config: the trainer was built in Python.")
+    _table((k, json.dumps(v, ensure_ascii=False)) for k, v in _loading.flat(manifest["settings"]))
+    print("\nTensors")
+    rows = [
+        (
+            name,
+            entry["dtype"],
+            tuple(entry["shape"]),
+            _size(math.prod(entry["stored"][1]) * _WIDTHS[entry["stored"][0]]),
+        )
+        for name, entry in manifest["tensors"].items()
+        if name != _format.TREE
+    ]
+    _table([*rows, *((name, "frozen", "checksum only", "") for name in manifest["frozen"])])
+
+
+def _size(count: int) -> str:
+    power = min(max(len(str(count)) - 1, 0) // 3, 4)
+    return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,200 @@
+"""What a run's checkpoint plugins share: the lock, one writer and one copy of the state."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from treadle import ConfigError, Trainer, TreadleError, arrays
+from treadle_checkpoint import _folder, _format, _snapshot, _tensors
+from treadle_checkpoint._snapshot import Snapshot
+
+T = TypeVar("T")
+logger = logging.getLogger("treadle")
+_LOCK = ".treadle.lock"
+
+
+@dataclass(frozen=True)
+class Series:
+    """The files of one name, and how they are written."""
+
+    name: str
+    keep: int | None
+    separately: frozenset[str]
+    #: The digests of the weights that are left out for as long as they match.
+    frozen: Mapping[str, str]
+
+
+class Keeper:
+    """It lives for one `run()`. Every rank calls every method, and rank 0 touches the disk."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.folder = trainer.out.absolute() / _folder.NAME
+        self._log = trainer.log.path.absolute()
+        self._held = ExitStack()
+        self._writer = ThreadPoolExecutor(1, "treadle-checkpoint")
+        self._writing: list[Future[None]] = []
+        self._buffers = _snapshot.Buffers()
+        self._copied: tuple[tuple[int, frozenset[str]], Snapshot] | None = None
+        #: Each series' newest iteration, as far as this run knows.
+        self.saved: dict[str, int] = {}
+
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
+        """Its result on every rank, or its error: no rank is left waiting."""
+        world = self._trainer.world
+        if world.size == 1:
+            return function()
+        result: Any = None
+        failure = None
+        if world.rank == 0:
+            try:
+                result = function()
+            except TreadleError as error:
+                failure = error
+        result, failure = world.broadcast((result, failure))
+        if failure is not None:
+            raise failure
+        return result  # type: ignore[no-any-return]
+
+    def lock(self) -> None:
+        self.on_rank_zero(self._lock)
+
+    def _lock(self) -> None:
+        import filelock  # slow to import, and only a run needs it
+
+        out = self.folder.parent
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            self._held.enter_context(filelock.FileLock(out / _LOCK, timeout=0))
+            _folder.sweep(self.folder)
+        except filelock.Timeout:
+            raise ConfigError(
+                f"another run is using {out}: wait for it, stop it, or give this one another out"
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"cannot write in {out}: {error.strerror}") from error
+
+    def take_stock(self, own: set[str], loaded: Path | None) -> None:
+        """Find the sound files of this iteration, and clear the way for those to come."""
+        self.saved = self.on_rank_zero(lambda: self._take_stock(own, loaded))
+
+    def _take_stock(self, own: set[str], loaded: Path | None) -> dict[str, int]:
+        trainer, saved = self._trainer, {}
+        if self.folder.exists() and not self.folder.is_dir():
+            raise ConfigError(f"{self.folder} must be a folder, and is a file: move it")
+        for iteration, series, path in _folder.entries(self.folder):
+            if iteration < trainer.iteration:
+                break
+            run = _folder.manifest_of(path).get("run")
+            here = (run, iteration) == (trainer.log.run_id, trainer.iteration)
+            if here and (path == loaded or _is_sound(path)):
+                saved[series] = iteration
+            elif run or series in own:
+                # Left as it is, it would be overwritten, or be taken for this run's newest.
+                logger.warning("moved %s to %s", path, _folder.set_aside(path).name)
+        return saved
+
+    def check(self, plain_weights: bool) -> None:
+        """Fail now if a save would."""
+        state = self._trainer.state_dict()
+        _snapshot.check(state)
+        if plain_weights and not isinstance(state["updater"].get("model"), Mapping):
+            raise ConfigError(
+                'save_separately has "model", but the state of the updater '
+                f'{type(self._trainer.updater).__name__} has no "model": a dict of its weights'
+            )
+
+    def save(self, series: Series, background: bool) -> None:
+        trainer = self._trainer
+        state = trainer.state_dict()
+        self.saved[series.name] = trainer.iteration
+        if trainer.world.rank:
+            return
+        model = state["updater"].get("model", {})
+        frozen = {
+            key: digest
+            for key, digest in series.frozen.items()
+            if key in model and _snapshot.digest(model[key]) == digest
+        }
+        without = frozenset(() if "model" in series.separately else frozen)
+        if not background:
+            self.wait()
+            self._write(series, _snapshot.take(trainer, state, None, without), frozen)
+            return
+        # Two instances that save at one iteration write from one copy.
+        if self._copied is None or self._copied[0] != (trainer.iteration, without):
+            self.wait()
+            self._copied = None
+            snapshot = _snapshot.take(trainer, state, self._buffers, without)
+            self._copied = (trainer.iteration, without), snapshot
+        self._writing.append(self._writer.submit(self._write, series, self._copied[1], frozen))
+
+    def prune(self, series: Series) -> None:
+        if self._trainer.world.rank == 0 and series.keep is not None:
+            _folder.prune(self.folder, series.name, self._trainer.log.run_id, series.keep)
+
+    def wait(self) -> None:
+        """Let the save in flight end, and raise its error."""
+        while self._writing:
+            self._writing[0].exception()  # an interrupt here must leave it on the list
+            self._writing.pop(0).result()
+
+    def close(self) -> None:
+        with self._held:
+            self._writer.shutdown()
+            self.wait()
+
+    def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> None:
+        path = _folder.path_of(self.folder, series.name, snapshot.manifest["iteration"])
+        left_out = {snapshot.model[key]: {"key": key, "sha256": frozen[key]} for key in frozen}
+        manifest = snapshot.manifest | {"plugin": series.name, "frozen": left_out}
+        tensors = {name: bits for name, bits in snapshot.tensors.items() if name not in left_out}
+        companions = {"model": _write_weights, "log": self._copy_log}
+        files: dict[Path, Callable[[IO[bytes]], object]] = {
+            path.with_suffix(_folder.COMPANIONS[part]): functools.partial(write, snapshot)
+            for part, write in companions.items()
+            if part in series.separately
+        }
+        files[path] = lambda file: _format.write(file, manifest, snapshot.tree, tensors)
+        try:
+            _folder.publish(files, self._log)
+            self.prune(series)
+        except OSError as error:
+            raise TreadleError(
+                f"cannot save {path}: {error.strerror or error}. The run can be resumed from the "
+                "checkpoint before it."
+            ) from error
+
+    def _copy_log(self, snapshot: Snapshot, file: IO[bytes]) -> None:
+        left = snapshot.log_size  # the loop has gone on writing since
+        with self._log.open("rb") as log:
+            while block := log.read(min(left, 1 << 20)):
+                left -= file.write(block)
+
+
+def _write_weights(snapshot: Snapshot, file: IO[bytes]) -> None:
+    weights: dict[str, arrays.Bits] = {}
+    for key, name in snapshot.model.items():
+        weights[str(key)] = bits = snapshot.tensors[name]
+        if _tensors.plain_code(bits) is None:
+            raise ConfigError(
+                f"{key} is {bits.dtype}, which a plain safetensors file cannot hold: take "
+                '"model" out of save_separately'
+            )
+    about = {f"treadle.{field}": str(snapshot.manifest[field]) for field in ("run", "iteration")}
+    _format.write_weights(file, weights, about)
+
+
+def _is_sound(path: Path) -> bool:
+    try:
+        _format.verify(path)
+    except _format.Unsound:
+        return False
+    return True

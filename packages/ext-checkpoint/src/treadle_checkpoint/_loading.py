@@ -1,0 +1,207 @@
+"""Finding a checkpoint, seeing what has changed since, and loading it."""
+
+import logging
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from treadle import ConfigError, Trainer, TreadleWarning, arrays
+from treadle.arrays import Bits
+from treadle_checkpoint import _folder, _format, _snapshot, _tree
+from treadle_checkpoint._format import Contents
+
+logger = logging.getLogger("treadle")
+
+
+def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
+    """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
+    lost = []
+    for entry in _folder.entries(folder):
+        try:
+            return _format.read(entry.path)
+        except _format.Unsound as error:
+            warn(f"{error}; passing it over")
+            if own is None or entry.series in own:
+                lost.append(entry.path.name)
+    if lost:
+        raise ConfigError(
+            f"no checkpoint in {folder} is sound ({', '.join(lost)}): put a good copy there, or "
+            "start over with --restart, which moves this run aside"
+        )
+    return None
+
+
+def folder_in(path: Path) -> Path:
+    """The checkpoints' folder, given that or the run's."""
+    return path / _folder.NAME if (path / _folder.NAME).is_dir() else path
+
+
+def checkpoint_at(path: Path) -> Contents:
+    """A checkpoint given by its file, or the newest in a folder."""
+    if not path.is_dir():
+        return _format.read(path)
+    if (contents := newest(folder_in(path))) is None:
+        raise ConfigError(f"there is no checkpoint in {path}")
+    return contents
+
+
+def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
+    """The model in a checkpoint, a run's folder or a file of plain weights."""
+    try:
+        contents = checkpoint_at(path)
+    except _format.NoManifest:
+        weights = _format.read_weights(path, _engine_of(trainer))
+        return {key: _array(bits) for key, bits in weights.items()}
+    if (model := _tree.branch(contents.tree, *_snapshot.MODEL)) is None:
+        raise ConfigError(f'{contents.path} has no weights: its updater\'s state has no "model"')
+    return _decoded(trainer, contents, model, None)  # type: ignore[no-any-return]
+
+
+def load_weights(trainer: Trainer, path: Path) -> None:
+    weights = weights_at(trainer, path)
+    with _fitting(path):
+        _check_model(trainer, weights)
+        trainer.updater.load_state_dict({"model": weights})
+
+
+def load_state(trainer: Trainer, contents: Contents, base: Path | None) -> None:
+    """`base` is where frozen weights may be found that the model doesn't have already."""
+    state = _decoded(trainer, contents, contents.tree, base)
+    with _fitting(contents.path):
+        _check_model(trainer, state["updater"].get("model"))
+        trainer.load_state_dict(state)
+
+
+def changes(trainer: Trainer, contents: Contents, allowed: Collection[str]) -> dict[str, str]:
+    """The changed keys of `[experiment]` that are not allowed to, each with both its values."""
+    then = contents.manifest["settings"].get("experiment")
+    now = _snapshot.settings_of(trainer).get("experiment")
+    if then is None or now is None:  # a trainer built in Python has no config to compare
+        return {}
+    then, now = dict(flat(then)), dict(flat(now))
+    accepted = tuple(f"{key.removeprefix('experiment.')}." for key in allowed)
+    return {
+        key: f"experiment.{key} was {_shown(then, key)} and is now {_shown(now, key)}"
+        for key in then | now
+        if then.get(key) != now.get(key) and not f"{key}.".startswith(accepted)
+    }
+
+
+def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]) -> None:
+    if changed := changes(trainer, contents, allowed):
+        keys = ", ".join(f'"{key}"' for key in [*allowed, *changed])
+        raise ConfigError(
+            f"the experiment has changed since {contents.path}: {'; '.join(changed.values())}. "
+            f"Change it back, start over with --restart, or go on all the same with "
+            f"allow_changes = [{keys}] in the checkpoint plugin's table."
+        )
+    if trainer.world.rank:
+        return
+    saved, settings = contents.manifest["versions"], contents.manifest["settings"]
+    seeds = settings.get("seed"), trainer.settings.get("seed")
+    if settings and trainer.settings and seeds[0] != seeds[1] and "seed" not in allowed:
+        warn(
+            f"the seed was {seeds[0]} and is now {seeds[1]}, but the run goes on from its saved "
+            "random state: for a new run, use --restart or another out"
+        )
+    for name, version in _snapshot.versions(set(saved) - {"python"}).items():
+        if name not in ("python", "treadle") and saved.get(name, version) != version:
+            logger.warning(
+                "%s was %s and is now %s: the resume is exact only if they compute alike",
+                *(name, saved[name], version),
+            )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, TreadleWarning, stacklevel=2)
+
+
+def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _shown(table: Mapping[str, Any], key: str) -> str:
+    return repr(table[key]) if key in table else "not set"
+
+
+def _array(bits: Bits) -> Any:
+    try:
+        return arrays.from_bits(bits)
+    except ConfigError:  # its framework came with a plugin that has been dropped since
+        return bits.array
+
+
+def _model(trainer: Trainer) -> Mapping[str, Any]:
+    return trainer.updater.state_dict().get("model", {})  # type: ignore[no-any-return]
+
+
+def _engine_of(trainer: Trainer) -> str:
+    values = filter(arrays.is_array, _model(trainer).values())
+    return next((arrays.to_bits(value).engine for value in values), "")
+
+
+def _decoded(trainer: Trainer, contents: Contents, tree: Any, base: Path | None) -> Any:
+    frozen = _frozen_weights(trainer, contents, base)
+    try:
+        return _tree.decode(
+            tree, lambda name: frozen[name] if name in frozen else _array(contents.bits(name))
+        )
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise ConfigError(f"cannot read the state in {contents.path}: {error!r}") from error
+
+
+def _frozen_weights(trainer: Trainer, contents: Contents, base: Path | None) -> dict[str, Any]:
+    """The arrays that the file has only checksums of, by their tensors' names."""
+    wanted: dict[str, Any] = dict(contents.manifest["frozen"])
+    found = {}
+
+    def search(model: Mapping[str, Any]) -> None:
+        for name, entry in list(wanted.items()):
+            key = entry["key"]
+            if key in model and _snapshot.digest(model[key]) == entry["sha256"]:
+                found[name] = model[key]
+                del wanted[name]
+
+    if wanted:
+        search(_model(trainer))
+    if wanted and base is not None:
+        search(weights_at(trainer, base))
+    if wanted:
+        entry, model = next(iter(wanted.values())), _model(trainer)
+        now = _snapshot.digest(model[entry["key"]])[:12] if entry["key"] in model else "missing"
+        raise ConfigError(
+            f"{contents.path} has only checksums of frozen parameters, and {len(wanted)} of the "
+            f"model's differ: {entry['key']} was {entry['sha256'][:12]} and is now {now}. Start "
+            "from the same pretrained weights as that run did."
+        )
+    return found
+
+
+def _check_model(trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
+    """An updater that loads its own state checks it too; `set_parameters` need not."""
+    if saved is None or trainer.updater.offers("load_state_dict"):
+        return
+    then, now = (
+        {key: f"{value.dtype} {tuple(value.shape)}" for key, value in arrays.fields(model)}
+        for model in (saved, _model(trainer))
+    )
+    for key in then | now:
+        if then.get(key) != now.get(key):
+            raise ConfigError(f"{key} was {then.get(key, 'absent')}, is {now.get(key, 'absent')}")
+
+
+@contextmanager
+def _fitting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(
+            f"{path} does not fit this trainer: {str(error).rstrip('.')}. Build the model as it "
+            "was, or start over with --restart."
+        ) from error

@@ -1,0 +1,280 @@
+"""The `checkpoint` plugin: when to save, and what to start from."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl
+from treadle_checkpoint import _folder, _format, _loading, _snapshot
+from treadle_checkpoint._keeper import Keeper, Series
+
+logger = logging.getLogger("treadle")
+
+
+class Checkpoint:
+    """Save the run to <out>/checkpoints, and resume it from the newest sound file there.
+
+    trigger: when to save. It also saves when the run ends or is stopped.
+    keep: how many of this instance's files to keep, or "all".
+    background: copy the state, and write it while training goes on.
+    save_separately: also write plain weights ("model") and the log so far ("log").
+    resume_from: another run's checkpoint or folder to go on from, while out has no checkpoint.
+    init_from: the same, or a file of plain weights, to take only the weights from.
+    frozen: false stores only checksums of frozen parameters.
+    allow_changes: keys of [experiment] that may differ on a resume.
+    """
+
+    def __init__(
+        self,
+        trigger: TriggerSpec = ("1 epoch", "30 minutes"),
+        keep: int | Literal["all"] = 3,
+        *,
+        background: bool = True,
+        save_separately: Sequence[Literal["model", "log"]] = (),
+        resume_from: str | os.PathLike[str] | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        frozen: bool = True,
+        allow_changes: Sequence[str] = (),
+    ) -> None:
+        if keep != "all" and (type(keep) is not int or keep < 1):
+            raise ConfigError(f'keep is a number of files, 1 or more, or "all", not {keep!r}')
+        for name, value in (("save_separately", save_separately), ("allow_changes", allow_changes)):
+            if isinstance(value, str):
+                raise ConfigError(f'{name} is a list: write ["{value}"]')
+        for part in save_separately:
+            if part not in _folder.COMPANIONS:
+                raise ConfigError.unknown("part in save_separately:", part, _folder.COMPANIONS)
+        if resume_from is not None and init_from is not None and frozen:
+            raise ConfigError(
+                "resume_from takes a run's whole state and init_from only its weights: keep one"
+            )
+        self.trigger = Trigger(trigger)
+        self.keep, self.background, self.frozen = keep, background, frozen
+        self.save_separately, self.allow_changes = tuple(save_separately), tuple(allow_changes)
+        self.resume_from = None if resume_from is None else Path(resume_from)
+        self.init_from = None if init_from is None else Path(init_from)
+        parts = list(_parts(trigger))
+        # Such an instance's files are the chosen ones, which the run's last must not push out.
+        self._selective = bool(parts) and all(map(_reads_row, parts))
+        self._ranks_may_differ = any(_reads_row(part) or callable(part) for part in parts)
+        self._pretrained: dict[str, str] = {}  # digests of what a fresh start provides
+        self._keeper: Keeper | None = None
+        self._leads = self._checked = False
+        self._loaded: Path | None = None
+
+    # The first instance listed does what is done once for all. Which one it is changes nothing.
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        instances = _instances(trainer)
+        self._leads, self._checked, self._loaded = instances[0] is self, False, None
+        if self._leads and not _folder.entries(trainer.out / _folder.NAME):
+            for option in ("resume_from", "init_from"):
+                if (path := _source(trainer, option)) and not path.exists():
+                    raise ConfigError(f"{option}: there is no file or folder {path}")
+
+    @hookimpl
+    def claim_out(self, trainer: Trainer) -> None:
+        if self._leads:
+            keeper = Keeper(trainer)
+            for instance in _instances(trainer):
+                instance._keeper = keeper
+            keeper.lock()
+
+    @hookimpl
+    def restore(self, trainer: Trainer) -> None:
+        if not self._leads:
+            return
+        instances, base = _instances(trainer), _source(trainer, "init_from")
+        contents, foreign = self._find(trainer)
+        if contents is None and base is not None:
+            _loading.load_weights(trainer, base)
+            _say(trainer, "starting from the weights in %s", base)
+        pretrained = {} if all(each.frozen for each in instances) else _frozen_digests(trainer)
+        if contents is not None:
+            _loading.check_changes(trainer, contents, _allowed(trainer))
+            _loading.load_state(trainer, contents, base)
+            _say(trainer, "resuming at iteration %d from %s", trainer.iteration, contents.path)
+            pretrained |= {e["key"]: e["sha256"] for e in contents.manifest["frozen"].values()}
+            self._loaded = contents.path
+            if foreign:
+                home = contents.path.absolute().parent
+                trainer.log.continue_from(home.parent if home.name == _folder.NAME else home)
+        for instance in instances:
+            instance._pretrained = {} if instance.frozen else pretrained
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        if not self._leads:
+            return
+        keeper = self._running()
+        keeper.take_stock(_own_series(trainer), self._loaded)
+        if trainer.iteration:
+            self._check(trainer)
+        if self._loaded is not None:  # finish what a kill may have cut short
+            for instance in _instances(trainer):
+                series = instance._series(trainer)
+                if series.name in keeper.saved:
+                    keeper.prune(series)
+                elif instance._fires(trainer):
+                    keeper.save(series, instance.background)
+
+    @hookimpl
+    def before_epoch(self, trainer: Trainer) -> None:
+        # On a fresh run, another plugin may have no state to give until its `before_training`.
+        if self._leads and not self._checked:
+            self._check(trainer)
+
+    @hookimpl
+    def after_iteration(self, trainer: Trainer) -> None:
+        fires = self._fires(trainer) if self._ranks_may_differ else self.trigger(trainer)
+        ending = trainer.stop_reason is not None or trainer.is_last
+        if fires:
+            self._running().save(self._series(trainer), self.background and not ending)
+        if ending:  # now, since an `after_training` may change the model, or want the file
+            self._save_the_end(trainer)
+
+    @hookimpl
+    def after_training(self, trainer: Trainer) -> None:
+        if trainer.iteration:
+            self._save_the_end(trainer)
+        keeper = self._running()
+        keeper.on_rank_zero(keeper.wait)
+
+    @hookimpl
+    def finalize(self) -> None:
+        keeper, self._keeper = self._keeper, None
+        if keeper is not None and self._leads:
+            keeper.close()
+
+    @hookimpl(optionalhook=True)
+    def evaluate_load(self, trainer: Trainer, path: Path | None) -> Path:
+        path = trainer.out if path is None else Path(path)
+        try:
+            contents = _loading.checkpoint_at(path)
+        except _format.NoManifest:
+            _loading.load_weights(trainer, path)
+            return path
+        for change in _loading.changes(trainer, contents, _allowed(trainer)).values():
+            _say(trainer, "%s", change)
+        with warnings.catch_warnings():  # they are about training on, and this will not
+            warnings.simplefilter("ignore", TreadleWarning)
+            _loading.load_state(trainer, contents, _source(trainer, "init_from"))
+        return contents.path
+
+    def _running(self) -> Keeper:
+        assert self._keeper is not None
+        return self._keeper
+
+    def _find(self, trainer: Trainer) -> tuple[_format.Contents | None, bool]:
+        """The checkpoint that all ranks resume from, and whether it is another run's."""
+        keeper, other = self._running(), _source(trainer, "resume_from")
+        contents = None
+
+        def choose() -> tuple[Path | None, bool]:
+            nonlocal contents
+            contents = _loading.newest(keeper.folder, _own_series(trainer))
+            if foreign := contents is None and other is not None:
+                contents = _loading.checkpoint_at(other)  # type: ignore[arg-type]
+            elif other is not None:
+                logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
+            return contents and contents.path, foreign
+
+        path, foreign = keeper.on_rank_zero(choose)
+        if path is not None and contents is None:
+            if not path.exists():
+                raise ConfigError(
+                    f"rank {trainer.world.rank} cannot see {path}: put out on a file system that "
+                    "all ranks share"
+                )
+            contents = _format.read(path)
+        return contents, foreign
+
+    def _check(self, trainer: Trainer) -> None:
+        self._checked = True
+        self._running().check(any("model" in c.save_separately for c in _instances(trainer)))
+
+    def _fires(self, trainer: Trainer) -> bool:
+        fires = self.trigger(trainer)
+        if self._ranks_may_differ and trainer.world.size > 1:  # saving is a collective
+            return bool(trainer.world.sum(np.array([float(fires)]))[0])
+        return fires
+
+    def _series(self, trainer: Trainer, last: bool = False) -> Series:
+        name, keep = trainer.name_of(self), None if self.keep == "all" else self.keep
+        if last:
+            name, keep = _last_of(name), 1
+        return Series(name, keep, frozenset(self.save_separately), self._pretrained)
+
+    def _save_the_end(self, trainer: Trainer) -> None:
+        keeper, series = self._running(), self._series(trainer)
+        if keeper.saved.get(series.name) == trainer.iteration:
+            return
+        if self._selective:
+            if not all(instance._selective for instance in _instances(trainer)):
+                return
+            series = self._series(trainer, last=True)
+        if keeper.saved.get(series.name) != trainer.iteration:
+            keeper.save(series, background=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_keeper": None}
+
+
+def _instances(trainer: Trainer) -> list[Checkpoint]:
+    return [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Checkpoint)]
+
+
+def _last_of(name: str) -> str:
+    return f"last-of-{name}"
+
+
+def _own_series(trainer: Trainer) -> set[str]:
+    names = {trainer.name_of(instance) for instance in _instances(trainer)}
+    return names | set(map(_last_of, names))
+
+
+def _allowed(trainer: Trainer) -> list[str]:
+    return sorted({key for instance in _instances(trainer) for key in instance.allow_changes})
+
+
+def _source(trainer: Trainer, option: str) -> Path | None:
+    paths = {getattr(instance, option) for instance in _instances(trainer)} - {None}
+    if len(paths) > 1:
+        listed = " and ".join(sorted(map(str, paths)))
+        raise ConfigError(f"checkpoint plugins disagree on {option} ({listed}): keep one")
+    return next(iter(paths), None)
+
+
+def _frozen_digests(trainer: Trainer) -> dict[str, str]:
+    model = trainer.updater.state_dict().get("model", {})
+    return {key: _snapshot.digest(model[key]) for key in trainer.updater.frozen()}
+
+
+def _parts(spec: Any) -> Iterator[Any]:
+    if isinstance(spec, list | tuple) and not (spec and isinstance(spec[0], Real)):
+        for item in spec:
+            yield from _parts(item)
+    else:
+        yield spec
+
+
+def _reads_row(spec: Any) -> bool:
+    try:
+        Trigger(spec, reads_row=False)
+    except ConfigError:
+        return True
+    return False
+
+
+def _say(trainer: Trainer, message: str, *args: object) -> None:
+    if trainer.world.rank == 0:
+        logger.info(message, *args)

@@ -1,0 +1,122 @@
+"""A trainer's state at one moment, ready to be written while training goes on."""
+
+import hashlib
+import json
+import platform
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import treadle
+from treadle import Trainer, arrays
+from treadle.arrays import Bits
+from treadle_checkpoint import _tensors, _tree
+
+MODEL = ("updater", "model")
+
+
+@dataclass
+class Snapshot:
+    manifest: dict[str, Any]
+    log_size: int
+    tree: Any = None
+    tensors: dict[str, Bits] = field(default_factory=dict)
+    #: The tensor of each of the model's keys.
+    model: dict[str, str] = field(default_factory=dict)
+
+
+class Buffers:
+    """Host memory that is kept from save to save: fresh pages cost more than the copy itself."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, NDArray[Any]] = {}
+
+    def copy(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        buffer = self._arrays.pop(name, None)
+        if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
+            del buffer
+            buffer = np.empty_like(array)
+        np.copyto(buffer, array)
+        self._arrays[name] = buffer
+        return buffer
+
+    def keep_only(self, names: Mapping[str, object]) -> None:
+        self._arrays = {name: array for name, array in self._arrays.items() if name in names}
+
+
+def take(
+    trainer: Trainer, state: Mapping[str, Any], buffers: Buffers | None, without: frozenset[str]
+) -> Snapshot:
+    """`state` without those keys of the model. With no buffers, it is valid until the next step."""
+    log = trainer.log.path
+    snapshot = Snapshot({}, log.stat().st_size if log.exists() else 0)
+    names: set[str] = set()
+
+    def store(where: _tree.Where, value: Any) -> str:
+        name = treadle.printable("/".join(map(str, ("state", *where))))
+        while name in names:  # keys that differ can be spelt alike: 1 and "1"
+            name += f"#{len(names)}"
+        names.add(name)
+        if where[:-1] == MODEL:
+            snapshot.model[where[-1]] = name
+            if where[-1] in without:
+                return name
+        bits = _bits(where, value)
+        copied = buffers.copy(name, bits.array) if buffers else bits.array
+        snapshot.tensors[name] = bits._replace(array=copied)
+        return name
+
+    snapshot.tree = _tree.encode(state, store)
+    if buffers:
+        buffers.keep_only(snapshot.tensors)
+    snapshot.manifest = {
+        "run": trainer.log.run_id,
+        "iteration": trainer.iteration,
+        "epoch": trainer.epoch,
+        "elapsed": float(trainer.elapsed),
+        "ranks": trainer.world.size,
+        "written": datetime.now(UTC).isoformat(timespec="seconds"),
+        "settings": settings_of(trainer),
+        "versions": versions({bits.engine for bits in snapshot.tensors.values()}),
+    }
+    return snapshot
+
+
+def check(state: Mapping[str, Any]) -> None:
+    """Raise if some value in `state` cannot be saved."""
+    _tree.encode(state, lambda where, value: "")
+
+
+def settings_of(trainer: Trainer) -> dict[str, Any]:
+    """The config as strict JSON: TOML's dates, `nan` and `inf` become strings."""
+    settings: dict[str, Any] = json.loads(
+        json.dumps(trainer.settings, default=str), parse_constant=str
+    )
+    return settings
+
+
+def versions(frameworks: set[str]) -> dict[str, str]:
+    modules = ["treadle", "numpy", *sorted(frameworks - {""})]
+    found = {name: getattr(sys.modules.get(name), "__version__", None) for name in modules}
+    return {"python": platform.python_version()} | {k: str(v) for k, v in found.items() if v}
+
+
+def digest(value: Any) -> str:
+    """What stands for a frozen parameter that is not stored."""
+    array, dtype, _ = arrays.to_bits(value)
+    sha = hashlib.sha256(f"{dtype}{list(array.shape)}".encode())
+    for chunk in _tensors.chunks(array):
+        sha.update(chunk.data)
+    return sha.hexdigest()
+
+
+def _bits(where: _tree.Where, value: Any) -> Bits:
+    try:
+        return arrays.to_bits(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _tree.unsavable(where, str(error).rstrip(".")) from error

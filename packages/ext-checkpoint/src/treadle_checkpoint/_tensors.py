@@ -1,0 +1,93 @@
+"""Arrays in a safetensors file.
+
+The library reads the files. They are written here, as its writer needs every array contiguous at
+once, makes a private temporary file that a kill leaves behind, and has no place for an fsync.
+"""
+
+import ast
+import json
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.arrays import Bits
+
+#: safetensors' names for the types that NumPy has too, and for those that only frameworks have.
+CODES = {"bool": "BOOL"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind in ("int", "uint", "float")
+    for bits in (8, 16, 32, 64)
+    if (kind, bits) != ("float", 8)
+}
+OTHER_CODES = {
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_CHUNK = 1 << 22
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> str:
+    if dtype.isbuiltin == 2:  # one that a library has added, such as bfloat16
+        return dtype.name
+    return str(np.lib.format.dtype_to_descr(dtype))
+
+
+def parse_dtype(text: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(
+        ast.literal_eval(text) if text.startswith("[") else text
+    )
+    if dtype.hasobject:
+        raise ValueError("an array of Python objects")
+    return dtype
+
+
+def chunks(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    """An array's bytes in C order, with no large copy."""
+    if array.nbytes == 0:
+        return
+    if array.flags.c_contiguous or array.nbytes <= _CHUNK:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    elif len(array) == 1:
+        yield from chunks(array[0, ...])
+    else:
+        yield from chunks(array[: len(array) // 2])
+        yield from chunks(array[len(array) // 2 :])
+
+
+def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, list[int]]:
+    """The type and shape in a checkpoint's header: ones that NumPy alone can read, or bytes."""
+    if dtype.name in CODES and dtype.isnative:
+        return CODES[dtype.name], list(shape)
+    return "U8", [*shape, dtype.itemsize]
+
+
+def plain_code(bits: Bits) -> str | None:
+    """The type under which a framework expects to find this array, if safetensors has it."""
+    code = OTHER_CODES.get(bits.dtype) or CODES.get(bits.array.dtype.name)
+    return code if bits.array.dtype.isnative else None
+
+
+def write(
+    file: IO[bytes],
+    tensors: Mapping[str, tuple[str, list[int], NDArray[Any]]],
+    metadata: Mapping[str, str],
+) -> None:
+    """Write tensors, each given as its type's code, its shape and its content."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    # Wide types go first, so that each tensor is aligned.
+    names = sorted(tensors, key=lambda n: 0 if tensors[n][0] == "U8" else -tensors[n][2].itemsize)
+    end = 0
+    for name in names:
+        code, shape, array = tensors[name]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in names:
+        for chunk in chunks(tensors[name][2]):
+            file.write(chunk.data)
