@@ -1,0 +1,125 @@
+"""JAX's arrays and seed, as the core sees them."""
+
+import functools
+import secrets
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+import treadle
+
+_KEY = "key:"  # a typed key's "dtype" in a file: this, and its generator's name
+
+_REDUCTIONS: dict[str, Callable[[jax.Array], Any]] = {
+    "sum": jnp.sum,
+    "mean": jnp.mean,
+    "std": jnp.std,
+    "min": jnp.min,
+    "max": jnp.max,
+    "norm": lambda x: jnp.linalg.norm(x.ravel()),
+    "zeros": lambda x: jnp.sum(x == 0),
+    "nonfinite": lambda x: jnp.sum(~jnp.isfinite(x)),
+}
+
+
+def is_key(value: Any) -> bool:
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in at least single precision."""
+    return x.astype(jnp.float32 if x.dtype.itemsize < 4 else jnp.promote_types(x.dtype, "float32"))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reduce(x: jax.Array, how: str) -> Any:
+    return _REDUCTIONS[how](widened(x))
+
+
+def _numpy_lacks(dtype: np.dtype[Any]) -> bool:
+    """bfloat16 and the other types that JAX adds to NumPy."""
+    return dtype.isbuiltin == 2
+
+
+class JaxEngine(treadle.Engine):
+    array_types = (jax.Array,)
+    #: JAX has no global generator. This is what an updater without a `key` makes one from.
+    last_seed: int | None = None
+    #: The ids of the values last reported, which no step is donated, and those values.
+    lasting: tuple[Container[int], Sequence[Any]] = ((), ())
+
+    def seed(self, seed: int) -> None:
+        JaxEngine.last_seed = seed
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        return {"seed": JaxEngine.last_seed}
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        JaxEngine.last_seed = state["seed"]
+
+    def copy(self, value: Any) -> Any:
+        # JAX's arrays never change, but a step deletes those that it was donated. A monitor
+        # copies every reported value, which would cost half as much as a small step.
+        return value if id(value) in JaxEngine.lasting[0] else value.copy()
+
+    def to_host(self, value: Any) -> NDArray[Any]:
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        return array.astype(np.float32) if _numpy_lacks(array.dtype) else array
+
+    def like(self, value: Any, template: Any) -> Any:
+        if is_key(template):
+            impl = jax.random.key_impl(template)
+            value = value if is_key(value) else jax.random.wrap_key_data(value, impl=impl)
+        elif isinstance(value, jax.Array):
+            value = value.astype(template.dtype)
+        else:  # a copy, since on the CPU JAX may adopt the memory that it is given
+            value = np.array(value, template.dtype)
+        return jax.device_put(value, template.sharding if template.committed else None)
+
+    def reduce(self, value: Any, how: str) -> Any:
+        return _reduce(value, how)
+
+    def stack(self, values: Sequence[Any]) -> Any:
+        if all(_on_cpu(value) for value in values):
+            # Spares compiling a program for each number of values.
+            return jax.device_put(np.array([np.asarray(value) for value in values]))
+        return jnp.stack(values)
+
+    def to_bits(self, value: Any) -> tuple[NDArray[Any], str]:
+        if is_key(value):
+            return self.to_host(value), f"{_KEY}{jax.random.key_impl(value)}"
+        array = np.asarray(value)
+        name = array.dtype.name
+        return array.view(f"u{array.itemsize}") if _numpy_lacks(array.dtype) else array, name
+
+    def from_bits(self, array: NDArray[Any], dtype: str) -> Any:
+        if dtype.startswith(_KEY):
+            return jax.random.wrap_key_data(jnp.array(array), impl=dtype.removeprefix(_KEY))
+        return jax.device_put(array.view(jnp.dtype(dtype)))
+
+    def graph(self, values: Sequence[Any]) -> treadle.Graph:
+        raise treadle.ConfigError(
+            "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
+            "which dump_graph takes too"
+        )
+
+
+def _on_cpu(value: Any) -> bool:
+    return not is_key(value) and jax.default_backend() == "cpu"
+
+
+def make_key(key: Any) -> jax.Array:
+    """A typed key from a key of either kind, a seed, or None for the run's seed."""
+    if key is None:
+        key = secrets.randbits(32) if JaxEngine.last_seed is None else JaxEngine.last_seed
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return jax.random.key(key)
+    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+        return jax.random.wrap_key_data(jnp.array(key))
+    if not is_key(key) or key.shape:
+        raise treadle.ConfigError(f"key is a seed or one key from jax.random.key, not {key!r}")
+    return key.copy()  # type: ignore[no-any-return]

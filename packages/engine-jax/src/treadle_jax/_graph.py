@@ -1,0 +1,152 @@
+"""A trace as the core's plain graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+from jax.extend import core
+
+from treadle import Graph, Node
+from treadle_jax._marks import flattened, marking
+from treadle_jax._trace import Atom, Trace, ancestors, scopes, variables
+from treadle_jax._trees import Tree, field_names, subtrees
+
+_Places = dict[core.Var, int]
+
+
+def trace(function: Callable[..., Any], params: Any, *args: Any) -> Graph:
+    """The graph of `function(params, *args)`, whose results are the roots. Nothing is computed."""
+    tree = Tree(params, "params", parameters=True)
+    flat, structure = jax.tree.flatten((tree.leaves, args))
+
+    def run(*flat: Any) -> Any:
+        leaves, args = jax.tree.unflatten(structure, flat)
+        with marking(None):
+            return function(tree.whole(leaves), *args)
+
+    closed = flattened(jax.make_jaxpr(run)(*flat), flat)
+    traced = Trace("main", closed, {"main": tree}, field_names(args), len(tree.leaves))
+    builder = _Builder(dict(subtrees(params, "main")))
+    for var, name in traced.parameters.items():  # the unused ones too
+        builder.parameter(name, var)
+    return builder.graph([(traced, atom) for atom in closed.jaxpr.outvars])
+
+
+def graph_of(roots: Sequence[tuple[Trace, Atom]], modules: Mapping[str, Any]) -> Graph:
+    return _Builder(modules).graph(roots)
+
+
+def _name(eqn: core.JaxprEqn) -> str:
+    """A function of JAX's, such as relu, goes by its own name and not by that of the call."""
+    if eqn.primitive is core.primitives.jit_p:
+        return str(eqn.params["name"]).lstrip("_")
+    if "call_jaxpr" in eqn.params:
+        return str(next(core.jaxprs_in_params(eqn.params)).debug_info.func_name).lstrip("_")
+    return str(eqn.primitive.name)
+
+
+class _Builder:
+    def __init__(self, modules: Mapping[str, Any]) -> None:
+        self._nodes: list[Node] = []
+        self._parameters: dict[str, int] = {}  # the steps of a GAN share theirs
+        self._closed: set[str] = set()
+        self._scans = 0
+        self._classes = {
+            path: type(module).__name__
+            for path, module in modules.items()
+            if type(module) not in (dict, list, tuple)
+        }
+
+    def graph(self, roots: Sequence[tuple[Trace, Atom]]) -> Graph:
+        found = {}
+        for traced in dict.fromkeys(traced for traced, _ in roots):
+            atoms = [atom for owner, atom in roots if owner is traced]
+            _, needed = ancestors(traced.jaxpr, atoms)
+            places = {v: self.parameter(n, v) for v, n in traced.parameters.items() if v in needed}
+            places |= {v: self._add("input", n, v) for v, n in traced.batch.items() if v in needed}
+            for atom, place in zip(
+                atoms, self._walk(traced, traced.jaxpr, atoms, places, []), strict=True
+            ):
+                found[traced, id(atom)] = place
+        notes = [f"Each {name} is one operation: its body is not shown." for name in self._closed]
+        ends = tuple(found[traced, id(atom)] for traced, atom in roots)
+        return Graph(self._nodes, ends, self._classes, tuple(sorted(notes)))
+
+    def parameter(self, name: str, var: core.Var) -> int:
+        if name not in self._parameters:
+            self._parameters[name] = self._add("parameter", name, var, name.rpartition("/")[0])
+        return self._parameters[name]
+
+    def _add(
+        self,
+        kind: Literal["value", "parameter", "input"],
+        name: str,
+        atom: Any,
+        scope: str = "",
+        inputs: tuple[int, ...] = (),
+    ) -> int:
+        shape, dtype = tuple(atom.aval.shape), str(atom.aval.dtype)
+        self._nodes.append(Node(kind, name, inputs, shape, dtype, scope))
+        return len(self._nodes) - 1
+
+    def _apply(self, name: str, inputs: list[int], results: list[Any], scope: str) -> list[int]:
+        operation = len(self._nodes)
+        self._nodes.append(Node("operation", name, tuple(inputs), scope=scope))
+        return [self._add("value", "", result, scope, (operation,)) for result in results]
+
+    def _place(self, atom: Atom, places: _Places) -> int:
+        """What has no place yet is a constant, a key or a part of the state."""
+        if not isinstance(atom, core.Var):
+            return self._add("input", "", atom)
+        if atom not in places:
+            places[atom] = self._add("input", "", atom)
+        return places[atom]
+
+    def _walk(
+        self, traced: Trace, jaxpr: Any, roots: Sequence[Atom], places: _Places, outer: list[str]
+    ) -> list[int]:
+        eqns, needed = ancestors(jaxpr, roots)
+        for eqn in eqns:
+            names = outer + scopes(eqn)
+            results = [var for var in eqn.outvars if var in needed]
+            if eqn.primitive in (core.primitives.scan_p, core.primitives.remat_p):
+                made = self._body(traced, eqn, results, places, names)
+            else:
+                inputs = [self._place(var, places) for var in variables(eqn.invars)]
+                made = self._apply(_name(eqn), inputs, results, traced.path(names))
+                if eqn.primitive in (core.primitives.cond_p, core.primitives.while_p):
+                    self._closed.add(_name(eqn))
+            places |= zip(results, made, strict=True)
+        return [self._place(root, places) for root in roots]
+
+    def _body(
+        self, traced: Trace, eqn: Any, results: list[core.Var], places: _Places, names: list[str]
+    ) -> list[int]:
+        """Draw the body of a checkpoint or, once, of a scan, which slices and stacks around it."""
+        [body] = core.jaxprs_in_params(eqn.params)
+        if eqn.primitive is core.primitives.scan_p:
+            self._scans += 1
+            names = [*names, f"scan_{self._scans}" if self._scans > 1 else "scan"]
+            self._classes[traced.path(names)] = f"scan of {eqn.params['length']} steps"
+        scope, ends = traced.path(names), dict(zip(eqn.outvars, body.outvars, strict=True))
+        # A carried value can reach a result only in a later step, so all are drawn.
+        roots = [ends[var] for var in results] + body.outvars[: eqn.params.get("num_carry", 0)]
+        _, needed = ancestors(body, roots)
+        inside = {}
+        for given, var in zip(eqn.invars, body.invars, strict=True):
+            if var in needed:
+                inside[var] = self._place(given, places)
+                if given.aval.shape != var.aval.shape:
+                    [inside[var]] = self._apply("slice", [inside[var]], [var], scope)
+        made = self._walk(traced, body, roots, inside, names)
+        carried = eqn.outvars[: eqn.params.get("num_carry", 0)]
+        if carried:
+            carried = [var for var in carried if var in results]
+            last = self._apply("next step", made[len(results) :], carried, scope) if carried else []
+            made[: len(last)] = last
+        return [
+            place
+            if var.aval.shape == ends[var].aval.shape
+            else self._apply("stack", [place], [var], scope)[0]
+            for var, place in zip(results, made, strict=False)
+        ]

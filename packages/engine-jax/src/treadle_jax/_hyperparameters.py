@@ -1,0 +1,67 @@
+"""The values that `optax.inject_hyperparams` keeps in an optimizer's state."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from treadle import ConfigError, arrays
+from treadle_jax._programs import Optimizer
+from treadle_jax._trees import Tree, fitted, path_name
+
+
+class Hyperparameter(NamedTuple):
+    state: Tree
+    place: int
+    scheduled: bool  # optax then writes it anew at each step
+
+    def get(self) -> Any:
+        value = arrays.to_host(self.state.leaves[self.place])
+        if value.shape or value.dtype.kind != "f":
+            return value.tolist()
+        return float(str(value))  # 0.1, and not single precision's 0.10000000149
+
+    def set(self, name: str, value: Any) -> None:
+        leaves = self.state.leaves
+        if self.scheduled:
+            raise ConfigError(
+                f"{name!r} follows an optax schedule, which would overwrite this value: give "
+                "inject_hyperparams a number for it, or leave it to the schedule"
+            )
+        if leaves[self.place].dtype.kind in "iu" and np.any(np.mod(value, 1)):
+            raise ConfigError(
+                f"{name!r} was given to optax as an integer, and cannot take {value}: write its "
+                "first value with a decimal point"
+            )
+        new = fitted("hyperparameter", {name: value}, {name: leaves[self.place]})
+        leaves[self.place] = new[name]
+
+
+def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
+    found = {}
+    for group, optimizer in optimizers.items():
+        state = optimizer.state
+        places = [
+            (place, path[:-2], path_name(path[-1:]))
+            for place, path in enumerate(state.paths)
+            if path[-2:-1] == (jax.tree_util.GetAttrKey("hyperparams"),)
+        ]
+        counts = Counter(name for _, _, name in places)
+        for place, owner, name in places:
+            schedule = f"{path_name(owner)}/hyperparams_states/{name}/".lstrip("/")
+            # The parts of an optax.chain or optax.partition may each have a rate.
+            labels = [key for key in owner if not isinstance(key, jax.tree_util.GetAttrKey)]
+            parts = [group] if len(optimizers) > 1 else []
+            parts += [path_name(labels or owner)] if counts[name] > 1 and owner else []
+            found["/".join([*parts, "lr" if name == "learning_rate" else name])] = Hyperparameter(
+                state, place, any(other.startswith(schedule) for other in state.names)
+            )
+    if not found:
+        raise ConfigError(
+            "an optax optimizer shows its hyperparameters only if it is made with "
+            "optax.inject_hyperparams, as in optax.inject_hyperparams(optax.adam)"
+            "(learning_rate=1e-3)"
+        )
+    return found

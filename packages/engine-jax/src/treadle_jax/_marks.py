@@ -1,0 +1,119 @@
+"""`treadle.report` and `treadle.tag` in traced code.
+
+Each call leaves an operation without results in the jaxpr. Unlike a tracer kept in a list, that
+finds its way out of the `vmap`, `grad` and `jit` calls inside a loss.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+import treadle
+
+_NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
+_LIBRARY = os.path.dirname(jax.__file__) + os.sep
+
+# Part of every jit's cache key, so that a function jitted by the user is not served a trace made
+# outside a trainer, which has no marks, or one made with the other `config.train`.
+_mode = jax.make_user_context(None)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A report, whose operands are its value and maybe its weight, or with no `path`, a tag."""
+
+    name: str
+    path: str | None = None
+
+
+def _batched(operands: Sequence[Any], axes: Sequence[int | None], *, mark: Mark) -> Any:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    value, *weight = (
+        jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    )
+    if mark.path is None:
+        mark_p.bind(value, mark=mark)
+    elif weight:  # as for any key reported many times in a step
+        total = weight[0].sum()
+        mean = jnp.tensordot(weight[0], value, 1) / jnp.where(total == 0, 1, total)
+        mark_p.bind(mean, total, mark=mark)
+    else:
+        mark_p.bind(value.mean(0), mark=mark)
+    return [], []
+
+
+mark_p = core.Primitive("treadle_mark")
+mark_p.multiple_results = True
+mark_p.def_impl(lambda *operands, mark: [])
+mark_p.def_abstract_eval(lambda *operands, mark: [])
+mlir.register_lowering(mark_p, lambda context, *operands, mark: [])
+batching.primitive_batchers[mark_p] = _batched
+ad.primitive_jvps[mark_p] = lambda primals, tangents, mark: (mark_p.bind(*primals, mark=mark), [])
+
+
+@contextmanager
+def marking(path_of: Callable[[Any], str] | None) -> Iterator[None]:
+    """A block in which tags become marks, and reports too unless there is no `path_of`."""
+
+    def report(values: Mapping[str, Any], observer: Any, weight: Any) -> None:
+        if path_of is None:
+            return
+        if not isinstance(values, Mapping):
+            raise treadle.ConfigError(f"report takes a dict, not a {type(values).__name__}")
+        path = observer if isinstance(observer, str) else path_of(observer)
+        for name, value in values.items():
+            if not isinstance(value, _NUMERIC):
+                raise treadle.ConfigError(
+                    f"a jitted loss can report only numbers and arrays, and {name!r} is a "
+                    f"{type(value).__name__}"
+                )
+            operands = (value,) if weight is None else (value, weight)
+            mark_p.bind(*map(jnp.asarray, operands), mark=Mark(name, path))
+
+    def tag(value: Any, name: str) -> None:
+        for leaf in jax.tree.leaves(value):
+            if isinstance(leaf, _NUMERIC):
+                mark_p.bind(jnp.asarray(leaf), mark=Mark(name))
+
+    with treadle.intercept(report=report, tag=tag), _mode((treadle.config.train, not path_of)):
+        yield
+
+
+def marks_inside(eqn: core.JaxprEqn) -> Iterator[Mark]:
+    """The marks in the body of an operation such as a scan."""
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            if inner.primitive is mark_p:
+                yield inner.params["mark"]
+            yield from marks_inside(inner)
+
+
+def _is_users_jit(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive is not core.primitives.jit_p:
+        return False
+    source = eqn.params["jaxpr"].jaxpr.debug_info.func_filename or _LIBRARY
+    return not source.startswith(_LIBRARY) or any(marks_inside(eqn))
+
+
+def flattened(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> core.ClosedJaxpr:
+    """`closed` with the user's own jitted functions written out. JAX's, like relu, stay whole."""
+    while any(map(_is_users_jit, closed.eqns)):
+        eqns = [
+            eqn.replace(params=eqn.params | {"inline": True}) if _is_users_jit(eqn) else eqn
+            for eqn in closed.eqns
+        ]
+        opened = core.ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+        before = [eqn.params["jaxpr"] for eqn in closed.eqns if _is_users_jit(eqn)]
+        closed = jax.make_jaxpr(core.jaxpr_as_fun(opened))(*arguments)
+        if before == [eqn.params["jaxpr"] for eqn in closed.eqns if _is_users_jit(eqn)]:
+            break  # JAX keeps a call that has shardings of its own
+    return closed

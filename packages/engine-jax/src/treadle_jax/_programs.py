@@ -1,0 +1,139 @@
+"""The jitted functions of one loss and one optimizer."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from treadle import ConfigError, Tag, TreadleWarning
+from treadle_jax._engine import widened
+from treadle_jax._inner import inner_values
+from treadle_jax._trace import Atom, Loss, Trace, ancestors, trace_loss
+from treadle_jax._trees import Leaves, Tree
+
+
+class Optimizer:
+    """An optax optimizer with its parameters and its state."""
+
+    def __init__(self, transform: Any, params: Tree, clip_norm: float | None) -> None:
+        self._transform, self.params, self._clip_norm = transform, params, clip_norm
+        self.state = Tree(transform.init(params.changing(params.leaves)), "state")
+
+    def apply(self, own: Leaves, state: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
+        if (limit := self._clip_norm) is not None:
+            norm = jnp.sqrt(sum(jnp.sum(jnp.abs(widened(g)) ** 2) for g in gradients))
+            gradients = [
+                (g * (limit / jnp.maximum(norm, limit))).astype(g.dtype) for g in gradients
+            ]
+        params = self.params.changing(own)
+        updates, new = self._transform.update(
+            self.params.changing(gradients), self.state.whole(state), params
+        )
+        return jax.tree.leaves(optax.apply_updates(params, updates)), self.state.leaves_of(new)
+
+
+class Programs:
+    """Each takes `own`, the leaves being trained, apart from the `others`, so as to donate them.
+
+    A step's key is folded here from the run's key and a count, and costs nothing if unused.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        loss: Loss,
+        params: Mapping[str, Tree],
+        state: Tree | None,
+        optimizer: Optimizer | None,
+    ) -> None:
+        self.name, self._loss, self._params, self._state = name, loss, params, state
+        self.others = [tree for group, tree in params.items() if group != name]
+        self._traces: dict[Any, Trace] = {}
+        self._inner: dict[Trace, list[tuple[Tag, Atom]]] = {}
+        self._tracer = jax.jit(lambda *given: self._trace(self._arguments(*given)))
+        self.forward = jax.jit(self._forward)
+        self._picker = jax.jit(self._pick, static_argnums=(0, 1))
+        self.gradients = jax.jit(self._gradients)
+        if optimizer is not None:
+            self._optimizer = optimizer
+            self.step = jax.jit(self._step, donate_argnums=(0, 1, 2))
+            self.apply = jax.jit(optimizer.apply, donate_argnums=(0, 1))
+
+    def _arguments(self, own: Leaves, state: Leaves, others: list[Leaves], *rest: Any) -> Any:
+        batch, key, count = rest
+        at = list(self._params).index(self.name)
+        return [*others[:at], own, *others[at:]], state, batch, jax.random.fold_in(key, count)
+
+    def _trace(self, arguments: Any) -> Trace:
+        leaves, structure = jax.tree.flatten(arguments)
+        signature = (structure, *map(jax.typeof, leaves))
+        if signature not in self._traces:
+            self._traces[signature] = trace_loss(
+                self.name, self._loss, self._params, self._state, arguments
+            )
+        return self._traces[signature]
+
+    def _forward(self, *given: Any) -> tuple[Trace, Leaves]:
+        arguments = self._arguments(*given)
+        traced = self._trace(arguments)
+        return traced, traced.compute(traced.outputs, arguments)
+
+    def _pick(self, traced: Trace, places: tuple[int, ...], *given: Any) -> Leaves:
+        wanted = [self._inner[traced][place][1] for place in places]
+        return traced.compute(wanted, self._arguments(*given))
+
+    def inner(self, wants: Callable[[Tag], bool], *given: Any) -> list[tuple[Tag, jax.Array]]:
+        """The inner values wanted, with their tags.
+
+        They get a forward pass of their own, so that the step's program stays as it is.
+        """
+        traced = self._tracer(*given)
+        if traced not in self._inner:
+            self._inner[traced] = inner_values(traced)
+        for tag, block in [hidden for hidden in traced.hidden if wants(hidden[0])]:
+            traced.hidden.remove((tag, block))
+            warnings.warn(
+                f"the value tagged {tag.name!r} is inside a JAX {block}, where it cannot be "
+                "watched: return it from there, and tag it outside",
+                TreadleWarning,
+                stacklevel=2,
+            )
+        tags = {place: tag for place, (tag, _) in enumerate(self._inner[traced]) if wants(tag)}
+        values = self._picker(traced, tuple(tags), *given) if tags else []
+        return list(zip(tags.values(), values, strict=True))
+
+    def _gradients(self, own: Leaves, *rest: Any) -> tuple[Trace, Leaves, Leaves, Leaves]:
+        traced = self._trace(self._arguments(own, *rest))
+        used = {
+            traced.parameters.get(var) for var in ancestors(traced.jaxpr, traced.outputs[:1])[1]
+        }
+        if used.isdisjoint(self._params[self.name].named(f"{self.name}/")):
+            raise ConfigError(
+                f"the loss doesn't depend on the parameters that the optimizer trains, "
+                f"{self.name!r}: compute it from the loss function's first argument, and not "
+                "from parameters that it closes over"
+            )
+
+        def loss(own: Leaves) -> tuple[jax.Array, Leaves]:
+            values = traced.compute([*traced.outputs, *traced.state], self._arguments(own, *rest))
+            return values[0], values
+
+        gradients, values = jax.grad(loss, has_aux=True)(own)
+        count = len(traced.outputs)
+        # For a complex parameter, the way down is against the conjugate of JAX's gradient.
+        return traced, values[:count], values[count:], [g.conj() for g in gradients]
+
+    def _step(self, own: Leaves, moments: Leaves, *rest: Any) -> Any:
+        traced, values, state, gradients = self._gradients(own, *rest)
+        return traced, values, state, *self._optimizer.apply(own, moments, gradients)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def accumulated(total: Leaves | None, gradients: Leaves, share: float) -> Leaves:
+    """`total` plus a share of `gradients`, in at least single precision."""
+    shares = [widened(gradient) * share for gradient in gradients]
+    return shares if total is None else [a + b for a, b in zip(total, shares, strict=True)]

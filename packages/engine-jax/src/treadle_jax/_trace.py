@@ -1,0 +1,174 @@
+"""A loss function, run once for a batch shape and kept as a jaxpr.
+
+The step, evaluation, inner values and the graph all come from it, so that looking at a model
+never runs its Python again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from treadle import ConfigError, Tag
+from treadle_jax._marks import flattened, mark_p, marking, marks_inside
+from treadle_jax._trees import Leaves, Tree, field_names, subtrees
+
+Atom = core.Var | core.Literal
+Loss = Callable[..., Any]
+
+
+class Reported(NamedTuple):
+    """`value` and `weight` are places in `Trace.outputs`."""
+
+    path: str
+    name: str
+    value: int
+    weight: int | None
+
+
+@jax.tree_util.register_static
+class Trace:
+    """Static, so that a jitted step can return the one that it was compiled from."""
+
+    def __init__(
+        self,
+        name: str,
+        closed: core.ClosedJaxpr,
+        params: Mapping[str, Tree],
+        fields: Sequence[str],
+        first_field: int,
+    ) -> None:
+        """The jaxpr takes the parameters first, and the batch's `fields` from `first_field` on."""
+        self.name, self._groups, self._consts = name, set(params), closed.consts
+        self.jaxpr = closed.jaxpr
+        names = [key for group, tree in params.items() for key in tree.named(f"{group}/")]
+        self.parameters = dict(zip(self.jaxpr.invars, names, strict=False))
+        self.batch = dict(zip(self.jaxpr.invars[first_field:], fields, strict=False))
+        #: The loss, and then the values and weights that were reported.
+        self.outputs: list[Atom] = self.jaxpr.outvars[:1]
+        self.state: list[Atom] = self.jaxpr.outvars[1:]
+        self.reports: list[Reported] = []
+        #: Tags in a loop or a branch, from which no value can be taken, and the operation's name.
+        self.hidden: list[tuple[Tag, str]] = []
+        for eqn in self.jaxpr.eqns:
+            if eqn.primitive is mark_p and (mark := eqn.params["mark"]).path is not None:
+                at = len(self.outputs)
+                weight = at + 1 if eqn.invars[1:] else None
+                self.reports.append(Reported(mark.path, mark.name, at, weight))
+                self.outputs += eqn.invars
+            for mark in marks_inside(eqn):
+                if mark.path is not None:
+                    raise ConfigError(
+                        f"{mark.name!r} is reported inside a JAX {eqn.primitive.name}, from which "
+                        "values cannot be taken: return it from there, and report it outside"
+                    )
+                self.hidden.append((Tag(self.scope(eqn), "tagged", mark.name), eqn.primitive.name))
+
+    def path(self, names: list[str]) -> str:
+        """Nested scopes as a path, which begins with the name of a pytree."""
+        whole = names and names[0].partition("/")[0] in self._groups
+        return "/".join(names if whole else [self.name, *names])
+
+    def scope(self, eqn: core.JaxprEqn) -> str:
+        return self.path(scopes(eqn))
+
+    def compute(self, wanted: Sequence[Atom], arguments: Any) -> list[jax.Array]:
+        """These values of the trace, for other arguments of the same shapes."""
+        jaxpr = self.jaxpr.replace(
+            eqns=[eqn for eqn in self.jaxpr.eqns if eqn.primitive is not mark_p],
+            outvars=list(wanted),
+            debug_info=self.jaxpr.debug_info._replace(result_paths=None),
+        )
+        function = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, self._consts))
+        return function(*jax.tree.leaves(arguments))  # type: ignore[no-any-return]
+
+
+def scopes(eqn: core.JaxprEqn) -> list[str]:
+    """The `jax.named_scope` blocks around an operation, without transformations such as vmap."""
+    stack = eqn.source_info.name_stack.stack
+    return [entry.name for entry in stack if type(entry).__name__ == "Scope"]
+
+
+def ancestors(jaxpr: Any, roots: Sequence[Atom]) -> tuple[list[core.JaxprEqn], set[core.Var]]:
+    """The operations that `roots` come from, in order, and the values that those take."""
+    needed, eqns = set(variables(roots)), []
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            eqns.append(eqn)
+    return eqns[::-1], needed
+
+
+def variables(atoms: Sequence[Atom]) -> Iterator[core.Var]:
+    return (atom for atom in atoms if isinstance(atom, core.Var))
+
+
+def trace_loss(
+    name: str, loss: Loss, params: Mapping[str, Tree], state: Tree | None, arguments: Any
+) -> Trace:
+    """`arguments` are each tree's leaves in `params`' order, the state's, a batch and a key."""
+    flat, structure = jax.tree.flatten(arguments)
+
+    def run(*flat: Any) -> Leaves:
+        groups, state_leaves, batch, key = jax.tree.unflatten(structure, flat)
+        trees = {n: tree.whole(x) for (n, tree), x in zip(params.items(), groups, strict=True)}
+        paths = {id(node): path for n, tree in trees.items() for path, node in subtrees(tree, n)}
+        with marking(lambda observer: paths.get(id(observer), "main")):
+            if state is None:
+                return [_checked_loss(loss(trees, batch, key))]
+            result = loss(trees, state.whole(state_leaves), batch, key)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ConfigError(
+                f"with state=, the loss function returns (loss, state), not {_described(result)}"
+            )
+        return [_checked_loss(result[0]), *_checked_state(result[1], state, state_leaves)]
+
+    closed = flattened(jax.make_jaxpr(run)(*flat), flat)
+    return Trace(
+        name, closed, params, field_names(arguments[2]), len(jax.tree.leaves(arguments[:2]))
+    )
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, jax.Array):
+        return f"an array of shape {value.shape} and dtype {value.dtype}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def _checked_loss(loss: Any) -> jax.Array:
+    if loss is None:
+        fix = "is its return statement missing?"
+    elif isinstance(loss, tuple | list | Mapping):
+        fix = "give other values to treadle.report, and for model state, pass state= to the updater"
+    elif not isinstance(loss, jax.Array) or not jnp.issubdtype(loss.dtype, jnp.floating):
+        fix = "compute it from the parameters with jax.numpy"
+    elif loss.shape:
+        fix = "reduce it, as with .mean()"
+    else:
+        return loss
+    raise ConfigError(
+        f"the loss must be a floating-point scalar, but the loss function returned "
+        f"{_described(loss)}: {fix}"
+    )
+
+
+def _checked_state(tree: Any, state: Tree, before: Leaves) -> Leaves:
+    if (structure := jax.tree.structure(tree)) != state.structure:
+        raise ConfigError(
+            f"the loss function must return a state like the one it was given, {state.structure}, "
+            f"not {structure}"
+        )
+    leaves = []
+    for name, old, leaf in zip(state.names, before, state.leaves_of(tree), strict=True):
+        new = jnp.asarray(leaf)
+        if getattr(new, "weak_type", False):
+            new = new.astype(jnp.result_type(new, old))
+        if (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise ConfigError(
+                f"the state's {name!r} went into the loss function as {_described(old)} and came "
+                f"out as {_described(new)}: give it that shape and dtype from the start"
+            )
+        leaves.append(new)
+    return leaves

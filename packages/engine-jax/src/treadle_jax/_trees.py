@@ -1,0 +1,153 @@
+"""Pytrees as flat lists of named arrays, which is how an updater holds them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle import ConfigError, arrays
+
+Leaves = list[jax.Array]
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def field_names(batch: Any) -> list[str]:
+    return [path_name(path) or "0" for path, _ in jax.tree.leaves_with_path(batch)]
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def is_float(leaf: Any) -> bool:
+    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _own(leaf: Any) -> jax.Array:
+    """A copy that may be donated. It is not weakly typed, or the second step would compile too."""
+    array = jnp.array(leaf)
+    return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
+
+
+class Tree:
+    """A pytree whose changing `leaves` are held apart from its structure and its `fixed` arrays.
+
+    `bare` names a tree that is a single array. In a tree of `parameters`, only floats change.
+    """
+
+    def __init__(self, tree: Any, bare: str, *, parameters: bool = False) -> None:
+        pairs, self.structure = jax.tree.flatten_with_path(tree)
+        self._all = [leaf for _, leaf in pairs]
+        names = [path_name(path) or bare for path, _ in pairs]
+        for name, count in Counter(names).items():
+            if count > 1:
+                raise ConfigError(f"{count} leaves of one pytree are named {name!r}: rename one")
+        if not parameters:
+            changes = [_is_array(leaf) or isinstance(leaf, int | float) for leaf in self._all]
+        else:
+            # Python's floats train in a tree that jax.grad would take. Beside flags and
+            # functions, as in Equinox's modules, they are settings such as a dropout rate.
+            changes = [is_float(leaf) or isinstance(leaf, float) for leaf in self._all]
+            changes = changes if all(changes) else [is_float(leaf) for leaf in self._all]
+        self._places = [i for i, changing in enumerate(changes) if changing]
+        self._fixed_places = [i for i, x in enumerate(self._all) if _is_array(x) and not changes[i]]
+        self.paths = [pairs[i][0] for i in self._places]
+        self.names = [names[i] for i in self._places]
+        self.leaves: Leaves = [_own(self._all[i]) for i in self._places]
+        self.fixed = {names[i]: _own(self._all[i]) for i in self._fixed_places}
+        for i in (*self._places, *self._fixed_places):
+            self._all[i] = None
+
+    def whole(self, leaves: Sequence[Any] | None = None) -> Any:
+        """The pytree, with these leaves or the present ones."""
+        every = list(self._all)
+        for i, leaf in zip(self._fixed_places, self.fixed.values(), strict=True):
+            every[i] = leaf
+        return self._filled(every, self.leaves if leaves is None else leaves)
+
+    def changing(self, leaves: Sequence[Any]) -> Any:
+        """The pytree with None for all that doesn't change, as an optimizer takes it."""
+        return self._filled([None] * len(self._all), leaves)
+
+    def _filled(self, every: list[Any], leaves: Sequence[Any]) -> Any:
+        for i, leaf in zip(self._places, leaves, strict=True):
+            every[i] = leaf
+        return jax.tree.unflatten(self.structure, every)
+
+    def leaves_of(self, tree: Any) -> Leaves:
+        """The changing leaves of a pytree that has this one's structure."""
+        every = self.structure.flatten_up_to(tree)
+        return [every[i] for i in self._places]
+
+    def take(self, prefix: str, values: Mapping[str, jax.Array]) -> None:
+        """Adopt those of `values` that are this tree's."""
+        self.leaves = [values.get(name, leaf) for name, leaf in self.named(prefix).items()]
+        self.fixed = {name: values.get(prefix + name, x) for name, x in self.fixed.items()}
+
+    def named(self, prefix: str) -> dict[str, jax.Array]:
+        return {prefix + name: leaf for name, leaf in zip(self.names, self.leaves, strict=True)}
+
+
+def subtrees(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """`tree` and every container in it by path, parents first."""
+    children, _ = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if children and children[0][0]:
+        yield path, tree
+        for key, child in children:
+            yield from subtrees(child, f"{path}/{path_name(key)}")
+
+
+def fitted(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of `values` with their templates' dtypes and devices, once all are known to fit."""
+    for name, value in values.items():
+        if name not in templates:
+            raise ConfigError.unknown(kind, name, templates)
+        given, expected = tuple(np.shape(value)), templates[name].shape
+        if given != expected:
+            raise ConfigError(f"the {kind} {name!r} has shape {expected}, and cannot take {given}")
+    return {
+        name: arrays.like(value, templates[name]).copy()
+        if isinstance(value, jax.Array)
+        else arrays.like(arrays.to_host(value), templates[name])
+        for name, value in values.items()
+    }
+
+
+def restored(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -> dict[str, Any]:
+    """`fitted`, where no value may be missing."""
+    result = fitted(kind, values, templates)
+    if missing := [name for name in templates if name not in values]:
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise ConfigError(
+            f"the saved state lacks the {kind} {missing[0]!r}{more}: it was saved from another "
+            "model or optimizer"
+        )
+    return result
+
+
+def batch_of_arrays(batch: Any) -> Any:
+    """`batch` with other libraries' arrays, such as a DataLoader's tensors, made NumPy's."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | int | float):
+            return leaf
+        array = np.asarray(leaf)
+        if array.dtype.kind in "OSUMm":
+            raise ConfigError(
+                f"the batch's field {path_name(path) or '0'!r} is a {type(leaf).__name__} that "
+                "doesn't hold numbers, and a jitted step takes only those: encode it or drop it"
+            )
+        return array
+
+    return jax.tree.map_with_path(convert, dict(batch) if _foreign(batch) else batch)
+
+
+def _foreign(batch: Any) -> bool:
+    """A mapping that JAX takes for a leaf, such as a tokenizer's output."""
+    return isinstance(batch, Mapping) and jax.tree_util.all_leaves([batch])

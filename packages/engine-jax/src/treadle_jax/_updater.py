@@ -1,0 +1,389 @@
+"""The base for custom steps, which gives all of the seam but `update`."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import treadle
+from treadle import ConfigError, Graph, Tag, TreadleError, config
+from treadle_jax import _hyperparameters, _ranks
+from treadle_jax._engine import JaxEngine, make_key
+from treadle_jax._graph import graph_of
+from treadle_jax._programs import Optimizer, Programs, accumulated
+from treadle_jax._trace import Atom, Loss, Trace
+from treadle_jax._trees import Leaves, Tree, batch_of_arrays, fitted, restored, subtrees
+
+_ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
+_MAX_LOSSES = 16
+
+
+class JaxUpdater(treadle.Updater):
+    """Write `update`, and in it call `step` for each optimizer.
+
+    `params` names pytrees, and `optimizers` gives an optax optimizer for each one that trains.
+    `state` is a pytree that the loss changes, such as batch-norm statistics. The updater trains
+    copies: read the results from its `params` and `state`.
+    """
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        optimizers: Mapping[str, Any],
+        *,
+        state: Any = None,
+        key: jax.Array | int | None = None,
+        accumulate: int = 1,
+        weight: Callable[[Any], Any] | None = None,
+        clip_norm: float | None = None,
+        split: bool = False,
+    ) -> None:
+        _check_options(params, optimizers, accumulate, weight, clip_norm)
+        self._params = {name: Tree(x, "params", parameters=True) for name, x in params.items()}
+        for name in optimizers:
+            if not self._params[name].leaves:
+                raise ConfigError(
+                    f"the parameters {name!r} hold no floating-point array to train: pass a "
+                    f"pytree of arrays, not this {type(params[name]).__name__}"
+                )
+        self._optimizers = {
+            name: Optimizer(transform, self._params[name], clip_norm)
+            for name, transform in optimizers.items()
+        }
+        self._stateful, self._state = state is not None, Tree(state, "value")
+        self._seed_key = self._key = make_key(key)  # the run's, and this rank's
+        self._count = 0  # keys drawn, which is the same on every rank
+        self.batches_per_step, self._weight, self._split = accumulate, weight, split
+        self._programs: dict[tuple[str, Loss, bool], Programs] = {}
+        self._gradients: dict[str, jax.Array] | None = None
+        self._filters: list[Callable[[Tag], bool]] = []
+        self._kept: tuple[Any, dict[str, tuple[Trace, Atom]]] = (None, {})
+        self._converts = False
+
+    # For users.
+
+    @property
+    def params(self) -> Any:
+        """A copy of the pytrees by name, which later steps leave alone."""
+        return {name: tree.whole(_copies(tree.leaves)) for name, tree in self._params.items()}
+
+    @property
+    def state(self) -> Any:
+        """A copy of the model's state."""
+        return self._state.whole(_copies(self._state.leaves))
+
+    def next_key(self) -> jax.Array:
+        """A new key, different on each rank, from the sequence that a resume goes on with."""
+        self._count += 1
+        return jax.random.fold_in(self._key, self._count - 1)
+
+    def step(self, name: str, loss: Loss, batch: Any) -> None:
+        """Lower `loss` by one update of `params[name]`, and report it as "NAME/loss".
+
+        `loss(params, batch, key)` gets all the pytrees by name; with state, it is
+        `loss(params, state, batch, key) -> (loss, state)`. `batch` is what `update` was given.
+        """
+        if (optimizer := self._optimizers.get(name)) is None:
+            raise ConfigError.unknown("optimizer", name, self._optimizers)
+        programs, trainer = self._programs_for(name, loss), self.trainer
+        if (
+            self._split
+            or self.batches_per_step > 1
+            or self.has_gradient_hooks
+            or (trainer is not None and trainer.world.size > 1)
+        ):
+            return self._split_step(programs, optimizer, batch)
+        own, moments, state = optimizer.params, optimizer.state, self._state
+        weight = None if self._weight is None else self._weigh(batch)
+        if weight != 0:
+            traced, values, state.leaves, own.leaves, moments.leaves = self._run(
+                programs, programs.step, batch, own.leaves, moments.leaves, state.leaves
+            )
+            self._report(traced, values, weight)
+        self._count += 1
+
+    def measure(self, name: str, loss: Loss, batch: Any) -> None:
+        """For `evaluate`: report what `step` would for one batch, and train nothing."""
+        if name not in self._params:
+            raise ConfigError.unknown("pytree", name, self._params)
+        programs, own = self._programs_for(name, loss), self._params[name].leaves
+        weight = None if self._weight is None else self._weigh(batch)
+        if weight != 0:
+            traced, values = self._run(programs, programs.forward, batch, own, self._state.leaves)
+            self._report(traced, values, weight)
+        self._count += self._count >= _ISOLATED
+
+    # A step's parts.
+
+    def _programs_for(self, name: str, loss: Loss) -> Programs:
+        key = (name, loss, config.train)
+        if (programs := self._programs.get(key)) is None:
+            if sum(other[0] == name for other in self._programs) >= _MAX_LOSSES:
+                self._programs.clear()
+                warnings.warn(
+                    f"step({name!r}, ...) keeps getting new loss functions, and must compile "
+                    "each: define the function once, and put what changes in the batch",
+                    treadle.TreadleWarning,
+                    stacklevel=3,
+                )
+            state = self._state if self._stateful else None
+            programs = Programs(name, loss, self._params, state, self._optimizers.get(name))
+            self._programs[key] = programs
+        return programs
+
+    def _run(self, programs: Programs, program: Any, batch: Any, *leaves: Leaves) -> Any:
+        """Call a program, whose `leaves` begin with the parameters and end with the state."""
+        given = batch_of_arrays(batch) if self._converts else batch
+        rest = ([tree.leaves for tree in programs.others], given, self._key, self._count)
+        try:
+            if self._filters:
+                for tag, value in programs.inner(self._wants, leaves[0], leaves[-1], *rest):
+                    self.offer(tag, value)
+            return program(*leaves, *rest)
+        except TypeError:
+            # Batches are searched for what JAX cannot take only once it has refused one.
+            ready = jax.tree.leaves(batch_of_arrays(batch))
+            if self._converts or list(map(id, ready)) == list(map(id, jax.tree.leaves(batch))):
+                raise
+        self._converts = True
+        return self._run(programs, program, batch, *leaves)
+
+    def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> None:
+        own, moments, state = optimizer.params, optimizer.state, self._state.leaves
+        weights = [
+            self._weigh(part) if examples and self._weight else examples
+            for part, examples in self.micro_batches(batch)
+        ]
+        total, gradients = sum(weights), None
+        for (part, _), weight in zip(self.micro_batches(batch), weights, strict=True):
+            if weight:  # a mean over nothing is NaN, and a share of that is still NaN
+                traced, values, state, new = self._run(
+                    programs, programs.gradients, part, own.leaves, state
+                )
+                self._report(traced, values, weight)
+                gradients = new if weight == total else accumulated(gradients, new, weight / total)
+            self._count += 1
+        gradients = [
+            gradient if gradient.dtype == leaf.dtype else gradient.astype(leaf.dtype)
+            for gradient, leaf in zip(
+                gradients or map(jnp.zeros_like, own.leaves), own.leaves, strict=True
+            )
+        ]
+        if self.trainer is not None and self.trainer.world.size > 1:
+            gradients, state, total = _ranks.average(self.trainer.world, gradients, state, total)
+        if not total:
+            return
+        self._gradients = dict(zip(own.named(f"{programs.name}/"), gradients, strict=True))
+        try:
+            if self.gradient_hooks():
+                own.leaves, moments.leaves = programs.apply(
+                    own.leaves, moments.leaves, list(self._gradients.values())
+                )
+                self._state.leaves = state  # not from a skipped batch, whose statistics may be NaN
+        finally:
+            self._gradients = None
+
+    def _weigh(self, batch: Any) -> float:
+        assert self._weight is not None
+        value = self._weight(batch)
+        if value is None or np.ndim(value) or not 0 <= float(value) < math.inf:
+            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {value!r}")
+        return float(value)
+
+    def _report(self, traced: Trace, values: Leaves, weight: float | None) -> None:
+        JaxEngine.lasting = set(map(id, values)), values
+        treadle.report({"loss": values[0]}, traced.name, weight)
+        for path, name, value, place in traced.reports:
+            treadle.report({name: values[value]}, path, None if place is None else values[place])
+        if config.keep_graph_on_report:
+            if self._kept[0] is not self.observation:
+                self._kept = (self.observation, {})
+            sources = self._kept[1]
+            sources.setdefault(f"{traced.name}/loss", (traced, traced.outputs[0]))
+            for path, name, value, _ in traced.reports:
+                sources.setdefault(f"{path}/{name}".lstrip("/"), (traced, traced.outputs[value]))
+
+    @property
+    def observation(self) -> Any:
+        return self.trainer and self.trainer._collector.observation
+
+    # The seam.
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            key: leaf
+            for name, optimizer in self._optimizers.items()
+            for key, leaf in optimizer.params.named(f"{name}/").items()
+        }
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        new = fitted("parameter", values, self.parameters())
+        for name, optimizer in self._optimizers.items():
+            optimizer.params.take(f"{name}/", new)
+
+    def gradients(self) -> dict[str, Any]:
+        if self._gradients is None:
+            raise TreadleError("gradients exist only in transform_gradients and before_update")
+        return dict(self._gradients)
+
+    def set_gradients(self, values: Mapping[str, Any]) -> None:
+        gradients = self.gradients()
+        self._gradients = gradients | fitted("gradient", values, gradients)
+
+    @functools.cached_property
+    def _hyperparameters(self) -> dict[str, _hyperparameters.Hyperparameter]:
+        return _hyperparameters.find(self._optimizers)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return {name: each.get() for name, each in self._hyperparameters.items()}
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        if name not in self._hyperparameters:
+            raise ConfigError.unknown("hyperparameter", name, self._hyperparameters)
+        self._hyperparameters[name].set(name, value)
+
+    def graph(self, value: Any) -> Graph:
+        observation, sources = self._kept
+        by_id = {id(r.value): sources.get(key) for key, r in (observation or {}).items()}
+        roots = [by_id.get(id(x)) for x in (value if isinstance(value, list | tuple) else [value])]
+        if None in roots:
+            raise ConfigError(
+                "this value has no graph: on JAX, only the loss and what the loss function "
+                "reports have one, in a step taken under keep_graph_on_report"
+            )
+        return graph_of([root for root in roots if root], self.modules())
+
+    def modules(self) -> Mapping[str, Any]:
+        return {
+            path: node
+            for name, tree in self._params.items()
+            for path, node in subtrees(tree.whole(), name)
+        }
+
+    @contextmanager
+    def watch(self, filter: Callable[[Tag], bool]) -> Iterator[list[tuple[Tag, Any]]]:
+        self._filters.append(filter)
+        try:
+            with super().watch(filter) as found:
+                yield found
+        finally:
+            self._filters.remove(filter)
+
+    def _wants(self, tag: Tag) -> bool:
+        return any(accepts(tag) for accepts in self._filters)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        # Every evaluation gets the same keys, so a checkpoint evaluated again gives its score.
+        count, self._count = self._count, _ISOLATED
+        try:
+            yield
+        finally:
+            self._count = count
+
+    def begin(self) -> None:
+        assert self.trainer is not None
+        if (world := self.trainer.world).size > 1:
+            moments = [optimizer.state for optimizer in self._optimizers.values()]
+            for tree in (*self._params.values(), self._state, *moments):
+                tree.leaves = _ranks.broadcast(world, tree.leaves)
+                fixed = _ranks.broadcast(world, list(tree.fixed.values()))
+                self._take(tree, "", dict(zip(tree.fixed, fixed, strict=True)))
+            [self._seed_key] = _ranks.broadcast(world, [self._seed_key])
+        self._find_key()
+
+    def _find_key(self) -> None:
+        rank = self.trainer.world.rank if self.trainer else 0
+        self._key = jax.random.fold_in(self._seed_key, 2**32 - rank) if rank else self._seed_key
+
+    def _model(self) -> list[tuple[str, Tree]]:
+        """The trees in `state_dict()["model"]`, with the prefixes of their names."""
+        alone = len(self._params) == 1
+        trees = [("" if alone else f"{name}/", tree) for name, tree in self._params.items()]
+        return [*trees, ("state:", self._state)]
+
+    def _moments(self) -> list[tuple[str, Tree]]:
+        return [(f"{name}/", optimizer.state) for name, optimizer in self._optimizers.items()]
+
+    def frozen(self) -> Sequence[str]:
+        trained = [self._state, *(optimizer.params for optimizer in self._optimizers.values())]
+        return [
+            prefix + name
+            for prefix, tree in self._model()
+            for name in (*tree.fixed, *(() if tree in trained else tree.names))
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": _arrays(self._model()),
+            "optimizer": _arrays(self._moments()),
+            "key": self._seed_key,
+            "keys_drawn": self._count,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        model = restored("array", state["model"], _arrays(self._model()))
+        if "optimizer" in state:
+            saved, templates = state["optimizer"], _arrays(self._moments())
+            for name, value in saved.items():  # optax may widen its state at the first step
+                if name in templates and value.dtype != templates[name].dtype:
+                    templates[name] = templates[name].astype(value.dtype)
+            moments = restored("optimizer array", saved, templates)
+            for prefix, tree in self._moments():
+                tree.take(prefix, moments)
+            self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
+            self._find_key()
+        for prefix, tree in self._model():
+            self._take(tree, prefix, model)
+
+    def _take(self, tree: Tree, prefix: str, values: Mapping[str, Any]) -> None:
+        tree.take(prefix, values)
+        if tree.fixed:  # they are compiled in
+            self._programs.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}, "_kept": (None, {})}
+
+
+def _arrays(trees: list[tuple[str, Tree]]) -> dict[str, jax.Array]:
+    return {
+        prefix + name: array
+        for prefix, tree in trees
+        for name, array in (tree.named("") | tree.fixed).items()
+    }
+
+
+@jax.jit
+def _copies(leaves: Leaves) -> Leaves:
+    return [leaf.copy() for leaf in leaves]
+
+
+def _check_options(params: Any, optimizers: Any, accumulate: Any, weight: Any, clip: Any) -> None:
+    if not isinstance(params, Mapping) or not isinstance(optimizers, Mapping):
+        raise ConfigError(
+            'JaxUpdater takes pytrees and optimizers by name: {"critic": params, ...} and '
+            '{"critic": optax.adam(1e-3), ...}'
+        )
+    for name, optimizer in optimizers.items():
+        if name not in params:
+            raise ConfigError(
+                f"the optimizer {name!r} has no parameters of that name; there are {list(params)}"
+            )
+        if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise ConfigError(
+                "an optimizer is one of optax's, such as optax.adam(1e-3) with its arguments, "
+                f"not a {type(optimizer).__name__}"
+            )
+    if isinstance(accumulate, bool) or not isinstance(accumulate, int) or accumulate < 1:
+        raise ConfigError(f"accumulate is a whole number of batches, 1 or more, not {accumulate!r}")
+    if weight is not None and not callable(weight):
+        raise ConfigError(f"weight is a function of the batch, not {weight!r}")
+    if clip is not None and not (isinstance(clip, Real) and 0 < float(clip) < math.inf):
+        raise ConfigError(f"clip_norm is a number above 0, or None, not {clip!r}")
