@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 from treadle import TreadleError, TreadleWarning
-from treadle_numpy import FunctionNode, ShapeError, Variable, check_gradients, extend, no_grad
+from treadle_numpy import (
+    FunctionNode,
+    Sequential,
+    ShapeError,
+    Variable,
+    check_gradients,
+    extend,
+    no_grad,
+)
 from treadle_numpy import functions as F
 
 
@@ -64,6 +72,29 @@ def test_a_node_that_breaks_the_contract_is_named(forward, backward, message):
     node = type("Mine", (FunctionNode,), {"forward": forward, "backward": backward})()
     with pytest.raises(ShapeError, match=f"Mine.*{message}"):
         node.apply((Variable(np.ones(2)),))[0].sum().backward()
+
+
+@pytest.mark.parametrize("fills", [True, False])
+def test_an_unused_outputs_gradient_is_zeros_or_none(fills):
+    seen = []
+
+    class Twice(FunctionNode):
+        fills_zeros = fills
+
+        def forward(self, inputs):
+            return inputs * 2
+
+        def backward(self, inputs, grad_outputs):
+            seen.extend(grad_outputs)
+            return grad_outputs[1:]
+
+    Twice().apply((Variable(1.0),))[1].backward()
+    assert seen == [0 if fills else None, 1]
+
+
+def test_a_function_can_be_called_later_from_inside_a_module():
+    later = Sequential(extend.in_this_module)(extend.mistake)
+    assert [str(f("oh")) for f in (later, extend.mistake)] == ["in Sequential: oh", "oh"]
 
 
 def test_a_deep_chain_needs_no_recursion_whether_run_backward_or_dropped():
@@ -141,7 +172,7 @@ def test_a_trace_lists_every_operation_with_its_inputs_and_options():
 def test_python_cannot_branch_on_a_traced_value():
     x = Variable(1.0)
     outside = x * 2
-    with extend.trace(x):
+    with extend.trace(x), extend.trace():
         assert bool(outside)
         for value in (x, outside > x):
             with pytest.raises(TreadleError, match="control flow"):

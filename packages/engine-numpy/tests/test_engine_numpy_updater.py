@@ -202,7 +202,14 @@ def test_the_graph_has_operations_in_order_with_scopes_shapes_and_parameter_name
     assert all(i < at for at, node in enumerate(graph.nodes) for i in node.inputs)
     assert graph.nodes[graph.roots[0]][3:5] == ((), "float64")
     assert graph.modules["main/predictor"] == "Sequential"
-    assert treadle.arrays.graph([loss]) == graph
+    assert [n.name for n in graph.nodes if n.kind == "input"] == ["0", "1"]
+    updater.model.spare = Linear(1, in_size=1, bias=False)
+    alone = treadle.arrays.graph([loss])
+    kept = [[n for n in each.nodes if n.kind != "input"] for each in (graph, alone)]
+    assert kept[1] == [
+        *kept[0],
+        ("parameter", "main/spare/weight", (), (1, 1), "float32", "main/spare"),
+    ]
 
 
 def test_a_value_without_a_graph_says_why():

@@ -10,6 +10,7 @@ import numpy as np
 from treadle import ConfigError, config
 
 from ._arithmetic import Unary
+from ._memory import scalar
 from ._reductions import finite_max
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable
 
@@ -27,15 +28,21 @@ def log1p_exp(x: Array) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
-class ReLU(Unary):
-    def _value(self, x: Array) -> Any:
-        if x.size < 2048:
-            return np.maximum(x, 0)
-        y = np.zeros_like(x)  # NumPy vectorises `maximum` of two arrays, but not with a number
-        return np.maximum(x, y, out=y)
+class ReLU(Operation):
+    _fresh = True
 
-    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
-        return g * (y > 0)
+    def forward(self, inputs: Arrays) -> Arrays:
+        (x,) = inputs
+        if x.size < 8192:
+            return (np.maximum(x, scalar(0, x.dtype)),)
+        y = np.zeros_like(x)  # NumPy vectorises `maximum` of two arrays, but not with a number
+        return (np.maximum(x, y, out=y),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (x,) = inputs
+        gx = (x > scalar(0, x.dtype)).astype(x.dtype)
+        gx *= grad_outputs[0]
+        return (gx,)
 
 
 class LeakyReLU(Unary):

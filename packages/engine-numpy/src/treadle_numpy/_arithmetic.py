@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ._context import mistake
+from ._memory import ones
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable, constant
 
 
@@ -250,6 +251,8 @@ class MatMul(Operation):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
         (a, b), (g,), needs = inputs, grad_outputs, self.needs_grad
+        if 0 in g.strides:  # broadcast from a sum, which older NumPy would multiply without BLAS
+            g = g.copy()
         if b.ndim == 1:
             b, g = b[:, None], g[..., None]
         if a.ndim == 1:
@@ -270,24 +273,33 @@ class Affine(Operation):
     _fresh = True
 
     def forward(self, inputs: Arrays) -> Arrays:
-        x, weight = inputs[:2]
+        x, weight = inputs[0], inputs[1]
         if x.dtype != weight.dtype or x.shape[-1:] != weight.shape[1:]:
             check_dtype(x, weight)
             raise mistake(
                 f"the input has shape {x.shape}, but the weight has shape {weight.shape} and "
                 f"needs a last axis of {weight.shape[-1]}"
             )
-        y = np.dot(_rows(x), weight.T)
+        flat = x.ndim == 2
+        y = (x if flat else _rows(x)).dot(weight.T)
         if len(inputs) == 3:
             y += inputs[2]
-        return (y if x.ndim == 2 else y.reshape(*x.shape[:-1], len(weight)),)
+        return (y if flat else y.reshape(*x.shape[:-1], len(weight)),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        x, weight = inputs[:2]
-        g, needs = _rows(grad_outputs[0]), self.needs_grad
-        gx = np.dot(g, weight).reshape(x.shape) if needs[0] else None
-        gw = np.dot(g.T, _rows(x)) if needs[1] else None
-        return (gx, gw, np.add.reduce(g, 0)) if len(inputs) == 3 else (gx, gw)
+        x, weight, g, needs = inputs[0], inputs[1], grad_outputs[0], self.needs_grad
+        if x.ndim == 2:
+            gx = g.dot(weight) if needs[0] else None
+        else:
+            g, x = _rows(g), _rows(x)
+            gx = g.dot(weight).reshape(inputs[0].shape) if needs[0] else None
+        gw = g.T.dot(x) if needs[1] else None
+        if len(inputs) == 2 or not needs[2]:
+            return (gx, gw, None)[: len(inputs)]
+        bias = inputs[2]
+        if bias.shape == g.shape[1:]:
+            return gx, gw, ones(len(g), g.dtype).dot(g)
+        return gx, gw, np.array(unbroadcast(g, bias.shape))
 
 
 def _rows(x: Array) -> Array:

@@ -16,6 +16,7 @@ from treadle import ConfigError
 
 from ._arithmetic import check_dtype
 from ._context import mistake
+from ._memory import ones
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
 
 Size: TypeAlias = int | tuple[int, int]
@@ -117,7 +118,7 @@ class Convolution2d(Operation):
             gw = np.ascontiguousarray(total.reshape(kh, kw, c, out).transpose(3, 2, 0, 1))
         if len(inputs) == 2:
             return gx, gw
-        return gx, gw, (g @ np.ones(g.shape[2], g.dtype)).sum(0).reshape(inputs[2].shape)
+        return gx, gw, (g @ ones(g.shape[2], g.dtype)).sum(0).reshape(inputs[2].shape)
 
     def _input_gradient(self, x: Array, weight: Array, g: Array, taps: list[Any]) -> Array:
         (n, c, h, w), (kh, kw) = x.shape, weight.shape[2:]

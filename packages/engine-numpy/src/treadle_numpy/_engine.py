@@ -21,4 +21,4 @@ class NumpyEngine(Engine):
         return value.data if isinstance(value, Variable) else value
 
     def graph(self, values: Sequence[Any]) -> Graph:
-        return graph_of(values, None)
+        return graph_of(values)

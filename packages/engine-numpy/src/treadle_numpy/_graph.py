@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
-
-from treadle import ConfigError, Graph, Node
+from treadle import ConfigError, Graph, Node, arrays
 
 from ._context import callers
 from ._model import Model
@@ -16,8 +14,12 @@ from ._parameter import Buffer, Parameter
 from ._tape import FunctionNode, Variable
 
 
-def graph_of(values: Sequence[Any], model: Model | None) -> Graph:
-    """Without a `model`, the outermost modules that were called stand in for one."""
+def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = None) -> Graph:
+    """Inputs that are fields of `batch` are named after them.
+
+    Without a `model`, the outermost modules that were called stand in for one. Their unused
+    parameters are then nodes too, since the caller has no updater to ask for them.
+    """
     for value in values:
         if not isinstance(value, Variable) or not (value.creator or isinstance(value, Parameter)):
             raise ConfigError(
@@ -25,6 +27,7 @@ def graph_of(values: Sequence[Any], model: Model | None) -> Graph:
                 "outside no_grad(), from a parameter or while keep_graph_on_report was on."
             )
     operations = _operations(values)
+    alone, fields = model is None, {id(array): name for name, array in arrays.fields(batch)}
     model = (model or _outermost(operations)).current()
     nodes: list[Node] = []
     places: dict[object, int] = {}
@@ -42,10 +45,15 @@ def graph_of(values: Sequence[Any], model: Model | None) -> Graph:
             elif isinstance(x, Parameter):
                 path = model.path_of(x)
                 owner = _owner(path, model) if path else scope
-                kind: Any = "input" if isinstance(x, Buffer) else "parameter"
-                nodes.append(Node(kind, path or name, (), *kept, owner))
-            else:  # a number is a constant of the module that uses it
-                nodes.append(Node("input", name, (), *kept, "" if np.ndim(x.data) else scope))
+                if isinstance(x, Buffer):
+                    nodes.append(Node("input", "", (), *kept, owner))
+                else:
+                    nodes.append(Node("parameter", path or name, (), *kept, owner))
+            else:
+                field = fields.get(id(x.data)) or fields.get(id(x.data.base), "")
+                name = name or field or ("input" if alone and x.ndim else "")
+                # What has no name is a constant of the module that uses it.
+                nodes.append(Node("input", name, (), *kept, "" if name else scope))
         return places[key]
 
     for operation in operations:
@@ -54,6 +62,9 @@ def graph_of(values: Sequence[Any], model: Model | None) -> Graph:
         places[operation] = len(nodes)
         nodes.append(Node("operation", operation.label, inputs, None, None, scope))
     roots = tuple(place(value, "") for value in values)
+    for p in model.parameters.values() if alone else ():
+        if p.requires_grad and p.sized:
+            place(p, "")
     return Graph(nodes, roots, {path: type(m).__name__ for path, m in model.modules.items()})
 
 

@@ -6,11 +6,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from treadle import ConfigError
-
 from ._activations import log1p_exp, logistic
 from ._arithmetic import alike
 from ._context import mistake
+from ._memory import ones, positions
 from ._shaping import check_range
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
 
@@ -19,13 +18,16 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 class _Loss(Operation):
     def __init__(self, reduction: Reduction) -> None:
-        if reduction not in ("mean", "sum", "none"):
-            raise ConfigError(f'reduction must be "mean", "sum" or "none", but is {reduction!r}')
         self.reduction = reduction
 
-    def _reduce(self, losses: Array, count: float) -> tuple[Array, Any]:
-        """The result, and the factor that its gradient takes. The mean of nothing is 0."""
-        factor = losses.dtype.type(1 / count if self.reduction == "mean" and count else 1)
+    def _factor(self, count: float, dtype: np.dtype[Any]) -> Any:
+        """What the sum of the losses is multiplied by. The mean of nothing is 0."""
+        if self.reduction not in ("mean", "sum", "none"):
+            raise mistake(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
+        return dtype.type(1 / count if self.reduction == "mean" and count else 1)
+
+    def _reduce(self, losses: Array) -> tuple[Array, Any]:
+        factor = self._factor(losses.size, losses.dtype)
         return losses if self.reduction == "none" else np.add.reduce(losses, None) * factor, factor
 
 
@@ -43,52 +45,70 @@ class CrossEntropy(_Loss):
     _fresh = True
 
     def __init__(self, ignore_label: int | None, reduction: Reduction) -> None:
-        super().__init__(reduction)
-        self.ignore_label = ignore_label
+        self.ignore_label, self.reduction = ignore_label, reduction
 
     def forward(self, inputs: Arrays) -> Arrays:
-        logits, labels = inputs[:2]
+        logits, labels = inputs[0], inputs[1]
         _check_labels(logits, labels)
-        classes, flat, weights = logits.shape[-1], labels.reshape(-1), None
+        count, classes, dtype = labels.size, logits.shape[-1], logits.dtype
+        z, flat = (
+            (logits, labels) if labels.ndim == 1 else (logits.reshape(-1, classes), labels.ravel())
+        )
+        weights = None
         if self.ignore_label is not None:
             kept = flat != self.ignore_label
-            flat, weights = flat * kept, kept.astype(logits.dtype)
-        check_range("label", flat, classes, f"the scores have shape {logits.shape}")
+            flat, weights = flat * kept, kept.astype(dtype)
+        # z is (classes, count). NumPy is slow on short runs, so the longer side is contiguous.
+        order: Any = "C" if classes < count else "F"
+        z = z.T.copy(order)
+        try:
+            at = np.ravel_multi_index((flat, positions(count)), z.shape, "raise", order)
+        except (TypeError, ValueError):
+            check_range("label", flat, classes, f"the scores have shape {logits.shape}")
+            raise
         if len(inputs) == 3:
-            if inputs[2].shape != (classes,):
-                raise mistake(
-                    f"the class weights have shape {inputs[2].shape}, but the scores have shape "
-                    f"{logits.shape} and need {(classes,)}"
-                )
-            chosen = inputs[2][flat].astype(logits.dtype)
+            chosen = _class_weights(inputs[2], logits).take(flat)
             weights = chosen if weights is None else weights * chosen
-        z = logits.reshape(-1, classes)
-        # NumPy reduces short rows slowly, so with few classes lay them out along the columns.
-        z = np.array(z, order="F" if classes < len(z) else "C")
-        z -= np.maximum.reduce(z, 1, keepdims=True)
-        where = np.arange(len(z)), flat
-        picked = z[where]
-        np.exp(z, out=z)
-        totals = np.add.reduce(z, 1)
-        losses = np.log(totals) - picked
-        count = len(z)
-        if weights is not None:
+        z -= np.maximum.reduce(z)
+        picked = z.ravel(order)[at]
+        np.exp(z, z)
+        totals = ones(classes, dtype).dot(z)
+        losses = np.log(totals)
+        losses -= picked
+        if weights is None:
+            shares = ones(count, dtype)
+        else:
             losses[weights == 0] = 0  # an ignored row may hold -inf
-            losses *= weights
-            count = weights.sum()
-        loss, factor = self._reduce(losses.reshape(labels.shape), count)
-        self.saved = z, totals, where, factor if weights is None else weights * factor
-        return (loss,)
+            shares, count = weights, float(weights.sum())
+        factor = self._factor(count, dtype)
+        self.saved = z, order, totals, at, factor, weights
+        if self.reduction == "none":
+            return ((losses * shares).reshape(labels.shape),)
+        return (losses.dot(shares) * factor,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        exps, totals, where, factor = self.saved
-        scale = grad_outputs[0].reshape(-1) * factor
-        g = np.multiply(exps, (scale / totals)[:, None], order="C")
-        g[where] -= scale
-        return (g.reshape(inputs[0].shape), *[None] * (len(inputs) - 1))
+        (exps, order, totals, at, factor, weights), (g,) = self.saved, grad_outputs
+        scale = g.ravel() if g.ndim else g[()] * factor
+        if weights is not None:
+            scale = scale * weights
+        gz = np.multiply(exps, scale / totals, order=order)
+        gz.ravel(order)[at] -= scale
+        gx = gz.T if inputs[0].ndim == 2 else gz.T.reshape(inputs[0].shape)
+        return (gx, None, None) if len(inputs) == 3 else (gx, None)
+
+
+def _class_weights(weights: Array, logits: Array) -> Array:
+    if weights.shape != logits.shape[-1:]:
+        raise mistake(
+            f"the class weights have shape {weights.shape}, but the scores have shape "
+            f"{logits.shape} and need {logits.shape[-1:]}"
+        )
+    return weights.astype(logits.dtype)
 
 
 def _check_targets(x: Array, target: Array) -> None:
+    if x.dtype.kind != "f":
+        raise mistake(f"the prediction must be floats, but is {x.dtype} {x.shape}")
     if x.shape != target.shape:
         raise mistake(
             f"the prediction has shape {x.shape}, but the target has shape {target.shape}; "
@@ -100,7 +120,7 @@ class SquaredError(_Loss):
     def forward(self, inputs: Arrays) -> Arrays:
         _check_targets(*inputs)
         difference = inputs[0] - inputs[1]
-        loss, factor = self._reduce(difference * difference, difference.size)
+        loss, factor = self._reduce(difference * difference)
         self.saved = difference, factor + factor
         return (loss,)
 
@@ -117,7 +137,7 @@ class BinaryCrossEntropy(_Loss):
         outside = (target < 0) | (target > 1)
         if outside.any():
             raise mistake(f"target {target[outside][0]} is out of range: it must be from 0 to 1")
-        loss, self.saved = self._reduce(log1p_exp(x) - x * target, x.size)
+        loss, self.saved = self._reduce(log1p_exp(x) - x * target)
         return (loss,)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -135,31 +135,30 @@ class Optimizer:
         if active != self._active:
             self._plan(parameters, [name for name, _ in active])
             self._active = active
-        for step, group, _ in self._groups:
+        for step, members in self._groups:
             step.count += 1
-            if len(group) == 1:
-                step.write(group[0].grad.reshape(-1))  # type: ignore[union-attr]
-            else:
-                step.write(np.concatenate([p.grad for p in group], None, step.out))  # type: ignore[arg-type]
-        for rule, steps, states in self._work:
-            rule.prepare(steps)
-            for step, state in zip(steps, states, strict=True):
-                rule.transform(step, *state)
-        for step, group, parts in self._groups:
+            grads: list[Any] = [p.grad for p, _ in members]
+            step.write(
+                np.concatenate(grads, None, step.out) if len(grads) > 1 else grads[0].ravel()
+            )
+        for function, arguments in self._calls:
+            function(*arguments)
+        for step, members in self._groups:
             result = step.read()
             if result is not step.out:
                 step.out[...] = result
-            for p, part in zip(group, parts, strict=True):
+            for p, part in members:
                 data = p.data
                 data -= part
 
     def _forget_plan(self) -> None:
         self._active: list[tuple[str, int]] | None = None
-        self._groups: list[tuple[Step, list[Parameter], list[Array]]] = []
-        self._work: list[tuple[StepRule, list[Step], list[list[Array]]]] = []
+        # Each step with its parameters, and the part of its `out` that belongs to each.
+        self._groups: list[tuple[Step, list[tuple[Parameter, Array]]]] = []
+        self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
     def _all_counts(self) -> dict[str, int]:
-        return self._counts | {name: s.count for s, _, _ in self._groups for name in s.names}
+        return self._counts | {name: s.count for s, _ in self._groups for name in s.names}
 
     def _plan(self, parameters: Mapping[str, Parameter], names: list[str]) -> None:
         """Group the parameters that every rule treats alike, and lay their state end to end."""
@@ -178,17 +177,20 @@ class Optimizer:
             covered = tuple(not link.restrictions or link.covers(name) for link in self._links)
             key = (self._counts.get(name, 0), covered, data.dtype, data.size >= _SMALL and name)
             groups.setdefault(key, []).append(name)
-        self._work = [(link.rule, [], []) for link in self._links]
-        for (count, covered, *_), members in groups.items():
+        for (count, *_), members in groups.items():
             group = [parameters[name] for name in members]
             step = Step(group, members, count)
-            self._groups.append((step, group, _parts(step.out, group)))
-            for link, (_, steps, states), on in zip(self._links, self._work, covered, strict=True):
-                if on:
-                    steps.append(step)
-                    states.append([self._joined(key, members, group) for key in link.keys])
+            self._groups.append((step, list(zip(group, _parts(step.out, group), strict=True))))
+        for link in self._links:
+            steps = [step for step, _ in self._groups if link.covers(step.names[0])]
+            if type(link.rule).prepare is not StepRule.prepare:
+                self._calls.append((link.rule.prepare, (steps,)))
+            for step in steps:
+                state = [self._joined(key, step.names, parameters) for key in link.keys]
+                self._calls.append((link.rule.transform, (step, *state)))
 
-    def _joined(self, key: str, names: list[str], group: list[Parameter]) -> Array:
+    def _joined(self, key: str, names: Sequence[str], parameters: Mapping[str, Parameter]) -> Array:
+        group = [parameters[name] for name in names]
         flat = np.zeros(sum(p.data.size for p in group), group[0].data.dtype)
         for name, part in zip(names, _parts(flat, group), strict=True):
             state = self._state.setdefault(name, {})
@@ -234,7 +236,7 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         # The plan is made of views, which a copy would cut loose.
-        plan = {"_active": None, "_groups": [], "_work": [], "_counts": self._all_counts()}
+        plan = {"_active": None, "_groups": [], "_calls": [], "_counts": self._all_counts()}
         return vars(self) | plan
 
     def __repr__(self) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -15,7 +16,6 @@ from ._tape import Array, Variable
 from .initializers import Constant, Initializer
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
-_read_data = vars(Variable)["data"].__get__  # the bare slot, which never allocates
 
 
 def check_initializer(init: Any) -> None:
@@ -66,11 +66,7 @@ class Parameter(Variable):
 
     @property
     def allocated(self) -> bool:
-        try:
-            _read_data(self)
-        except AttributeError:
-            return False
-        return True
+        return "data" in vars(self)
 
     @property
     def sized(self) -> bool:
@@ -141,22 +137,19 @@ class Parameter(Variable):
         self.data = array
         structure.changed()
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            # Reached only while the `data` slot is empty, which makes allocation lazy.
-            if name != "data":
-                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            if not self.sized:
-                raise mistake(
-                    f"a parameter of shape {self._shape} has no values yet; call its module on a "
-                    "batch first, or give the module its input's size"
-                )
-            self.allocate(self._shape)
-            return self.data
+    @functools.cached_property
+    def data(self) -> Array:  # type: ignore[override]
+        # Reached only until there is an array, which then shadows this.
+        if not self.sized:
+            raise mistake(
+                f"a parameter of shape {self._shape} has no values yet; call its module on a "
+                "batch first, or give the module its input's size"
+            )
+        self.allocate(cast(tuple[int, ...], self._shape))
+        return self.data
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        slots = ["grad", "creator", "index", "name", "requires_grad", *["data"] * self.allocated]
+        slots = "grad", "creator", "index", "name", "requires_grad"
         return vars(self), {slot: getattr(self, slot) for slot in slots}
 
     def __repr__(self) -> str:

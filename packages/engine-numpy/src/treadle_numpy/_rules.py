@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle import ConfigError
 
+from ._memory import scalar
 from ._tape import Array
 
 
@@ -192,24 +193,25 @@ class AdaptiveMoments(StepRule):
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
-    state_names = ("mean", "mean_square")
+    # The two means are kept 10 and 1000 times too large. With the usual betas each new term then
+    # goes in as it is, which saves two passes, and a change of beta still needs no rescaling.
+    state_names = ("mean_x10", "mean_square_x1000")
     _below_one = ("beta1", "beta2")
 
     def transform(self, step: Step, *state: Array) -> None:
-        (mean, squares), out, beta1, beta2 = state, step.out, self.beta1, self.beta2
-        np.multiply(step.read(), 1 - beta1, out)
-        mean *= beta1
-        mean += out
-        np.square(out, out)
-        out *= (1 - beta2) / (1 - beta1) ** 2
-        squares *= beta2
+        (mean, squares), g, out, beta1, beta2 = state, step.read(), step.out, self.beta1, self.beta2
+        mean *= scalar(beta1, out.dtype)
+        mean += g if beta1 == 0.9 else g * (10 * (1 - beta1))
+        np.square(g, out)
+        if beta2 != 0.999:
+            out *= 1000 * (1 - beta2)
+        squares *= scalar(beta2, out.dtype)
         squares += out
         _drop_tiny(step, mean, squares)
-        # The bias corrections go into two numbers, which saves two passes.
-        correction = math.sqrt(1 - beta2**step.count)
+        correction = math.sqrt(1000 * (1 - beta2**step.count))
         np.sqrt(squares, out)
         out += self.eps * correction
-        step.write(np.divide(mean, out, out), correction / (1 - beta1**step.count))
+        step.write(np.divide(mean, out, out), correction / (10 * (1 - beta1**step.count)))
 
 
 class Restrict:

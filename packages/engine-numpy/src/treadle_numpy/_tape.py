@@ -6,7 +6,6 @@ import copy
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from heapq import heappop, heappush
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -14,7 +13,9 @@ import numpy.typing as npt
 
 from treadle import TreadleError, TreadleWarning, config
 
+from ._backward import run_backward
 from ._context import Frame, ShapeError, mistake, state
+from ._memory import scalar, warm_allocator
 
 Array: TypeAlias = npt.NDArray[Any]
 Arrays: TypeAlias = tuple[Array, ...]
@@ -72,20 +73,24 @@ class Variable:
         The graph is kept with `retain_graph`, or while `config.keep_graph_on_report` is on.
         """
         data = self.data
+        warm_allocator()
         if grad is None and data.size != 1:
             raise mistake(
                 f"backward() needs a scalar or a gradient, but the value has shape {data.shape}; "
                 "reduce it with sum() or mean()"
             )
-        seed = np.array(1 if grad is None else grad, data.dtype, ndmin=data.ndim * (grad is None))
-        if seed.shape != data.shape:
+        if grad is None:
+            seed = np.ones_like(data) if data.ndim else scalar(1, data.dtype)
+        elif (seed := np.asarray(grad, data.dtype)).shape != data.shape:
             raise mistake(f"the gradient has shape {seed.shape}, but the value {data.shape}")
         if not self.requires_grad:
             return
         if self.creator is None:
-            self.grad = seed if self.grad is None else np.asarray(self.grad + seed)
+            self.grad = np.array(seed if self.grad is None else self.grad + seed)
         else:
-            _backward(self.creator, self.index, seed, retain_graph or config.keep_graph_on_report)
+            run_backward(
+                self.creator, self.index, seed, retain_graph or config.keep_graph_on_report
+            )
 
     def detach(self) -> Variable:
         """The same array, with no history and no gradient."""
@@ -253,6 +258,8 @@ class FunctionNode:
     needs_grad: Sequence[bool] = ()
     saved: Any = None
     differentiable: ClassVar[bool] = True  # False: the outputs take no gradient, with no warning
+    fills_zeros: ClassVar[bool] = True  # False: an unused output's gradient is None, not zeros
+    _arrays: Arrays = ()  # as they were, even if an input is given another array afterwards
     _order = 0
     _frame: Frame | None = None
     _specs: list[tuple[tuple[int, ...], np.dtype[Any]]] | None = None  # if not just one output
@@ -295,16 +302,16 @@ class FunctionNode:
             variables.append(x)
             arrays.append(x.data)
             needs.append(recording and x.requires_grad)
-        self.needs_grad = needs
+        self.needs_grad, given = needs, tuple(arrays)
         try:
-            results = self.forward(tuple(arrays))
+            results = self.forward(given)
         except (ValueError, IndexError, TypeError) as error:
             if isinstance(error, ShapeError):
                 raise
-            given = " and ".join(f"{x.dtype} {x.shape}" for x in arrays)
+            shapes = " and ".join(f"{x.dtype} {x.shape}" for x in arrays)
             if self._builtin:
-                raise mistake(f"{self.label} cannot take {given}: {error}") from None
-            error.add_note(str(mistake(f"{self.label} was given {given}")))
+                raise mistake(f"{self.label} cannot take {shapes}: {error}") from None
+            error.add_note(str(mistake(f"{self.label} was given {shapes}")))
             raise
         if not self._builtin:
             results = _checked_outputs(self, results)
@@ -318,7 +325,7 @@ class FunctionNode:
             for index, y in enumerate(outputs):
                 y.index = index
         if wanted or trace is not None or (recording and config.keep_graph_on_report):
-            self.inputs = tuple(variables)
+            self.inputs, self._arrays = tuple(variables), given
             self._order = _next_order()
             self._frame = state.frame
             for y in outputs:
@@ -341,107 +348,6 @@ def _checked_outputs(node: FunctionNode, results: Any) -> Sequence[Array]:
             "write `return (y,)`"
         )
     return results
-
-
-def _checked_gradients(node: FunctionNode, grads: Any) -> Gradients:
-    if not isinstance(grads, tuple | list) or len(grads) != len(node.inputs):
-        got = len(grads) if isinstance(grads, tuple | list) else f"a bare {type(grads).__name__}"
-        raise mistake(
-            f"{node.label}.backward must return a tuple with a gradient or None for each of its "
-            f"{len(node.inputs)} inputs, but returned {got}",
-            node._frame,
-        )
-    checked: list[Array | None] = []
-    for i, (x, g) in enumerate(zip(node.inputs, grads, strict=True)):
-        g = np.asarray(g, x.dtype) if g is not None and node.needs_grad[i] else None
-        if g is not None and g.shape != x.shape:
-            raise mistake(
-                f"{node.label}.backward returned shape {g.shape} for input {i}, "
-                f"which has shape {x.shape}",
-                node._frame,
-            )
-        checked.append(g)
-    return checked
-
-
-def _backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> None:
-    # An output is keyed by (its node's order, its index). A gradient may be shared with other
-    # outputs, so it is added to in place only once its key is in `owned`.
-    pending: dict[tuple[int, int], Array] = {(root._order, index): seed}
-    owned: set[tuple[int, int]] = set()
-    waiting = {root._order: root}
-    heap = [root._order]
-    while heap:
-        order = heappop(heap)
-        node = waiting.pop(order)
-        inputs, needs, fresh = node.inputs, node.needs_grad, node._fresh
-        if not inputs:
-            raise TreadleError(
-                f"backward() reached {node.label}, whose graph an earlier backward() has freed; "
-                "detach() a value that is carried over, or pass retain_graph=True the first time"
-            )
-        if node._specs is None:
-            grad_outputs: Arrays = (pending.pop((order, 0)),)
-        else:
-            grad_outputs = tuple(
-                pending.pop((order, i)) if (order, i) in pending else np.zeros(*spec)
-                for i, spec in enumerate(node._specs)
-            )
-        arrays = tuple([x.data for x in inputs])
-        grads: Gradients
-        if node._scatter is not None:
-            grads = (_scatter(node, arrays, grad_outputs[0], pending, owned),)
-        else:
-            grads = node.backward(arrays, grad_outputs)
-            if not node._builtin:
-                grads = _checked_gradients(node, grads)
-        if not retain:
-            node.inputs, node.saved = (), None
-        for x, needed, g in zip(inputs, needs, grads, strict=False):
-            if g is None or not needed:
-                continue
-            creator = x.creator
-            if creator is None:
-                if x.grad is None:
-                    x.grad = g if fresh and type(g) is np.ndarray else np.array(g)
-                else:
-                    x.grad += g
-                continue
-            key = (creator._order, x.index)
-            if key not in pending:
-                pending[key] = g
-                if fresh:
-                    owned.add(key)
-                if key[0] not in waiting:
-                    waiting[key[0]] = creator
-                    heappush(heap, key[0])
-            elif key in owned:
-                pending[key] += g
-            else:
-                pending[key] = pending[key] + g
-                owned.add(key)
-
-
-def _scatter(
-    node: FunctionNode,
-    arrays: Arrays,
-    grad: Array,
-    pending: dict[tuple[int, int], Array],
-    owned: set[tuple[int, int]],
-) -> Array | None:
-    """Add a part's gradient into the total so far, so a loop over `x[t]` stays linear in time."""
-    x = node.inputs[0]
-    total = x.grad
-    if x.creator is not None:
-        key = (x.creator._order, x.index)
-        total = pending.get(key)
-        if total is not None and (key not in owned or type(total) is not np.ndarray):
-            total = pending[key] = np.array(total, order="C")
-            owned.add(key)
-    if total is None:
-        return node.backward(arrays, (grad,))[0]
-    node._scatter(total, arrays, grad)
-    return None
 
 
 # Last, because these modules subclass FunctionNode.

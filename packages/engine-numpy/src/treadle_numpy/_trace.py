@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from ._context import state
 from ._tape import FunctionNode, Variable
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Trace:
@@ -23,14 +26,15 @@ class Trace:
         self.operations: list[tuple[FunctionNode, tuple[Variable, ...]]] = []
         self.watched: list[tuple[Variable, Callable[[Any], None]]] = []
         self._ids = set(map(id, inputs))
+        self._outer = state.trace
 
     def add(self, node: FunctionNode, outputs: tuple[Variable, ...]) -> None:
         self.operations.append((node, outputs))
         self._ids.update(map(id, outputs))
 
     def __contains__(self, value: object) -> bool:
-        """Whether the value is one of the inputs, or was computed in the block."""
-        return id(value) in self._ids
+        """Whether the value is one of the inputs, or was computed in this or an enclosing block."""
+        return id(value) in self._ids or (self._outer is not None and value in self._outer)
 
 
 @contextmanager
@@ -45,6 +49,20 @@ def trace(*inputs: Variable) -> Iterator[Trace]:
         yield own
     finally:
         state.trace = outer
+
+
+def in_this_module(function: Callable[P, R]) -> Callable[P, R]:
+    """`function`, to be called later as if from inside the module that is running now."""
+    frame = state.frame
+
+    def later(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer, state.frame = state.frame, frame
+        try:
+            return function(*args, **kwargs)
+        finally:
+            state.frame = outer
+
+    return later
 
 
 def is_recording() -> bool:

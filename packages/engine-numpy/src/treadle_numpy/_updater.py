@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, Graph, Trainer, Updater, report, using_config
+from treadle import ConfigError, Graph, Trainer, Updater, config, report, using_config
 
 from . import _replicas, _taps
 from ._context import ShapeError, no_grad, state
@@ -36,6 +36,7 @@ def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             return
         if self._averagers is None:
             self._join_world()
+        self._drawn_batch = batch if config.keep_graph_on_report else None
         outer, state.model, model.updating, self._batch = state.model, model, True, batch
         try:
             update(self, batch)
@@ -82,6 +83,7 @@ class NumpyUpdater(Updater):
                     f"one of {', '.join(self._model.modules)}"
                 )
         self._batch: Any = None
+        self._drawn_batch: Any = None  # kept past its step, to name the graph's inputs
         self._stepping: dict[str, Parameter] | None = None
         self._averagers: dict[str, _replicas.Averager] | None = None
         self._proven: set[str] = set()  # optimizers whose loss has reached a parameter
@@ -225,7 +227,8 @@ class NumpyUpdater(Updater):
         optimizer.set_hyperparameter(knob, value)
 
     def graph(self, value: Any) -> Graph:
-        return graph_of(value if isinstance(value, list | tuple) else [value], self._model)
+        values = value if isinstance(value, list | tuple) else [value]
+        return graph_of(values, self._model, self._drawn_batch)
 
     def _saved(self) -> dict[str, Parameter]:
         """A lone module's values go by its own paths, so that it can load them by itself."""
