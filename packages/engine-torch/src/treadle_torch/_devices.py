@@ -1,0 +1,37 @@
+"""Where a model runs."""
+
+import itertools
+import os
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from treadle import ConfigError
+
+
+def choose(device: str | torch.device | None, modules: Iterable[nn.Module]) -> torch.device:
+    """The device asked for, with its index. None is where the modules are."""
+    if device is None:
+        tensors = (t for m in modules for t in itertools.chain(m.parameters(), m.buffers()))
+        return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    if device == "auto":
+        present = (kind for kind in ("cuda", "mps") if torch.get_device_module(kind).is_available())
+        device = next(present, "cpu")
+    try:
+        chosen = torch.device(device)
+        backend = torch.get_device_module(chosen)
+    except (RuntimeError, TypeError):
+        raise ConfigError(
+            f'device is "cpu", "cuda", "cuda:1", "mps", "auto" or the like, not {device!r}'
+        ) from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if chosen.index is None else chosen.index
+    count = backend.device_count() if backend.is_available() else 0
+    if index >= count:
+        raise ConfigError(
+            f"the device {chosen.type}:{index} is not there: PyTorch {torch.__version__} sees "
+            f'{count} of that kind. Use device="cpu", or "auto" for the best that there is.'
+        )
+    return torch.device(chosen.type, index)

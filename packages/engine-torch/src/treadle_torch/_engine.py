@@ -1,0 +1,105 @@
+"""PyTorch's tensors and random generators, for the core."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import treadle
+from treadle_torch import _graph, _loaders
+from treadle_torch._tensors import as_tensor, dense, dtype_name
+
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "std": lambda x: x.std(correction=0),
+    "min": torch.min,
+    "max": torch.max,
+    "norm": torch.linalg.vector_norm,
+    "zeros": lambda x: x.numel() - x.count_nonzero(),
+    "nonfinite": lambda x: x.numel() - x.isfinite().count_nonzero(),
+}
+_UNSIGNED = {1: torch.uint8, 2: torch.uint16}
+
+
+def _numpy_lacks(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < 4 and dtype != torch.float16
+
+
+class TorchEngine(treadle.Engine):
+    array_types = (Tensor,)
+    generator_types = (torch.Generator,)
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        if generator is not None:
+            return generator.get_state()
+        state = {"cpu": torch.get_rng_state()}
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            state["cuda"] = torch.cuda.get_rng_state()
+        if torch.backends.mps.is_available():
+            state["mps"] = torch.mps.get_rng_state()
+        return state
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        # Clones, because a generator misreads a view into a larger buffer, such as a file's.
+        if generator is not None:
+            generator.set_state(state.clone())
+            return
+        torch.set_rng_state(state["cpu"].clone())
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"].clone())
+        if "mps" in state and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(state["mps"].clone())
+
+    def begin_pass(self, data: Iterable[Any], number: int, world: treadle.World) -> None:
+        _loaders.set_epoch(data, number)
+
+    def resuming(self, data: Iterable[Any]) -> None:
+        _loaders.warn_of_persistent_workers(data)
+
+    def detach(self, value: Any) -> Any:
+        return value.detach() if isinstance(value, Tensor) else value
+
+    def copy(self, value: Tensor) -> Tensor:
+        return value.detach().clone()
+
+    def to_host(self, value: Tensor) -> NDArray[Any]:
+        value = dense(value)
+        return (value.float() if _numpy_lacks(value.dtype) else value).numpy(force=True)
+
+    def like(self, value: Any, template: Tensor) -> Tensor:
+        return as_tensor(value).to(template.device, template.dtype)
+
+    def reduce(self, value: Tensor, how: str) -> Tensor:
+        value = dense(value)
+        if value.is_floating_point():
+            value = value.float() if value.dtype.itemsize < 4 else value
+        elif not value.is_complex() and how in ("mean", "std", "norm"):
+            value = value.float() if value.is_mps else value.double()
+        return _REDUCTIONS[how](value)
+
+    def stack(self, values: Sequence[Any]) -> Tensor:
+        with torch.no_grad():
+            return torch.stack(list(values))
+
+    def to_bits(self, value: Tensor) -> tuple[NDArray[Any], str]:
+        value, name = dense(value), dtype_name(value.dtype)
+        if _numpy_lacks(value.dtype):
+            value = value.view(_UNSIGNED[value.dtype.itemsize])
+        return value.numpy(force=True), name
+
+    def from_bits(self, array: NDArray[Any], dtype: str) -> Tensor:
+        kind = getattr(torch, dtype, None)
+        if not isinstance(kind, torch.dtype):
+            raise treadle.ConfigError(f"PyTorch {torch.__version__} has no dtype {dtype!r}")
+        tensor = as_tensor(np.asarray(array))
+        return tensor if tensor.dtype == kind else tensor.view(kind)
+
+    def graph(self, values: Sequence[Any]) -> treadle.Graph:
+        return _graph.build(values, {}, _graph.Trace())

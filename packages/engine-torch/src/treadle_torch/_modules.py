@@ -1,0 +1,118 @@
+"""A model's modules and weights, under names that hold no wrapper's prefix."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from treadle import ConfigError, arrays
+from treadle_torch._tensors import as_tensor, dtype_name
+
+
+class Place(NamedTuple):
+    """A module in the model. `called` is the module with its wrappers, as its parent holds it."""
+
+    path: str
+    module: nn.Module
+    called: nn.Module
+    compiled: bool  # it is the root of a compiled region
+    hidden: bool  # it is inside one
+
+
+def _wrapped(module: nn.Module | None) -> str | None:
+    """The attribute in which a wrapper holds its module."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if module is not None and "_orig_mod" in module._modules else None
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    """Whether a hook on this module would run outside compiled code."""
+    return not isinstance(module, torch.jit.ScriptModule) and not module._compiled_call_impl
+
+
+def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
+    """Each module once, parents first."""
+    stack = [(name, root, False) for name, root in reversed(list(roots.items()))]
+    seen = set()
+    while stack:
+        path, called, hidden = stack.pop()
+        module, compiled = called, False
+        while inner := _wrapped(module):
+            module, compiled = getattr(module, inner), compiled or inner == "_orig_mod"
+        if id(module) not in seen:
+            seen.add(id(module))
+            compiled = compiled or not takes_hooks(module)
+            yield Place(path, module, called, compiled and not hidden, hidden)
+            children = reversed(list(module.named_children()))
+            stack += [(f"{path}/{name}", child, hidden or compiled) for name, child in children]
+
+
+def named_parameters(roots: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
+    """Every parameter, frozen ones too. A shared one has its first name."""
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for place in walk(roots):
+        for name, parameter in place.module._parameters.items():
+            if parameter is not None:
+                found.setdefault(id(parameter), (f"{place.path}/{name}", parameter))
+    return dict(found.values())
+
+
+def _plain(root: nn.Module, key: str) -> str:
+    module: nn.Module | None = root
+    parts = []
+    for part in key.split("."):
+        if part != _wrapped(module):
+            parts.append(part)
+        module = module._modules[part] if module is not None and part in module._modules else None
+    return ".".join(parts)
+
+
+def live_weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """The very parameters and buffers, under the keys that the unwrapped model would give them.
+
+    `roots` maps a prefix for the keys to a module.
+    """
+    return {
+        prefix + _plain(root, key): value
+        for prefix, root in roots.items()
+        for key, value in root.state_dict(keep_vars=True).items()
+    }
+
+
+def weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
+    found = live_weights(roots).items()
+    return {key: arrays.detach(value) for key, value in found if not is_lazy(value)}
+
+
+def check_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any], where: str) -> None:
+    own = live_weights(roots)
+    for key, value in own.items():
+        if key not in saved:
+            if not is_lazy(value):
+                raise ConfigError(f"the model has changed: {where}/{key} is not in the saved state")
+        elif isinstance(value, Tensor) and not is_lazy(value):
+            then, now = _describe(as_tensor(saved[key])), _describe(value)
+            if then[0] != now[0]:
+                raise ConfigError(
+                    f"the model has changed: {where}/{key} was saved as {then[1]} {then[0]}, "
+                    f"and is now {now[1]} {now[0]}"
+                )
+    for key in saved:
+        if key not in own:
+            raise ConfigError(f"the model has changed: {where}/{key} was saved, and is now gone")
+
+
+def _describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
+    return tuple(tensor.shape), dtype_name(tensor.dtype)
+
+
+def load_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> None:
+    for prefix, root in roots.items():
+        state = root.state_dict(keep_vars=True)  # it carries the modules' version numbers
+        for key, own in state.items():
+            value = saved.get(prefix + _plain(root, key), own)
+            state[key] = as_tensor(value) if value is not own and isinstance(own, Tensor) else value
+        root.load_state_dict(state)

@@ -1,0 +1,166 @@
+"""An optimizer with what belongs to it: its scaler, its scheduler and its hyperparameters."""
+
+import copy
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from treadle import ConfigError
+
+_BETAS = ("beta1", "beta2")
+
+
+class Drive:
+    def __init__(
+        self, optimizer: Optimizer, scheduler: Any, scaler: torch.amp.GradScaler | None
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise ConfigError(
+                "an optimizer is an instance such as torch.optim.Adam(model.parameters()), "
+                f"not a {type(optimizer).__name__}"
+            )
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise ConfigError(
+                f"{type(optimizer).__name__} needs a closure: choose another optimizer, or "
+                "subclass treadle.Updater and call its step yourself"
+            )
+        if scheduler is not None and not (
+            hasattr(scheduler, "state_dict")
+            and getattr(scheduler, "optimizer", optimizer) is optimizer
+        ):
+            raise ConfigError(
+                f"the scheduler, a {type(scheduler).__name__}, must be one of "
+                "torch.optim.lr_scheduler's kind, made for the same optimizer"
+            )
+        self.optimizer, self.scheduler, self.scaler = optimizer, scheduler, scaler
+        self.accumulating = self.has_stepped = False
+        self._own_zeroing = type(optimizer).zero_grad is not Optimizer.zero_grad
+        self._initial = [_numbers(group) for group in optimizer.param_groups]
+
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
+    def zero_grad(self) -> None:
+        if self._own_zeroing:
+            self.optimizer.zero_grad()
+            return
+        # What the stock method does, less the profiler's bookkeeping that is most of its cost.
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
+
+    def check_gradients(self) -> None:
+        if all(parameter.grad is None for parameter in self.parameters()):
+            raise ConfigError(
+                "the loss depends on none of the optimizer's parameters: "
+                "they are frozen, unused or another module's"
+            )
+
+    def overflowed(self) -> bool:
+        grads = [p.grad for p in self.parameters() if p.grad is not None]
+        finite = [(g._values() if g.is_sparse else g).isfinite().all() for g in grads]
+        return not torch.stack([each.to(finite[0].device) for each in finite]).all()
+
+    def _leader(self, name: str) -> int:
+        """The group that stands for all: the first in which the value did not start at zero."""
+        return next((i for i, values in enumerate(self._initial) if values.get(name)), 0)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        groups = [_numbers(group) for group in self.optimizer.param_groups]
+        return {name: groups[self._leader(name)][name] for name in groups[0]}
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        """Set the leading group's value. The others keep the proportion that they began with."""
+        if name == "lr" and self.scheduler is not None:
+            raise ConfigError(
+                f"the rate is driven by the updater's {type(self.scheduler).__name__} already: "
+                "drop either that scheduler or what sets 'lr'"
+            )
+        groups = self.optimizer.param_groups
+        self._initial += [_numbers(group) for group in groups[len(self._initial) :]]
+        lead = self._initial[self._leader(name)][name]
+        for group, initial in zip(groups, self._initial, strict=True):
+            own = value if initial.get(name, lead) == lead else value * (initial[name] / lead)
+            if name in _BETAS and name not in group:
+                group["betas"] = tuple(own if n == name else _numbers(group)[n] for n in _BETAS)
+            elif isinstance(group.get(name), Tensor):
+                group[name].fill_(own)
+            else:
+                group[name] = own
+
+    def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
+        """PyTorch's own state, with the parameters' names where it has their positions."""
+        state = self.optimizer.state_dict()
+        name_of = self._names_by_position(state, names)
+        state["state"] = {name_of[number]: each for number, each in state["state"].items()}
+        for group in state["param_groups"]:
+            group["params"] = [name_of[number] for number in group["params"]]
+        state["kind"] = type(self.optimizer).__name__
+        for key, part in (("scheduler", self.scheduler), ("scaler", self.scaler)):
+            if part is not None:
+                state[key] = part.state_dict()
+        return state
+
+    def _names_by_position(
+        self, state: Mapping[str, Any], names: Mapping[int, str]
+    ) -> dict[int, str]:
+        numbers = (number for group in state["param_groups"] for number in group["params"])
+        return {n: names[id(p)] for n, p in zip(numbers, self.parameters(), strict=True)}
+
+    def check_state(self, saved: Mapping[str, Any], names: Mapping[int, str], where: str) -> None:
+        def changed(what: str, then: object, now: object) -> ConfigError:
+            return ConfigError(f"{where} has changed: {what} was {then}, and is now {now}")
+
+        if saved["kind"] != (kind := type(self.optimizer).__name__):
+            raise changed("its class", saved["kind"], kind)
+        then = {name: i for i, g in enumerate(saved["param_groups"]) for name in g["params"]}
+        groups = self.optimizer.param_groups
+        now = {names[id(p)]: i for i, group in enumerate(groups) for p in group["params"]}
+        for name in then | now:
+            if then.get(name) != now.get(name):
+                places = (f"in group {g[name]}" if name in g else "left out" for g in (then, now))
+                raise changed(name, *places)
+        if ("scheduler" in saved) != (self.scheduler is not None):
+            states = ("there", "absent") if "scheduler" in saved else ("absent", "there")
+            raise changed("its scheduler", *states)
+
+    def load_state_dict(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:
+        state = copy.deepcopy(dict(saved))  # PyTorch would keep the tensors, and write to them
+        scheduler, scaler = state.pop("scheduler", None), state.pop("scaler", None)
+        del state["kind"]
+        own = self.optimizer.state_dict()
+        number_of = {name: n for n, name in self._names_by_position(own, names).items()}
+        state["state"] = {number_of[name]: each for name, each in state["state"].items()}
+        for group, own_group in zip(state["param_groups"], own["param_groups"], strict=True):
+            group["params"] = own_group["params"]
+        self.optimizer.load_state_dict(state)
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(_with_counters(scheduler, self.scheduler.state_dict()))
+        if self.scaler is not None and scaler:
+            self.scaler.load_state_dict(scaler)
+
+
+def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:
+    values = dict(group) | dict(zip(_BETAS, group.get("betas", ()), strict=False))
+    return {
+        name: value.item() if isinstance(value, Tensor) else value
+        for name, value in values.items()
+        if isinstance(value, int | float | Tensor) and not isinstance(value, bool)
+    }
+
+
+def _with_counters(saved: Any, template: Any) -> Any:
+    """MultiStepLR keeps its milestones in a Counter, which a file gives back as a dict."""
+    if isinstance(template, Counter):
+        return Counter(saved)
+    if isinstance(template, dict) and isinstance(saved, dict):
+        return {key: _with_counters(value, template.get(key)) for key, value in saved.items()}
+    if isinstance(template, list) and isinstance(saved, list) and len(saved) == len(template):
+        return list(map(_with_counters, saved, template))
+    return saved

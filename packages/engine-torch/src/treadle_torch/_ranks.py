@@ -1,0 +1,130 @@
+"""Several processes, on torch.distributed."""
+
+import atexit
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+import treadle
+from treadle import arrays
+from treadle_torch._tensors import as_tensor, dense
+
+T = TypeVar("T")
+
+
+def join() -> treadle.World:
+    """Join the other processes that torchrun started. Without any, it is a world of one.
+
+    An updater does so itself. Call it for the `rank` and `size` that a sampler needs.
+    """
+    if not dist.is_available():
+        return treadle.World()
+    if not dist.is_initialized():
+        if os.environ.get("WORLD_SIZE", "1") in ("", "1") or "MASTER_ADDR" not in os.environ:
+            return treadle.World()
+        gpus = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        atexit.register(_leave)
+    return TorchWorld() if dist.get_world_size() > 1 else treadle.World()
+
+
+def _leave() -> None:
+    _host_group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(default: Any) -> Any:
+    """Plain values travel by gloo even beside NCCL, so that they never wait for a GPU."""
+    return default if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
+
+
+@contextmanager
+def exchanging() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise treadle.TreadleError(
+            f"rank {dist.get_rank()} lost touch with another, whose own error says why: {error}"
+        ) from error
+
+
+class TorchWorld(treadle.World):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        _ = self._group  # making it is a collective
+
+    @property
+    def _group(self) -> Any:
+        return _host_group(dist.group.WORLD)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        with exchanging():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        tensor = as_tensor(array).contiguous()
+        with exchanging():
+            dist.all_reduce(tensor, group=self._group)
+        return tensor.numpy()
+
+    def start_sum(self, number: float) -> Any:
+        """A future for the sum over ranks, as a list of one tensor."""
+        tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
+        return dist.all_reduce(tensor, group=self._group, async_op=True).get_future()
+
+
+def _by_kind(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    kinds: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return list(kinds.values())
+
+
+@torch.no_grad()
+def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
+    """Overwrite `tensors` with rank 0's."""
+    for group in _by_kind(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in group])
+        if isinstance(world, TorchWorld):
+            with exchanging():
+                dist.broadcast(flat.view(torch.uint8), 0)
+        else:
+            flat = world.broadcast(flat.cpu())
+        if world.rank:
+            for tensor, part in zip(group, flat.split([t.numel() for t in group]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
+
+
+@torch.no_grad()
+def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight: float) -> None:
+    """Make each gradient the weighted mean over ranks. One that no rank has stays None."""
+    for group in _by_kind([p for p in parameters if p.requires_grad]):
+        grads = [p.grad if weight else None for p in group]
+        sizes = [p.numel() for p in group]
+        dtype = torch.promote_types(group[0].dtype, torch.float32)
+        flat = group[0].new_zeros(sum(sizes) + len(group) + 1, dtype=dtype)
+        *parts, tail = flat.split([*sizes, len(group) + 1])  # type: ignore[no-untyped-call]
+        for part, grad in zip(parts, grads, strict=True):
+            if grad is not None:
+                part.copy_(dense(grad).reshape(-1)).mul_(weight)
+        tail.copy_(torch.tensor([*(grad is not None for grad in grads), weight]))
+        if isinstance(world, TorchWorld):
+            with exchanging():
+                dist.all_reduce(flat)
+        else:
+            flat.copy_(as_tensor(world.sum(arrays.to_host(flat))))
+        *users, total = tail.real.tolist()
+        for parameter, part, used in zip(group, parts, users, strict=True):
+            mean = part.div_(total).view(parameter.shape) if used else None
+            parameter.grad = None if mean is None else torch.empty_like(parameter).copy_(mean)

@@ -1,0 +1,224 @@
+"""One model, one loss, one optimizer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from treadle import ConfigError, report
+from treadle_torch import _graph, _ranks
+from treadle_torch._updater import Interval, Precision, TorchUpdater, checked_loss, logger
+
+_TARGETS = ("labels", "label", "targets", "target", "y")
+_NO_LOSS = "Have the model return its mean loss, or give the updater a loss function."
+
+
+class StandardUpdater(TorchUpdater):
+    """Minimises `loss(model(x), y)` or, without a `loss`, what `model(*batch)` returns.
+
+    A dict batch is passed by keyword. The result may be a mapping with a "loss"; its other
+    scalars are reported too. `accumulate` batches make one step. `weight(batch)` is how much a
+    batch's loss counts, such as its number of tokens; the default is its number of examples.
+    `ddp` holds keyword arguments for DistributedDataParallel.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        loss: Callable[[Any, Any], Any] | None = None,
+        *,
+        device: str | torch.device | None = None,
+        precision: Precision = "fp32",
+        accumulate: int = 1,
+        weight: Callable[[Any], Any] | None = None,
+        clip_norm: float | None = None,
+        scheduler: Any = None,
+        scheduler_step: Interval = "iteration",
+        scheduler_metric: str | None = None,
+        ddp: Mapping[str, Any] | None = None,
+    ) -> None:
+        if type(accumulate) is not int or accumulate < 1:
+            raise ConfigError(f"accumulate is a number of batches, 1 or more, not {accumulate!r}")
+        for name, given in (("loss", loss), ("weight", weight)):
+            if given is not None and (isinstance(given, type) or not callable(given)):
+                raise ConfigError(f"{name} is a function or a callable instance, not {given!r}")
+        modules = {"main": model}
+        if isinstance(loss, nn.Module) and loss.state_dict():
+            modules["loss"] = loss
+        super().__init__(
+            modules,
+            {"main": optimizer},
+            device=device,
+            precision=precision,
+            clip_norm=clip_norm,
+            schedulers={"main": scheduler},
+            scheduler_step=scheduler_step,
+            scheduler_metric=scheduler_metric,
+        )
+        # A loss's own weights are kept apart, so that the model's load without Treadle.
+        self._sections = {"model" if n == "main" else n: {"": m} for n, m in modules.items()}
+        self.model, self.optimizer, self.loss, self.scheduler = model, optimizer, loss, scheduler
+        self.batches_per_step, self._weight = accumulate, weight
+        self._ddp_options = {"find_unused_parameters": True, **(ddp or {})}
+        self._replica: _Replica | None = None
+        if not any(module.training for module in model.modules()):
+            logger.warning("the model trains in eval mode, as it was given: call model.train()")
+
+    def update(self, batch: Any) -> None:
+        drive = self._drives["main"]
+        if self.batches_per_step == 1 and self._weight is None and self._world.size == 1:
+            self._backward(drive, self._loss(self.model, batch, None))
+            self._apply(drive)
+        elif self._accumulate(batch):
+            self._apply(drive)
+
+    def evaluate(self, batch: Any) -> None:
+        model = self.model
+        if isinstance(model, DistributedDataParallel):  # ranks may have unequal shares
+            model = model.module
+        with torch.no_grad():
+            self._loss(model, batch, self._weigh(batch, 1) if self._weight else None)
+
+    def _loss(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
+        """Run the model on one batch, and report its loss."""
+        batch = self.to_device(batch)
+        if self._half:
+            with self.autocast():
+                result = self._forward(model, batch)
+        else:
+            result = self._forward(model, batch)
+        if result.__class__ is not Tensor or result.dim():
+            result = self._unpacked(result)
+        if weight != 0:
+            report({"loss": result}, "main", weight)
+        return result  # type: ignore[no-any-return]
+
+    def _forward(self, model: nn.Module, batch: Any) -> Any:
+        if isinstance(batch, tuple | list):
+            if self.loss is None:
+                return model(*batch)
+            if len(batch) > 1:
+                return self.loss(model(*batch[:-1]), batch[-1])
+        elif self.loss is None:
+            return model(**batch) if isinstance(batch, dict) else model(batch)
+        elif isinstance(batch, dict) and (keys := [key for key in _TARGETS if key in batch]):
+            target = batch.pop(keys[0])
+            return self.loss(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
+        got = f"has the keys {list(batch)}" if isinstance(batch, dict) else "is a single value"
+        raise ConfigError(
+            f"with a loss function, a batch is (x, y), or a dict with one of the keys "
+            f"{', '.join(_TARGETS)}; this one {got}"
+        )
+
+    def _unpacked(self, result: Any) -> Tensor:
+        source = "the model" if self.loss is None else "the loss function"
+        if isinstance(result, Mapping):
+            if result.get("loss") is None:
+                raise ConfigError(
+                    f"{source} returned {list(result)} and no 'loss'. A Hugging Face model gives "
+                    "one when the batch has 'labels'."
+                )
+            scalars = {k: v for k, v in result.items() if isinstance(v, Tensor) and not v.dim()}
+            report({key: value for key, value in scalars.items() if key != "loss"}, "main")
+            result = result["loss"]
+        return checked_loss(result, f"the loss from {source}", "" if self.loss else _NO_LOSS)
+
+    def _weigh(self, batch: Any, examples: int) -> float:
+        if self._weight is None or not examples:
+            return examples
+        given = self._weight(batch)
+        try:
+            weight = float(given)
+        except (TypeError, ValueError, RuntimeError):
+            weight = -1.0
+        if not 0 <= weight < float("inf"):
+            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {given!r}")
+        return weight
+
+    def _accumulate(self, batch: Any) -> bool:
+        """Work out the gradient of the weighted mean loss. False if nothing has any weight."""
+        drive, world = self._drives["main"], self._world
+        weights = [self._weigh(*each) for each in self.micro_batches(batch)]
+        total: float | None = sum(weights)
+        replica = pending = None
+        if isinstance(world, _ranks.TorchWorld):
+            # The other ranks' weights arrive during the forward pass.
+            replica, pending, total = self._replicated(), world.start_sum(sum(weights)), None
+        for number, (part, examples) in enumerate(self.micro_batches(batch)):
+            weight, last = weights[number], number == len(weights) - 1
+            own_weight = weight if self._weight else None
+            with replica.ddp.no_sync() if replica and not last else nullcontext():
+                run = replica.run if replica else self._loss
+                loss = run(self.model, part, own_weight)
+                if total is None:
+                    with _ranks.exchanging():
+                        total = pending.wait()[0].item() / world.size  # type: ignore[union-attr]
+                if weight or (replica and not examples):  # a filler's loss is a real batch's
+                    share = weight and weight / total
+                    self._backward(drive, loss if share == 1 else loss * share)
+                elif replica and last:  # a mean over nothing is NaN, but the others are waiting
+                    self._backward(drive, replica.nothing(loss))
+        if world.size > 1 and not replica:
+            _ranks.average_gradients(world, drive.parameters(), sum(weights))
+            total = sum(world.gather(total or 0))
+        drive.accumulating = False
+        return bool(total)
+
+    def _replicated(self) -> _Replica:
+        trainable = [p.requires_grad for p in self._drives["main"].parameters()]
+        if self._replica is None or self._replica.trainable != trainable:
+            self._replica = None  # the old one must let go of the parameters first
+            self._replica = _Replica(self, trainable)
+        return self._replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_replica": None}
+
+
+class _Objective(nn.Module):
+    """The model and its loss as one module, whose output is the loss alone."""
+
+    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.roots = nn.ModuleDict(roots)
+
+    def forward(self, loss: Callable[[], Tensor]) -> Tensor:
+        return loss()
+
+
+class _Replica:
+    """This rank's DistributedDataParallel."""
+
+    def __init__(self, updater: StandardUpdater, trainable: list[bool]) -> None:
+        self.trainable, self._loss = trainable, updater._loss
+        self._given = isinstance(updater.model, DistributedDataParallel)
+        if isinstance(updater.model, DistributedDataParallel):
+            self.ddp = updater.model
+            return
+        objective = _Objective(updater._roots)
+        if updater._ddp_options["find_unused_parameters"]:
+            # Searching lets any model work, and keeps the buckets, and so the order of the sums,
+            # the same after a resume. PyTorch complains unless the search finds something.
+            objective.spare = nn.Parameter(torch.zeros((), device=updater.device))
+        # The updater shares the buffers itself. PyTorch has renamed this switch.
+        known = inspect.signature(DistributedDataParallel).parameters
+        switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+        options: dict[str, Any] = {switch: False, **updater._ddp_options}
+        self.ddp = DistributedDataParallel(objective, **options)
+
+    def run(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
+        if self._given:
+            return self._loss(model, batch, weight)
+        return self.ddp(lambda: self._loss(model, batch, weight))  # type: ignore[no-any-return]
+
+    def nothing(self, loss: Tensor) -> Tensor:
+        """A loss that reaches the same parameters as `loss`, and gives each a zero gradient."""
+        return torch.stack([p.sum() * 0 for p in _graph.leaves(loss)]).sum()

@@ -1,0 +1,49 @@
+"""Tensors, and batches of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+import treadle
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dense(value: Tensor) -> Tensor:
+    return value.detach() if value.layout == torch.strided else value.detach().to_dense()
+
+
+def as_tensor(value: Any) -> Tensor:
+    """Any engine's array as a tensor, which shares its memory where PyTorch can."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    array = treadle.arrays.to_host(value)
+    shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+    return torch.from_numpy(array if shareable else array.copy())
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The nest with its tensors on `device`, and NumPy's numeric arrays as tensors."""
+    kind = batch.__class__
+    if kind is tuple or kind is list:
+        return kind([to_device(item, device) for item in batch])
+    if isinstance(batch, Tensor):
+        if batch.device == device:
+            return batch
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if isinstance(batch, np.ndarray):
+        if batch.dtype.kind not in "biufc":
+            return batch
+        tensor = torch.from_numpy(batch) if batch.flags.carray else as_tensor(batch)
+        return tensor if tensor.device == device else tensor.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch, tuple) and not isinstance(batch, PackedSequence):
+        return getattr(kind, "_make", tuple)(to_device(item, device) for item in batch)
+    return batch.to(device) if hasattr(batch, "to") else batch

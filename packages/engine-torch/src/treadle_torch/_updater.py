@@ -1,0 +1,429 @@
+"""All of the seam but the step itself."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+import treadle
+from treadle import ConfigError, config
+from treadle_torch import _devices, _graph, _loaders, _modules, _ranks, _taps, _tensors
+from treadle_torch._optimizers import Drive
+
+Precision = Literal["fp32", "bf16", "fp16"]
+Interval = Literal["iteration", "epoch"]
+_HALVES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ALONE = treadle.World()
+logger = logging.getLogger("treadle")
+
+
+class TorchUpdater(treadle.Updater):
+    """The base for a step of your own: define `update(batch)`, and call `step(name, loss)` in it.
+
+    A key of `modules` begins the paths of that module's parts. `schedulers` has the keys of the
+    `optimizers` that have one.
+    """
+
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        optimizers: Mapping[str, Optimizer],
+        *,
+        device: str | torch.device | None = None,
+        precision: Precision = "fp32",
+        clip_norm: float | None = None,
+        schedulers: Mapping[str, Any] | None = None,
+        scheduler_step: Interval = "iteration",
+        scheduler_metric: str | None = None,
+    ) -> None:
+        schedulers = schedulers or {}
+        _check_parts(modules, optimizers, schedulers)
+        if precision not in _HALVES:
+            raise ConfigError.unknown("precision", precision, _HALVES)
+        if scheduler_step not in ("iteration", "epoch"):
+            raise ConfigError.unknown("scheduler_step", scheduler_step, ("iteration", "epoch"))
+        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+            raise ConfigError(f"clip_norm is a number above 0, not {clip_norm!r}")
+        if any(isinstance(s, ReduceLROnPlateau) for s in schedulers.values()) > bool(
+            scheduler_metric
+        ):
+            raise ConfigError(
+                "ReduceLROnPlateau needs a key of the log to follow, such as "
+                'scheduler_metric="validation/main/loss"'
+            )
+        self.device = _devices.choose(device, modules.values())
+        self.clip_norm, self._half = clip_norm, _HALVES[precision]
+        self._by_epoch = scheduler_step == "epoch" or scheduler_metric is not None
+        self._metric = scheduler_metric
+        self._roots = dict(modules)
+        # The parts of the state that hold weights, each with its modules by their keys' prefix.
+        self._sections = {"model": {f"{n}." * (len(modules) > 1): m for n, m in modules.items()}}
+        self._drives = {
+            name: Drive(
+                optimizer,
+                schedulers.get(name),
+                torch.amp.GradScaler(self.device.type) if precision == "fp16" else None,
+            )
+            for name, optimizer in optimizers.items()
+        }
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if device is not None:
+            self._move()
+        self._names()
+        self._frozen = {name for name, p in self._all().items() if not p.requires_grad}
+        self._at_hand: Drive | None = None
+        self._trace: _graph.Trace | None = None
+        self._examples: float = 1
+        self._updating = self._shares_checked = self._said_opaque = False
+        _ranks.join()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if update := vars(cls).get("update"):
+            cls.update = _surrounded(update)  # type: ignore[method-assign]
+
+    def _move(self) -> None:
+        for root in self._roots.values():
+            root.to(self.device)
+        for optimizer in self.optimizers.values():
+            if optimizer.state:  # loading puts each tensor beside its parameter
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    # What a subclass's `update` calls.
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {name: drive.optimizer for name, drive in self._drives.items()}
+
+    def to_device(self, batch: Any) -> Any:
+        """The batch with its tensors on `device`, and NumPy's arrays as tensors."""
+        batch = _tensors.to_device(batch, self.device)
+        if self._trace and self._updating:
+            self._trace.name_inputs(batch)
+        return batch
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """A block for the forward pass, in the updater's `precision`."""
+        return torch.autocast(self.device.type, self._half) if self._half else nullcontext()
+
+    def backward(self, name: str, loss: Tensor) -> None:
+        """Add to the gradients that the next `step(name, ...)` applies."""
+        self._backward(self._drive(name), checked_loss(loss, f"the loss for {name!r}"))
+
+    def step(self, name: str, loss: Tensor | None = None) -> bool:
+        """The backward pass, the gradient hooks, clipping, and the update by that optimizer.
+
+        It returns whether the weights were updated.
+        """
+        drive = self._drive(name)
+        if loss is not None or not drive.accumulating:
+            self.backward(name, loss)  # type: ignore[arg-type]
+        if self._world.size > 1:
+            _ranks.average_gradients(self._world, drive.parameters(), self._examples)
+        return self._apply(drive)
+
+    def _drive(self, name: str) -> Drive:
+        if name not in self._drives:
+            raise ConfigError.unknown("optimizer", name, self._drives)
+        return self._drives[name]
+
+    def _backward(self, drive: Drive, loss: Tensor) -> None:
+        if not loss.requires_grad:
+            raise ConfigError(
+                "no trainable parameter affects the loss: it was detached or computed under "
+                "no_grad, or every parameter is frozen"
+            )
+        inputs = None
+        if len(self._drives) > 1 and any(
+            other.accumulating for other in self._drives.values() if other is not drive
+        ):
+            inputs = [p for p in drive.parameters() if p.requires_grad]
+        if not drive.accumulating:
+            drive.zero_grad()
+            drive.accumulating = True
+        (drive.scaler.scale(loss) if drive.scaler else loss).backward(inputs=inputs)  # type: ignore[no-untyped-call]
+
+    def _apply(self, drive: Drive) -> bool:
+        optimizer, scaler = drive.optimizer, drive.scaler
+        drive.accumulating, self._at_hand = False, drive
+        if not drive.has_stepped:
+            drive.check_gradients()
+        if scaler:
+            scaler.unscale_(optimizer)
+        # An overflow is how the scaler finds its scale, so it is not for plugins to see.
+        go = not (scaler and drive.overflowed()) and self.gradient_hooks()
+        if go:
+            if self.clip_norm is not None:
+                nn.utils.clip_grad_norm_(drive.parameters(), self.clip_norm)
+            optimizer.step()
+            drive.has_stepped = True
+            if drive.scheduler is not None and not self._by_epoch:
+                drive.scheduler.step()
+        if scaler:
+            scaler.update()
+        return go
+
+    # The run.
+
+    @property
+    def _world(self) -> treadle.World:
+        return self.trainer.world if self.trainer else _ALONE
+
+    def attach(self, trainer: treadle.Trainer) -> None:
+        if "_drives" not in vars(self):
+            raise ConfigError(
+                f"{type(self).__name__}.__init__ must call super().__init__(modules, optimizers)"
+            )
+        super().attach(trainer)
+        self._names()
+        self._shares_checked = False
+        for drive in self._drives.values():  # a step may have been cut short
+            drive.accumulating = False
+        # A plain World is the user's own choice: separate runs.
+        chosen = type(trainer.world) is treadle.World or trainer.world.size > 1
+        if not chosen and (world := _ranks.join()).size > 1:
+            trainer.world = world
+        if trainer.world.size > 1:
+            if lazy := [name for name, p in self._all().items() if is_lazy(p)]:
+                raise ConfigError(
+                    f"{lazy[0]} is lazy, and ranks must start from the same weights: call the "
+                    "model once in the factory"
+                )
+            _ranks.broadcast(trainer.world, [*self._all().values(), *self._buffers()])
+            _loaders.unpad(trainer)
+
+    @contextmanager
+    def _unusual_step(self, batch: Any) -> Iterator[None]:
+        """What a step takes besides when its graph is wanted, or there are several ranks."""
+        trainer, world = self.trainer, self._world
+        if trainer and world.size > 1:
+            if not self._shares_checked:
+                self._shares_checked = True
+                _loaders.check_shares(trainer, batch)
+                self._shared_buffers = bool(self._buffers())
+            self._examples = sum(examples for _, examples in self.micro_batches(batch))
+        with ExitStack() as stack:
+            if config.keep_graph_on_report:
+                self._trace = _graph.Trace(list(_modules.walk(self._roots)))
+                self._trace.name_inputs(batch)
+                stack.enter_context(self._trace.recording())
+            yield
+        if world.size > 1 and self._shared_buffers:
+            # After the step, so that every rank evaluates the very model that is saved.
+            _ranks.broadcast(world, self._buffers())
+
+    def _buffers(self) -> list[Tensor]:
+        return [
+            buffer
+            for root in self._roots.values()
+            for module in root.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None and name not in module._non_persistent_buffers_set
+        ]
+
+    def end_epoch(self) -> None:
+        for drive in self._drives.values():
+            if isinstance(drive.scheduler, ReduceLROnPlateau):
+                drive.scheduler.step(self._latest_metric())
+            elif drive.scheduler is not None and self._by_epoch:
+                drive.scheduler.step()
+
+    def _latest_metric(self) -> float:
+        assert self.trainer is not None and self._metric is not None
+        row = self.trainer.log[self.trainer.iteration]
+        if self._metric not in row:
+            error = ConfigError.unknown("scheduler_metric", self._metric, row)
+            raise ConfigError(f"{error} It must be logged at the end of every epoch.")
+        value = float(row[self._metric])
+        return value if math.isfinite(value) else math.nan
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        modes = [(m, m.training) for root in self._roots.values() for m in root.modules()]
+        try:
+            for root in self._roots.values():
+                root.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes:  # parents first, as `train` also sets the children
+                if module.training != training:
+                    module.train(training)
+
+    # Parameters and gradients.
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {place.path: place.module for place in _modules.walk(self._roots)}
+
+    def _all(self) -> dict[str, nn.Parameter]:
+        return _modules.named_parameters(self._roots)
+
+    def _names(self) -> dict[int, str]:
+        """Each parameter's name by its id. Every optimizer's parameters must be among them."""
+        names = {id(parameter): name for name, parameter in self._all().items()}
+        for key, drive in self._drives.items():
+            own = drive.parameters()
+            if foreign := sum(id(parameter) not in names for parameter in own):
+                which = f" {key!r}" if len(self._drives) > 1 else ""
+                raise ConfigError(
+                    f"the optimizer{which} is over other parameters: {foreign} of its {len(own)} "
+                    f"are not in {' or '.join(self._roots)}. Make it from the parameters of the "
+                    "very modules that the updater gets, after any layer has been replaced."
+                )
+        return names
+
+    def parameters(self) -> dict[str, Tensor]:
+        found = self._all().items()
+        return {name: p.detach() for name, p in found if p.requires_grad and not is_lazy(p)}
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        with torch.no_grad():
+            for parameter, value in self._matched(values):
+                parameter.copy_(value)
+
+    def gradients(self) -> dict[str, Tensor]:
+        drives = [self._at_hand] if self._at_hand else self._drives.values()
+        own = {id(parameter) for drive in drives for parameter in drive.parameters()}
+        found = self._all().items()
+        return {name: p.grad for name, p in found if p.grad is not None and id(p) in own}
+
+    def set_gradients(self, values: Mapping[str, Any]) -> None:
+        for parameter, value in self._matched(values):
+            if value.layout == torch.strided:  # laid out as the parameter, as fused steps expect
+                parameter.grad = torch.empty_like(parameter).copy_(value)
+            else:
+                parameter.grad = value.to(parameter)
+
+    def _matched(self, values: Mapping[str, Any]) -> list[tuple[nn.Parameter, Tensor]]:
+        parameters, pairs = self._all(), []
+        for name, given in values.items():
+            if name not in parameters:
+                raise ConfigError.unknown("parameter", name, parameters)
+            parameter, value = parameters[name], _tensors.as_tensor(given)
+            if value.shape != parameter.shape:
+                raise ConfigError(
+                    f"{name} has the shape {tuple(parameter.shape)}, not {tuple(value.shape)}"
+                )
+            pairs.append((parameter, value))
+        return pairs
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return {
+            f"{key}/{name}" if len(self._drives) > 1 else name: value
+            for key, drive in self._drives.items()
+            for name, value in drive.hyperparameters().items()
+        }
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        if name not in (known := self.hyperparameters()):
+            raise ConfigError.unknown("hyperparameter", name, known)
+        key, _, name = name.rpartition("/")
+        self._drives[key or next(iter(self._drives))].set_hyperparameter(name, value)
+
+    # Looking inside.
+
+    def graph(self, value: Any) -> treadle.Graph:
+        values = value if isinstance(value, list | tuple) else [value]
+        trace = self._trace or _graph.Trace(list(_modules.walk(self._roots)))
+        return _graph.build(values, self._names(), trace)
+
+    def tapped(self) -> AbstractContextManager[Any]:
+        places = list(_modules.walk(self._roots))
+        regions = [place.path for place in places if place.compiled]
+        if regions and not self._said_opaque and self._world.rank == 0:
+            self._said_opaque = True
+            logger.warning(
+                "a compiled region is opaque, so probes see no value inside %s", ", ".join(regions)
+            )
+        return _taps.tapping(places, self.offer)
+
+    # State.
+
+    def state_dict(self) -> dict[str, Any]:
+        names = self._names()
+        state = {key: _modules.weights(roots) for key, roots in self._sections.items()}
+        return state | {"optimizers": {k: d.state_dict(names) for k, d in self._drives.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        names, saved = self._names(), state.get("optimizers", {})
+        sections = {key: roots for key, roots in self._sections.items() if key in state or saved}
+        for key, roots in sections.items():
+            _modules.check_weights(roots, state.get(key, {}), key)
+        if saved and set(saved) != set(self._drives):
+            raise ConfigError(
+                f"the optimizers have changed: they were {sorted(saved)}, and are now "
+                f"{sorted(self._drives)}"
+            )
+        for key, each in saved.items():
+            self._drives[key].check_state(each, names, f"optimizers/{key}")
+        for key, roots in sections.items():
+            _modules.load_weights(roots, state.get(key, {}))
+        for key, each in saved.items():
+            self._drives[key].load_state_dict(each, names)
+
+    def frozen(self) -> Sequence[str]:
+        # Only what has been frozen from the start is sure to come out of the factory again.
+        trained = {id(p) for d in self._drives.values() for p, s in d.optimizer.state.items() if s}
+        still = {id(p) for n, p in self._all().items() if n in self._frozen and not p.requires_grad}
+        weights = _modules.live_weights(self._sections["model"])
+        return [key for key, value in weights.items() if id(value) in still - trained]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trace": None, "_paths": {}}
+
+
+def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    @functools.wraps(update)
+    def surrounded(self: TorchUpdater, batch: Any) -> None:
+        if self._updating:  # a subclass called super().update
+            return update(self, batch)
+        self._updating, self._trace = True, None
+        try:
+            if config.keep_graph_on_report or self._world.size > 1:
+                with self._unusual_step(batch):
+                    return update(self, batch)
+            return update(self, batch)
+        finally:
+            self._updating, self._at_hand = False, None
+
+    return surrounded
+
+
+def _check_parts(modules: Any, optimizers: Any, schedulers: Any) -> None:
+    for what, parts in (("modules", modules), ("optimizers", optimizers)):
+        if not isinstance(parts, Mapping) or not parts:
+            raise ConfigError(f'{what} is a dict of one or more by name, as in {{"main": ...}}')
+    for name, module in modules.items():
+        if not isinstance(module, nn.Module):
+            raise ConfigError(
+                f"the model {name!r} must be an instance of torch.nn.Module, "
+                f"not a {type(module).__name__}"
+            )
+    for name in schedulers:
+        if name not in optimizers:
+            raise ConfigError.unknown("optimizer for a scheduler", name, optimizers)
+
+
+def checked_loss(loss: Any, what: str, fix: str = "") -> Tensor:
+    if not isinstance(loss, Tensor):
+        got = "None" if loss is None else f"a {type(loss).__name__}"
+        raise ConfigError(f"{what} must be a scalar tensor, and is {got}. {fix}".strip())
+    if loss.dim() == 0:
+        return loss
+    if loss.numel() != 1:
+        raise ConfigError(
+            f"{what} must be a scalar, and has the shape {tuple(loss.shape)}. "
+            f"{fix or 'Take its mean.'}"
+        )
+    return loss.reshape(())
