@@ -133,7 +133,7 @@ class Hooks:
 class _Namespace(SimpleNamespace):
     # pluggy compares plugins with ==, which would make two equal dataclasses one.
     __eq__ = object.__eq__
-    __hash__ = object.__hash__
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
 
 class _Methods(_Namespace):
@@ -166,7 +166,7 @@ def specs_of(plugin: Any) -> dict[str, Function]:
         value.__name__: value
         for item in (listed if isinstance(listed, Iterable) else [listed])
         for value in (item, *(getattr(item, name, None) for name in dir(item)))
-        if hasattr(value, "treadle_spec")
+        if value is not None and hasattr(value, "treadle_spec")
     }
 
 

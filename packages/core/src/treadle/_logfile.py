@@ -73,7 +73,8 @@ def row_up_to(file: IO[bytes], iteration: int) -> dict[str, Any]:
         rows = filter(None, map(_decode, file))
         return next((row["iteration"] for row in rows), math.inf)
 
-    after = bisect.bisect_right(range(file.seek(0, os.SEEK_END)), iteration, key=next_iteration)
+    offsets = range(file.seek(0, os.SEEK_END))
+    after = bisect.bisect_right(offsets, float(iteration), key=next_iteration)
     file.seek(max(after - 1, 0))
     return (_decode(file.readline()) or {}) if after else {}
 

@@ -183,7 +183,8 @@ def in_words(hint: Any) -> str:
         return " or ".join(dict.fromkeys(map(in_words, members)))
     kind, args = _kind(members[0]), typing.get_args(members[0])
     if kind is typing.Literal or isinstance(kind, enum.EnumType):
-        return " or ".join(repr(getattr(choice, "value", choice)) for choice in args or kind)
+        choices: Any = args or kind
+        return " or ".join(repr(getattr(choice, "value", choice)) for choice in choices)
     if kind is tuple and args and args[-1] is not ...:
         return f"a list of {len(args)} ({', '.join(map(in_words, args))})"
     if kind in _LISTS:

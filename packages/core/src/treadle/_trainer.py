@@ -145,6 +145,7 @@ class Trainer:
             if self.iteration == 0:
                 diverge(self.world.rank)
                 hook.restore._call(self)
+            self.updater.begin()
             self.log._begin()
             self._turn = first = self.iteration
             hook.before_training._call(self)
@@ -203,6 +204,12 @@ class Trainer:
     def hook(self) -> Hooks:
         """Every hook, to be called by keyword: `trainer.hook.evaluate_started(trainer=...)`."""
         return Hooks(self._plugins, self._stopwatch)
+
+    @property
+    def observation(self) -> Mapping[str, Report]:
+        """This step's reports so far, until `on_report` is given them all."""
+        observation = self._collector.observation
+        return {} if observation is None else observation
 
     @property
     def timings(self) -> Mapping[str, float] | None:

@@ -135,6 +135,9 @@ class Updater:
         """A run begins. It comes before any hook, so an engine may set `trainer.world` here."""
         self.trainer = trainer
 
+    def begin(self) -> None:
+        """`world` is set and state restored, and no plugin has looked: make the ranks agree."""
+
     def end_epoch(self) -> None:
         """An epoch is over, and its last row complete."""
 
@@ -217,7 +220,7 @@ class Updater:
         return bool(hook and (hook.transform_gradients or hook.before_update))
 
     def gradient_hooks(self) -> bool:
-        """Call it when the gradients are ready. False means: skip clipping and the update."""
+        """Call it with the loss reported and the gradients ready. False means: skip the update."""
         return self.trainer is None or self.trainer._gradient_hooks()
 
     def _lacks(self, method: str) -> ConfigError:
