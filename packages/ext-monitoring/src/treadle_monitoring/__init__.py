@@ -1,11 +1,28 @@
 """Plugins that see everything in a run and change nothing."""
 
 from treadle_monitoring._evaluator import Evaluator
+from treadle_monitoring._filter import VariableFilter
 from treadle_monitoring._monitor import TrainingDataMonitoring
+from treadle_monitoring._nan_guard import NanGuard, NotFiniteError
+from treadle_monitoring._plot import Plot
 from treadle_monitoring._print import Print
+from treadle_monitoring._probe import Probe
+from treadle_monitoring._progress import Progress
+from treadle_monitoring._statistics import Statistics
+from treadle_monitoring._tensorboard import TensorBoard
+from treadle_monitoring._timing import Timing
 
 __all__ = [
     "Evaluator",
+    "NanGuard",
+    "NotFiniteError",
+    "Plot",
     "Print",
+    "Probe",
+    "Progress",
+    "Statistics",
+    "TensorBoard",
+    "Timing",
     "TrainingDataMonitoring",
+    "VariableFilter",
 ]

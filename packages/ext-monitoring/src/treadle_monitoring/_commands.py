@@ -1,4 +1,4 @@
-"""`treadle evaluate`."""
+"""`treadle evaluate` and `treadle report`."""
 
 import argparse
 import json
@@ -10,6 +10,8 @@ from typing import Any
 import treadle
 from treadle import ConfigError, arrays, printable
 from treadle_monitoring._evaluator import Evaluator
+from treadle_monitoring._keys import Keys, check_globs
+from treadle_monitoring._report import page, read_runs
 from treadle_monitoring._text import say, short
 
 _logger = logging.getLogger("treadle")
@@ -66,3 +68,31 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return arrays.to_host(value).tolist() if arrays.is_array(value) else value
+
+
+def report(argv: Sequence[str]) -> None:
+    """Write one self-contained HTML page about one run, or several overlaid."""
+    parser = argparse.ArgumentParser(prog="treadle report", description=report.__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="OUT", help="a run's folder or log")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="by default report.html: in the run's folder or, for several, in the working one",
+    )
+    parser.add_argument("--keys", action="append", metavar="GLOB", help="only these keys")
+    args = parser.parse_args(argv)
+    if args.output and args.output.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--output names an .html file, not {args.output}")
+    keys = Keys(args.keys)
+    try:
+        runs = read_runs(args.runs, keys)
+        check_globs(keys.wanted, {key for run in runs for key in run.last}, sure=True)
+        path = args.output or (runs[0].folder if len(runs) == 1 else Path()) / "report.html"
+        text = page(runs, keys)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
+    say(printable(path))

@@ -30,11 +30,14 @@ class Keys:
             raise ConfigError(f'expected one or more globs, such as ["main/*"], not {globs!r}')
         self.wanted = [glob for glob in listed if not glob.startswith("!")]
         self._unwanted = [glob[1:] for glob in listed if glob.startswith("!")]
+        self._verdicts: dict[str, bool] = {}
 
     def __contains__(self, key: str) -> bool:
-        if any(matches(key, glob) for glob in self._unwanted):
-            return False
-        return not self.wanted or any(matches(key, glob) for glob in self.wanted)
+        if (verdict := self._verdicts.get(key)) is None:
+            wanted = not self.wanted or any(matches(key, glob) for glob in self.wanted)
+            unwanted = any(matches(key, glob) for glob in self._unwanted)
+            verdict = self._verdicts[key] = wanted and not unwanted
+        return verdict
 
     def choose(self, keys: Iterable[str]) -> list[str]:
         """The chosen ones, in the order of the globs, and then by importance."""

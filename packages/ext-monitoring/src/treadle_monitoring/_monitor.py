@@ -1,6 +1,7 @@
 """`monitor`: the training steps' reports, aggregated into rows."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from treadle import Report, Trainer, Trigger, TriggerSpec, hookimpl
@@ -27,6 +28,7 @@ class TrainingDataMonitoring:
         self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
         selection = Selection(keys, aggregate)
         self._window, self._unmatched = Window(selection), selection.globs
+        self._has_own = selection.has_own
 
     @hookimpl
     def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
@@ -38,7 +40,8 @@ class TrainingDataMonitoring:
             self._write(trainer)
 
     def _write(self, trainer: Trainer) -> None:
-        values, seen, _ = self._window.read(trainer.world)
+        with trainer.isolated() if self._has_own else nullcontext():  # it may draw a bootstrap
+            values, seen, _ = self._window.read(trainer.world)
         if self._unmatched:
             # Some keys are reported only now and then, so each has an epoch to appear.
             self._unmatched = check_globs(self._unmatched, seen, sure=trainer.epoch > 0)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle import ConfigError, Report, World, arrays
-from treadle_monitoring._aggregations import Aggregation, Array, How, Last, aggregation
+from treadle_monitoring._aggregations import Aggregation, Array, How, Last, Own, aggregation
 from treadle_monitoring._keys import Globs, Keys, matches, warn
 
 Aggregate: TypeAlias = How | Mapping[str, How]
@@ -44,6 +44,7 @@ class Selection:
         self._table = {glob: aggregation(how) for glob, how in table.items()}
         self._default = aggregation("mean" if isinstance(aggregate, Mapping) else aggregate)
         self.globs = [*self._keys.wanted, *table]
+        self.has_own = any(isinstance(how, Own) for how in (self._default, *self._table.values()))
 
     def of(self, key: str) -> Aggregation | None:
         if key not in self._keys:

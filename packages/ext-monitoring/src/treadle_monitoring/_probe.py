@@ -1,0 +1,148 @@
+"""`probe`: statistics of values inside the model."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from treadle import ConfigError, Tag, Trainer, Trigger, TriggerSpec, hookimpl
+from treadle_monitoring._filter import PARAMETERS, Modules, VariableFilter
+from treadle_monitoring._keys import Globs, prefixed
+from treadle_monitoring._moments import (
+    STATISTICS,
+    Moments,
+    gather_lists,
+    is_real,
+    measure,
+    pool,
+    real_batches,
+)
+
+_MAX_LISTED = 40
+
+
+class Probe:
+    """Log statistics of the inner values that a filter matches, with no change to the model.
+
+    Give a `VariableFilter`, any function of a `treadle.Tag`, or the filter's options `modules`,
+    `roles`, `name` and `method`. Keys look like "probe/main/predictor/0/output/mean"; they begin
+    with the plugin's name unless `prefix` is given. "zeros" is a share, "nonfinite" a count.
+    """
+
+    def __init__(
+        self,
+        filter: Callable[[Tag], bool] | None = None,
+        trigger: TriggerSpec = "1 epoch",
+        *,
+        modules: Modules | None = None,
+        roles: str | Sequence[str] | None = None,
+        name: Globs | None = None,
+        method: Globs | None = None,
+        statistics: str | Sequence[str] = STATISTICS[:-1],
+        prefix: str | None = None,
+    ) -> None:
+        criteria = (modules, roles, name, method)
+        if filter is not None and not callable(filter):
+            raise ConfigError(f"filter must be a function of a tag, not {filter!r}: use modules=")
+        if filter is not None and any(each is not None for each in criteria):
+            raise ConfigError("give either filter, or modules, roles, name and method")
+        self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
+        self._filter = filter or VariableFilter(*criteria)
+        self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
+        for statistic in self._statistics or [""]:
+            if statistic not in STATISTICS:
+                raise ConfigError.unknown("statistic", statistic, STATISTICS)
+        self._watch: ExitStack | None = None
+        self._found: list[tuple[Tag, Any]] = []
+        self._offered: dict[Tag, bool] = {}  # whether the filter takes each
+        self._due = self._has_matched = False
+
+    @hookimpl
+    def before_step(self, trainer: Trainer, batch: Any) -> None:
+        self._due = self.trigger.ahead(trainer)
+        # The first step shows a filter that is wrong. It is only listened to: nothing is copied.
+        if self._due or trainer.iteration == 0:
+            self._offered, self._watch = {}, ExitStack()
+            self._found = self._watch.enter_context(trainer.updater.watch(self._wants))
+
+    def _wants(self, tag: Tag) -> bool:
+        if tag not in self._offered:
+            self._offered[tag] = bool(self._filter(tag))
+        return self._due and self._offered[tag]
+
+    @hookimpl
+    def after_step(self, trainer: Trainer, batch: Any) -> None:
+        if self._watch is None:
+            return
+        watch, self._watch = self._watch, None
+        watch.close()
+        found, self._found = self._found, []
+        offered, self._offered = self._offered, {}
+        if not self._has_matched:
+            self._check(trainer, offered)
+        if self._due:
+            self._record(trainer, found, batch)
+
+    def _record(self, trainer: Trainer, found: list[tuple[Tag, Any]], batch: Any) -> None:
+        counts = bool(real_batches(trainer, batch))
+        mine: dict[str, list[Moments]] = {}
+        for tag, value in found:
+            # All ranks hold the same parameters.
+            if (trainer.world.rank == 0 if tag.role in PARAMETERS else counts) and is_real(value):
+                mine.setdefault(_label(tag), []).append(measure(value, self._statistics))
+        prefix = trainer.name_of(self) if self._prefix is None else self._prefix
+        for label, parts in gather_lists(trainer.world, mine).items():
+            values = pool(parts, self._statistics).items()
+            trainer.log.record({prefixed(prefix, f"{label}/{k}"): v for k, v in values})
+
+    def _check(self, trainer: Trainer, offered: Mapping[Tag, bool]) -> None:
+        self._has_matched = any(trainer.world.gather(any(offered.values())))
+        if self._has_matched:
+            return
+        ran = {tag.path for tag in offered if tag.role not in PARAMETERS}
+        if ran and isinstance(self._filter, VariableFilter) and self._filter._modules:
+            modules = trainer.updater.modules().items()
+            named = {path for path, module in modules if self._filter._takes(path, module)}
+            if named and not named & ran and not self._due:  # they may run in other steps
+                return
+        raise ConfigError(
+            f"{self._filter!r} matches nothing in iteration {trainer.iteration}. "
+            + _inventory(offered)
+        )
+
+    @hookimpl
+    def on_error(self, trainer: Trainer, error: BaseException) -> None:
+        watch, self._watch, self._found, self._offered = self._watch, None, [], {}
+        if watch is not None:
+            watch.__exit__(type(error), error, error.__traceback__)
+
+    # Whether a step without a match is an error must not depend on where the run was resumed.
+    replicated = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"filter": self._identity(), "matched": self._has_matched}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._has_matched = state["matched"] and state["filter"] == self._identity()
+
+    def _identity(self) -> str:
+        return repr(self._filter) if isinstance(self._filter, VariableFilter) else ""
+
+
+def _label(tag: Tag) -> str:
+    method = [] if tag.method in (None, "forward", "__call__") else [str(tag.method)]
+    sides = ("input", "output")
+    role = [tag.role] if tag.role in sides and not tag.name.startswith(tag.role) else []
+    return "/".join([tag.path, *method, *role, tag.name])
+
+
+def _inventory(tags: Iterable[Tag]) -> str:
+    modules: dict[str, list[str]] = {}
+    for tag in tags:
+        kind = "" if tag.module is None else f" ({type(tag.module).__name__})"
+        where = f" of {tag.method}" if tag.method else ""
+        modules.setdefault(tag.path + kind, []).append(f"{tag.role} {tag.name!r}{where}")
+    if not modules:
+        return "The updater shows no values: mark some with treadle.tag(value, name)."
+    lines = [f"{module}: {', '.join(values)}" for module, values in modules.items()]
+    more = [f"and {len(lines) - _MAX_LISTED} more modules"] * (len(lines) > _MAX_LISTED)
+    return "\n".join(["There are, by module, role and name:", *lines[:_MAX_LISTED], *more])

@@ -1,0 +1,138 @@
+"""`progress`: how far the run is, and how long it has to go."""
+
+import math
+from collections import deque
+from time import perf_counter
+
+from treadle import ConfigError, Trainer, hookimpl, printable
+from treadle_monitoring._keys import Globs, Keys, check_globs, warn_of_unmatched
+from treadle_monitoring._screens import Bar, Screen, open_screen
+from treadle_monitoring._text import clock, short
+
+_SPEED_OVER = 30.0  # seconds
+_MAX_VALUES = 4
+
+
+class Progress:
+    """Bars for the run and the epoch, with speed, time left and the log's latest values.
+
+    They go to standard error. `interval` is the seconds between drawings: by default 0.1 in a
+    terminal, 0.5 in a notebook, and 30 when piped, where each is one plain line.
+    """
+
+    def __init__(self, keys: Globs | None = None, *, interval: float | None = None) -> None:
+        if interval is not None and not interval >= 0:
+            raise ConfigError(f"interval is a number of seconds, 0 or more, not {interval!r}")
+        self._keys, self._interval = Keys(keys), interval
+        self._screen: Screen | None = None
+        self._next = math.inf
+        self._samples: deque[tuple[float, int]] = deque()  # elapsed, iteration
+        self._epoch = 0  # the newest one seen to begin
+        self._epoch_start: int | None = None  # its first iteration
+        self._epoch_steps: int | None = None  # how many the one before had
+        self._shown: list[str] = []
+        self._known = 0
+        self._evaluation_began, self._evaluation_took = 0.0, math.inf
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        if trainer.world.rank == 0:
+            self._samples = deque([(trainer.elapsed, trainer.iteration)])
+            self._next, self._known = trainer.elapsed, 0
+
+    @hookimpl
+    def before_epoch(self, trainer: Trainer) -> None:
+        if self._epoch_start is not None:
+            self._epoch_steps = trainer.iteration - self._epoch_start
+        self._epoch_start, self._epoch = trainer.iteration, trainer.epoch
+
+    @hookimpl
+    def after_iteration(self, trainer: Trainer) -> None:
+        if trainer.elapsed >= self._next:
+            if self._screen is None:
+                self._screen = open_screen()
+            self._draw(trainer)
+            interval = self._screen.interval if self._interval is None else self._interval
+            self._next = trainer.elapsed + interval
+
+    @hookimpl(optionalhook=True)
+    def evaluate_started(self, trainer: Trainer) -> None:
+        if self._screen and self._screen.redraws and self._evaluation_took > 0.2:
+            self._draw(trainer, "evaluating")
+        self._evaluation_began = perf_counter()
+
+    @hookimpl(optionalhook=True)
+    def evaluate_finished(self, trainer: Trainer) -> None:
+        # A quick evaluation isn't worth a drawing.
+        self._evaluation_took = perf_counter() - self._evaluation_began
+
+    @hookimpl
+    def after_training(self, trainer: Trainer) -> None:
+        if self._screen is not None:
+            self._draw(trainer)
+            if trainer.is_last:
+                warn_of_unmatched(trainer.name_of(self), self._keys.wanted, trainer.log.last)
+
+    @hookimpl
+    def finalize(self, trainer: Trainer) -> None:
+        screen, self._screen, self._next = self._screen, None, math.inf
+        if screen is not None:
+            screen.close()
+
+    def _draw(self, trainer: Trainer, doing: str = "") -> None:
+        assert self._screen is not None
+        last = trainer.log.last
+        if len(last) != self._known:
+            check_globs(self._keys.wanted, last, sure=False)
+            self._known, self._shown = len(last), self._keys.choose(last)
+            if not self._keys.wanted:
+                self._shown = self._shown[:_MAX_VALUES]
+        values = [(printable(key), short(last[key])) for key in self._shown]
+        self._screen.draw(self._bars(trainer, doing), values)
+
+    def _speed(self, trainer: Trainer) -> float:
+        """Iterations a second, lately."""
+        samples = self._samples
+        if trainer.elapsed > samples[-1][0] + 0.01:
+            samples.append((trainer.elapsed, trainer.iteration))
+        while len(samples) > 2 and samples[1][0] < trainer.elapsed - _SPEED_OVER:
+            samples.popleft()
+        seconds = trainer.elapsed - samples[0][0]
+        return (trainer.iteration - samples[0][1]) / seconds if seconds > 0 else 0.0
+
+    def _bars(self, trainer: Trainer, doing: str) -> list[Bar]:
+        speed, length, epochs = self._speed(trainer), trainer.epoch_length, trainer.epoch_detail
+        steps = self._epoch_steps
+        if length:
+            steps = math.ceil(length / trainer.updater.batches_per_step)
+            # An epoch that has just ended is shown full, rather than the next one empty.
+            number = max(math.ceil(epochs), 1)
+            part = epochs - number + 1
+            epoch = Bar(f"epoch {number}", part, f"batch {round(part * length):,} of {length:,}")
+        else:
+            taken = trainer.iteration - (self._epoch_start or 0)
+            ended = self._epoch_start is not None and trainer.epoch > self._epoch
+            guess = 1.0 if ended else min(taken / steps, 0.99) if steps else None
+            detail = "" if self._epoch_start is None else f"step {taken:,}"
+            epoch = Bar(f"epoch {trainer.epoch + (not ended)}", guess, detail)
+            epochs += 0 if ended else guess or 0
+
+        done = left = None
+        if budget := trainer.budget:
+            amount = float(budget.amount)
+            if budget.unit == "second":
+                done, left = trainer.elapsed / amount, amount - trainer.elapsed
+            elif budget.unit == "iteration":
+                done, left = trainer.iteration / amount, (amount - trainer.iteration) / (speed or 1)
+            elif steps or trainer.is_last:
+                done, left = epochs / amount, (amount - epochs) * (steps or 0) / (speed or 1)
+        rate = (
+            f"{speed:,.{int(speed < 100)}f} it/s" if not 0 < speed < 1 else f"{1 / speed:.1f} s/it"
+        )
+        details = [f"iteration {trainer.iteration:,}", rate]
+        if left is not None and speed and not (trainer.is_last or trainer.stop_reason):
+            details.append(f"{clock(max(left, 0))} left")
+        else:
+            details.append(f"{clock(trainer.elapsed)} elapsed")
+        run = Bar("total", done and min(done, 1.0), "  ".join(details))
+        return [run, Bar(epoch.label, epoch.done, f"{epoch.detail}  {doing}".strip())]

@@ -1,0 +1,221 @@
+"""One HTML page about finished or running runs. It holds no script and loads nothing."""
+
+import base64
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from treadle import ConfigError, printable, read_log
+from treadle_monitoring._chart import Line, chart
+from treadle_monitoring._curves import Curves, legend, panels
+from treadle_monitoring._keys import POSITION, Keys
+from treadle_monitoring._text import clock, short
+
+_OPEN_CHARTS, _OPEN_KEYS, _MAX_GRAPH_BYTES = 6, 12, 8 * 2**20
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_BETTER = {
+    "min": re.compile(r"loss|error|perplexity|cost|\b(nll|mse|mae|rmse|wer|cer)\b"),
+    "max": re.compile(r"accuracy|precision|recall|reward|\b(acc|auc|f1|bleu|iou|r2)\b"),
+}
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    curves: Curves
+    last: dict[str, Any]
+
+
+def read_runs(paths: Sequence[Path], keys: Keys) -> list[Run]:
+    """Each path is a run's folder or a log file. Runs are named by what tells the paths apart."""
+    paths = list({path.resolve(): path for path in paths}.values())
+    common = os.path.commonpath([path.resolve().parent for path in paths])
+    return [_read(path, str(path.resolve().relative_to(common)), keys) for path in paths]
+
+
+def _read(path: Path, name: str, keys: Keys) -> Run:
+    curves = Curves(keys)
+    last: dict[str, Any] = {}
+    for row in read_log(path):
+        curves.add(row)
+        last.update(row)
+    log = path / "log.jsonl" if path.is_dir() else path
+    about = log.with_name(f"run{log.stem.removeprefix('log')}.json")
+    try:
+        settings = dict(json.loads(about.read_bytes())["settings"]) if about.exists() else {}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ConfigError(f"{about} is damaged ({error!r}): mend or remove it") from None
+    return Run(name, log.parent, settings, curves, last)
+
+
+def _text(value: object) -> str:
+    return escape(printable(value))
+
+
+def _table(header: Sequence[str], rows: Iterable[str]) -> str:
+    head = "".join(f"<th>{cell}</th>" for cell in header)
+    return f'<div class="scroll"><table><tr>{head}</tr>{"".join(rows)}</table></div>'
+
+
+def _row(cells: Iterable[str], differs: bool = False) -> str:
+    opening = '<tr class="differs">' if differs else "<tr>"
+    return opening + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{summary}</summary>{content}</details>"
+
+
+def _badge(number: int, run: Run) -> str:
+    return f'<span class="dot c{number % 8}"></span>{_text(run.name)}'
+
+
+def page(runs: Sequence[Run], keys: Keys) -> str:
+    title = _text(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs"
+    listed = keys.choose({key for run in runs for key in run.last if key not in POSITION})
+    sections = {
+        "Curves": _charts(runs, listed),
+        "Final and best values": _values(runs, listed),
+        "Config": _config(runs),
+        "Graph": _graphs(runs),
+    }
+    style = resources.files(__package__).joinpath("_report.css").read_text("utf-8")
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f"<title>Treadle: {title}</title><style>{style}</style></head><body><h1>{title}</h1>",
+            _overview(runs),
+            *(f"<h2>{name}</h2>\n{content}" for name, content in sections.items() if content),
+            "</body></html>\n",
+        ]
+    )
+
+
+def _overview(runs: Sequence[Run]) -> str:
+    rows = []
+    for number, run in enumerate(runs):
+        iteration, epoch, elapsed = (run.last.get(key, 0) for key in POSITION)
+        cells = [f"{iteration:,}", _text(epoch), clock(elapsed)] if run.last else ["no rows yet"]
+        rows.append(_row([_badge(number, run), *cells]))
+    return _table(["run", "iterations", "epochs", "time"], rows)
+
+
+def _charts(runs: Sequence[Run], keys: Sequence[str]) -> str:
+    drawn = [key for key in keys if any(key in run.curves.curves for run in runs)]
+    figures = []
+    for quantity, members in panels(drawn).items():
+        lines = []
+        kinds: dict[str, int] = {}
+        for number, run in enumerate(runs):
+            for key in members:
+                for place, curve in run.curves.curves.get(key, {}).items():
+                    name = legend(key, place, quantity)
+                    kind = kinds.setdefault(name, len(kinds))
+                    if len(runs) == 1:
+                        lines.append(Line(name, curve, kind, kind // 8))
+                    else:
+                        lines.append(Line(f"{run.name}: {name}", curve, number, kind))
+        figures.append(chart(quantity, lines))
+    first, rest = (
+        f'<div class="charts">{"".join(part)}</div>'
+        for part in (figures[:_OPEN_CHARTS], figures[_OPEN_CHARTS:])
+    )
+    more = len(figures) - _OPEN_CHARTS
+    return first * bool(figures) + _folded(f"{more} more quantities", rest) * (more > 0)
+
+
+def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping) and (value or not path):
+        for name, item in value.items():
+            yield from _leaves(item, (*path, name))
+    else:
+        yield path, value
+
+
+def _directions(runs: Sequence[Run]) -> dict[str, str]:
+    """Whether the configs' triggers look for a key's "min" or its "max"."""
+    found = {}
+    for run in runs:
+        for path, value in _leaves(run.settings):
+            for item in value if isinstance(value, list) else [{path[-1]: value}]:
+                if isinstance(item, dict):
+                    found |= {k: way for way in _BETTER if isinstance(k := item.get(way), str)}
+    return found
+
+
+def _values(runs: Sequence[Run], keys: Sequence[str]) -> str:
+    directions = _directions(runs)
+
+    def rows(key: str) -> Iterator[str]:
+        name = key.rpartition("/")[2].lower().replace("_", " ")
+        way = directions.get(key) or next((w for w, r in _BETTER.items() if r.search(name)), None)
+        having = [(number, run) for number, run in enumerate(runs) if key in run.last]
+        extremes = [
+            c.extremes() if (c := r.curves.curves.get(key, {}).get("")) else None for _, r in having
+        ]
+        bests = [each[way == "max"] if each and way else None for each in extremes]
+        winner = (max if way == "max" else min)((b[1] for b in bests if b), default=math.nan)
+        for (number, run), ends, best in zip(having, extremes, bests, strict=True):
+            text = short(best[1]) if best else ""
+            if best:
+                text = f"<b>{text}</b>" if best[1] == winner and len(having) > 1 else text
+                text += f" <small>at {best[0]:,}</small>"
+            yield _row(
+                [
+                    _text(key) if run is having[0][1] else "",
+                    *([_badge(number, run)] if len(runs) > 1 else []),
+                    _text(short(run.last[key])[:200]),
+                    text,
+                    f"{short(ends[0][1])} to {short(ends[1][1])}" if ends else "",
+                ]
+            )
+
+    header = ["key", *["run"] * (len(runs) > 1), "final", "best", "range"]
+    first, rest = (
+        _table(header, (row for key in part for row in rows(key)))
+        for part in (keys[:_OPEN_KEYS], keys[_OPEN_KEYS:])
+    )
+    more = len(keys) - _OPEN_KEYS
+    return first * bool(keys) + _folded(f"{more} more keys", rest) * (more > 0)
+
+
+def _config(runs: Sequence[Run]) -> str:
+    tables = [
+        {".".join(path): json.dumps(v, ensure_ascii=False) for path, v in _leaves(run.settings)}
+        for run in runs
+    ]
+    rows = []
+    for key in dict.fromkeys(key for table in tables for key in table):
+        cells = [table.get(key, "") for table in tables]
+        rows.append(_row(map(_text, [key, *cells]), differs=len(set(cells)) > 1))
+    return _table(["key", *map(_badge, range(len(runs)), runs)], rows) if rows else ""
+
+
+def _graphs(runs: Sequence[Run]) -> str:
+    """Each distinct graph once. As an image, an SVG file can run nothing."""
+    owners: dict[str, list[str]] = {}
+    for run in runs:
+        for source in sorted(run.folder.glob("*.dot")):
+            pictures = (source.with_suffix(suffix) for suffix in (".svg", ".png"))
+            path = next((picture for picture in pictures if picture.is_file()), source)
+            if path.stat().st_size > _MAX_GRAPH_BYTES:
+                content = f"<p>{_text(path.name)} is too large for this page.</p>"
+            elif path is source:
+                content = f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
+            else:
+                kind = "svg+xml" if path.suffix == ".svg" else "png"
+                data = f"data:image/{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
+                content = f'<div class="graph"><img alt="The graph" src="{data}"></div>'
+            owners.setdefault(content, []).append(f"{run.name}/{path.name}")
+    return "".join(f"<h3>{_text(', '.join(names))}</h3>{each}" for each, names in owners.items())

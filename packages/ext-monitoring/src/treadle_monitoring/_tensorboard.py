@@ -1,0 +1,133 @@
+"""`tensorboard`: the log's numbers as event files."""
+
+import itertools
+import re
+import struct
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from treadle import Trainer, TreadleError, hookimpl
+from treadle_monitoring._curves import scalars
+from treadle_monitoring._extras import require_extra
+from treadle_monitoring._keys import Globs, Keys, check_globs, warn_of_unmatched
+
+_OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.treadle\.(\w+)")
+_HEADER, _FOOTER = 12, 4  # a record's length and two checksums
+
+
+class TensorBoard:
+    """Write the log's numbers to <out>/tensorboard/, for `tensorboard --logdir OUT`.
+
+    The events follow the log: a resume cuts them back to its checkpoint, and adds any rows that
+    they lack. A second instance gets a folder of its own name.
+    """
+
+    def __init__(self, keys: Globs | None = None) -> None:
+        self._keys, self._known = Keys(keys), 0
+        self._file: IO[bytes] | None = None
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        require_extra(trainer, "tensorboard.summary.writer.record_writer", "tensorboard")
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        if trainer.world.rank:
+            return
+        from tensorboard.compat.proto.event_pb2 import SessionLog
+
+        folder = trainer.out / re.sub(r"[^\w-]", "_", trainer.name_of(self))
+        run = trainer.log.run_id
+        try:
+            folder.mkdir(exist_ok=True)
+            files = {path: m for path in sorted(folder.iterdir()) if (m := _OURS.match(path.name))}
+            _move_aside(folder, [path for path, match in files.items() if match[2] != run])
+            ours = [path for path, match in files.items() if match[2] == run]
+            written = max((_cut(path, trainer.iteration) for path in ours), default=-1)
+            # Readers take the files in the order of their names, whatever the clock does.
+            stamp = max([int(time.time()), *(int(files[path][1]) + 1 for path in ours)])
+            self._file = (folder / f"events.out.tfevents.{stamp:010}.treadle.{run}").open("xb")
+        except OSError as error:
+            raise TreadleError(f"cannot write in {folder}: {error.strerror}") from error
+        self._write(file_version="brain.Event:2")
+        if ours:  # a TensorBoard that has been running forgets what it read beyond this point
+            self._write(step=written + 1, session_log=SessionLog(status=SessionLog.START))
+        if written < trainer.iteration:
+            for row in trainer.log:
+                if row["iteration"] > written:
+                    self._write_row(row, time.time() - (trainer.elapsed - row["elapsed"]))
+
+    @hookimpl
+    def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
+        if self._file is not None:
+            if self._known != len(trainer.log.last):
+                self._known = len(trainer.log.last)
+                check_globs(self._keys.wanted, trainer.log.last, sure=False)
+            self._write_row(row, time.time())
+
+    @hookimpl
+    def after_training(self, trainer: Trainer) -> None:
+        if trainer.world.rank == 0 and trainer.is_last:
+            warn_of_unmatched(trainer.name_of(self), self._keys.wanted, trainer.log.last)
+
+    @hookimpl
+    def finalize(self, trainer: Trainer) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _write_row(self, row: Mapping[str, Any], when: float) -> None:
+        values = [
+            {"tag": f"{key}/{place}" if place else key, "simple_value": float(value)}
+            for key, place, value in scalars(row, self._keys)
+        ]
+        if values:
+            self._write(step=row["iteration"], wall_time=when, summary={"value": values})
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        assert self._file is not None
+        event = Event(**{"wall_time": time.time(), **fields})
+        try:
+            RecordWriter(self._file).write(event.SerializeToString())
+            self._file.flush()
+        except OSError as error:
+            raise TreadleError(f"cannot write {self._file.name}: {error.strerror}") from error
+
+
+def _move_aside(folder: Path, files: list[Path]) -> None:
+    """An earlier run's events become a run of their own in TensorBoard."""
+    if files:
+        names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
+        aside = next(path for path in names if not path.exists())
+        aside.mkdir()
+        for path in files:
+            path.rename(aside / path.name)
+
+
+def _cut(path: Path, iteration: int) -> int:
+    """Drop what follows `iteration`, or was cut short, and return the last step left, or -1."""
+    from google.protobuf.message import DecodeError
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    step, end, size = -1, 0, path.stat().st_size
+    with path.open("r+b") as file:
+        while end + _HEADER <= size:
+            (length,) = struct.unpack_from("<Q", file.read(_HEADER))
+            if not length or end + _HEADER + length + _FOOTER > size:
+                break
+            try:
+                event = Event.FromString(file.read(length + _FOOTER)[:length])
+            except DecodeError:
+                break
+            if event.HasField("summary"):
+                if event.step > iteration:
+                    break
+                step = event.step
+            end = file.tell()
+        file.truncate(end)
+    return step
