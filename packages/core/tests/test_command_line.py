@@ -94,7 +94,7 @@ def test_options_are_converted_and_paths_are_relative_to_where_they_were_written
     ("old", "new", "parts"),
     [
         ('"1 Epoch"', "1 Epoch", ["line 2", "budget = 1 Epoch"]),
-        ('"1 Epoch"', "\N{LEFT DOUBLE QUOTATION MARK}1", ["line 2"]),
+        ('"1 Epoch"', "\N{LEFT DOUBLE QUOTATION MARK}1", ["line 2", "retype its left double"]),
         ('"1 Epoch"', '"0 epochs"', ["budget", "more than zero"]),
         ("1_000", "-1", ["plugins.finish-after.trigger", "more than zero"]),
         ("[plugins.", "[plugin.", ["unknown table 'plugin'", "Did you mean 'plugins'"]),

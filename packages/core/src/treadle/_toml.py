@@ -2,36 +2,39 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 from treadle._errors import ConfigError
 
-MAX_BYTES, MAX_DEPTH = 1 << 20, 32
+MAX_SIZE, MAX_DEPTH = 1 << 20, 32
 # tomllib takes quadratic time and memory over a long dotted key, so those are refused unread.
 _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
+_LOOKALIKES = "\u00a0\u200b\u2013\u2018\u2019\u201c\u201d\u2212"  # what pasted text brings
 _TOO_DEEP = f"a config is nested at most {MAX_DEPTH} deep"
 
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_SIZE + 1)
+        if len(text) > MAX_SIZE:
             raise ConfigError("a config is at most 1 MiB; keep data in files of its own")
-        text = content.decode("utf-8-sig")
         return _parse(text)
     except OSError as error:
         raise ConfigError(f"cannot read the config: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is not UTF-8: save the file as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         lines, match = text.split("\n"), re.search(r"at line (\d+)", str(error))
         number = int(match[1]) if match else len(text.rstrip().split("\n"))
         shown = lines[number - 1].strip(" \t\r")[:200]
-        raise ConfigError(f"line {number} is not valid TOML: {error}: {shown}") from None
+        odd = {unicodedata.name(c).lower() for c in shown if c in _LOOKALIKES}
+        fix = f" (retype its {' and '.join(sorted(odd))})" if odd else ""
+        raise ConfigError(f"line {number} is not valid TOML: {error}: {shown}{fix}") from None
 
 
 def _parse(text: str) -> dict[str, Any]:
