@@ -18,7 +18,9 @@ NODE_HEIGHT, ROW_GAP = 16, 11
 
 _FONT = {"fontname": "Helvetica", "fontsize": "9"}
 _LIGHT = "#52525b"
-_CARRY = 'style=dashed color="#d9772b" constraint=false'
+_GAP = '<TD WIDTH="6"></TD>'
+# Written from user to maker and drawn backwards, which dot routes more neatly.
+_CARRY = 'style=dashed color="#d9772b" dir=back weight=0'
 _FRAMES = {
     "module": {"style": "filled,rounded", "fillcolor": "#8b74d10e", "color": "#b9aee0"},
     "run": {"style": "filled,rounded,bold", "fillcolor": "#d9772b12", "color": "#d9772b"},
@@ -44,7 +46,7 @@ def _markup(text: str, longest: int) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = ("".join(f'<TD ALIGN="LEFT">{cell}</TD>' for cell in row) for row in rows)
+    cells = (_GAP.join(f'<TD ALIGN="LEFT">{cell}</TD>' for cell in row) for row in rows)
     body = "".join(f"<TR>{row}</TR>" for row in cells)
     return f'<<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{body}</TABLE>>'
 
@@ -54,9 +56,8 @@ def styled(label: Label, stacked: bool) -> str:
     # Graphviz sets <B> text on another baseline than the text beside it; a bold face is level.
     parts = [f'<FONT FACE="Helvetica-Bold">{_markup(label.title, 100)}</FONT>'] * bool(label.title)
     if label.detail:
-        gap = "  " if parts and not stacked else ""
         pieces = label.detail.replace(" → ", " · → ").split(" · ") if stacked else [label.detail]
-        parts += (f'<FONT COLOR="{_LIGHT}">{gap}{_markup(x, 160)}</FONT>' for x in pieces)
+        parts += (f'<FONT COLOR="{_LIGHT}">{_markup(x, 160)}</FONT>' for x in pieces)
     return _table([[part] for part in parts] if stacked else [parts]) if parts else ""
 
 
@@ -112,6 +113,19 @@ def source(view: View, options: Options, caption: Sequence[str], *, picture: boo
             yield "\t}\n"
 
     dot.body += contents(view.top)
-    dot.body += (f"\tn{a} -> n{b}\n" for a, b in view.arrows)
-    dot.body += (f"\tn{a} -> n{b} [{_CARRY}]\n" for a, b in view.carries)
+    longer = _entrances(view) if picture else set()
+    dot.body += (f"\tn{a} -> n{b}{' [minlen=2]' * ((a, b) in longer)}\n" for a, b in view.arrows)
+    dot.body += (f"\tn{b} -> n{a} [{_CARRY}]\n" for a, b in view.carries)
     return str(dot.source)
+
+
+def _entrances(view: View) -> set[tuple[int, int]]:
+    """Arrows that enter a frame beside its parameters. If longer, they keep the frames in line."""
+    homes, todo = {}, [view.top]
+    while todo:
+        frame = todo.pop()
+        homes |= dict.fromkeys(frame.shapes, frame)
+        todo += frame.frames
+    held = ("parameter", "constant")
+    fed = {b for a, b in view.arrows if view.shapes[a][0] in held and homes[a] is homes[b]}
+    return {(a, b) for a, b in view.arrows if b in fed and homes[a] is not homes[b]}

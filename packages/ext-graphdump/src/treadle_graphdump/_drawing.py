@@ -16,9 +16,11 @@ from treadle_graphdump._fit import Fitter
 from treadle_graphdump._flow import Flow, no_graph, size_of
 from treadle_graphdump._labels import counted
 from treadle_graphdump._options import Format, Options, Rankdir, Styles
-from treadle_graphdump._outline import Runs, calls
+from treadle_graphdump._outline import Box, calls
 from treadle_graphdump._renderer import Renderer, RenderError
-from treadle_graphdump._view import Detail, Scene, View, can_open, plan_to
+from treadle_graphdump._runs import Runs
+from treadle_graphdump._scene import Scene
+from treadle_graphdump._view import Detail, View, can_open, plan_to, view_of
 
 logger = logging.getLogger("treadle")
 
@@ -34,9 +36,9 @@ class Drawing:
     @functools.cached_property
     def dot(self) -> str:
         """The whole graph in the DOT language, with nothing folded."""
-        scene = Scene(self._flow, self._calls, short_names=False)
+        scene = Scene(self._flow, self._calls, brief=False)
         detail = Detail.ALL if self._options.variables else Detail.NONE
-        view = scene.view(plan_to(None, scene.top), detail)
+        view = view_of(scene, plan_to(None, scene.top), detail)
         return _dot.source(view, self._options, self._caption(), picture=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -69,13 +71,13 @@ class Drawing:
         return f"<Drawing of {self._totals()}>"
 
     @functools.cached_property
-    def _calls(self) -> Any:
+    def _calls(self) -> Box:
         return calls(self._flow)
 
     @functools.cached_property
     def _picture(self) -> str:
         renderer = Renderer(self._options.timeout)
-        scene = Scene(self._flow, Runs(self._flow).fold(self._calls), short_names=True)
+        scene = Scene(self._flow, Runs(self._flow).fold(self._calls), brief=True)
 
         def source(view: View) -> str:
             return _dot.source(view, self._options, self._caption(view), picture=True)
@@ -100,17 +102,16 @@ class Drawing:
 def _folds(view: View, options: Options) -> str:
     """What a view leaves out, in words."""
     forced = [box for box in view.closed if can_open(box, options.depth) or box.kind == "stretch"]
-    hidden = sum(box.stop - box.start for box in forced)
     said = []
     if any(box.kind == "module" and not can_open(box, options.depth) for box in view.closed):
         said.append(f"Folded at depth {options.depth}.")
-    if hidden:
-        boxes = "1 box is" if len(forced) == 1 else f"{len(forced)} boxes are"
-        said.append(f"Folded to fit: {boxes} closed.")
+    if forced:
+        boxes = "1 box hides its" if len(forced) == 1 else f"{len(forced)} boxes hide their"
+        said.append(f"Folded to fit: {boxes} operations.")
     elif options.variables and view.detail < Detail.ALL:
         said.append("Folded to fit: values are written on their operations.")
     if view.has_runs:
-        carried = "; dashed arrows lead to the next" if view.carries else ""
+        carried = "; a dashed arrow feeds the next" if view.carries else ""
         said.append(f"Repeats are folded into one{carried}.")
     return " ".join(said)
 

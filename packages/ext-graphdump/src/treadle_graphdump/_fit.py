@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from treadle_graphdump._dot import NODE_HEIGHT, ROW_GAP
 from treadle_graphdump._options import Options
 from treadle_graphdump._outline import Box, Item, bundled, divided
-from treadle_graphdump._view import Detail, Plan, Scene, View, can_open, is_wrapper, plan_to
+from treadle_graphdump._scene import Scene
+from treadle_graphdump._view import Detail, Plan, View, can_open, is_wrapper, plan_to, view_of
 
 _LAYOUTS, _VIEWS = 24, 100  # the most that are tried
 _PIXELS_A_SHAPE = 20_000  # more crowded than this, a picture fits but cannot be followed
-_SMALL = 4  # a layer of so few operations says more as one box than opened
+_SMALL = 4  # operations
 _SPARSE = 0.55  # below this share of the screen, a rough look inside a box is better than none
 
 
@@ -31,19 +32,27 @@ class Fitter:
         asked = plan_to(options.depth, top)
         for detail in (Detail.ALL, Detail.PARAMETERS) if options.variables else (Detail.NONE,):
             if self._fits(asked, detail):
-                return self._scene.view(asked, detail)
+                return view_of(self._scene, asked, detail)
         if not self._open(top):
-            return self._scene.view({top: divided(top, 1, self._scene.flow)}, Detail.NONE)
+            return view_of(self._scene, {top: divided(top, 1, self._scene.flow)}, Detail.NONE)
 
-        # Outer boxes come before inner ones, and layers, which hold no other box, last of all.
+        # Outer boxes come before inner ones, and layers, which hold no other module, last of all.
         waiting, layers = self._inside([top]), list[Box]()
         while waiting or layers:
             layers += (box for box in waiting if _is_layer(box))
             boxes = [box for box in waiting if not _is_layer(box)]
             if not boxes:
-                boxes, layers = [box for box in layers if box.unit > _SMALL], []
+                boxes, layers = list(filter(self._is_telling, layers)), []
             waiting = self._inside(self._open_some(boxes))
-        return self._scene.view(self._plan, self._detail)
+        return view_of(self._scene, self._plan, self._detail)
+
+    def _is_most(self, box: Box) -> bool:
+        return 2 * (box.stop - box.start) > self._scene.top.stop
+
+    def _is_telling(self, layer: Box) -> bool:
+        """The arithmetic of a small layer, a loss or a normalisation says less than its name."""
+        learns = self._scene.flow.weights(layer.start, layer.start + layer.unit)
+        return self._is_most(layer) or (layer.unit > _SMALL and learns > 0)
 
     def _inside(self, boxes: list[Box]) -> list[Box]:
         items = (item for box in boxes for item in self._plan[box])
@@ -65,11 +74,13 @@ class Fitter:
 
     def _ways(self, box: Box) -> Iterator[list[Item]]:
         yield box.items
+        if _is_layer(box) and not self._is_most(box):
+            return
         fewest = len(box.items)
         if 1 < len(items := bundled(box)) < fewest:
             fewest = len(items)
             yield items
-        for parts in (16, 10, 6, 3) if self._filled < _SPARSE else ():
+        for parts in (16, 10, 6, 3) if self._filled < _SPARSE and self._is_most(box) else ():
             if parts < fewest and len(box.items) >= 2 * parts:
                 yield divided(box, parts, self._scene.flow)
 
@@ -84,7 +95,7 @@ class Fitter:
         if crowded or self._views <= 0 or self._layouts <= 0:
             return False
         self._views -= 1
-        view = self._scene.view(plan, detail)
+        view = view_of(self._scene, plan, detail)
         if len(view.shapes) > self._most or len(view.arrows) + len(view.carries) > 2 * self._most:
             return False
         if _rows(view) * (NODE_HEIGHT + ROW_GAP) * 96 / 72 > size[self._along]:
@@ -97,7 +108,11 @@ class Fitter:
 
 
 def _is_layer(box: Box) -> bool:
-    return box.kind == "module" and all(isinstance(item, int) for item in box.items)
+    return box.kind == "module" and not _holds_modules(box)
+
+
+def _holds_modules(box: Box) -> bool:
+    return any(isinstance(x, Box) and (x.kind == "module" or _holds_modules(x)) for x in box.items)
 
 
 def _rows(view: View) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from treadle import Node
 from treadle_graphdump._flow import Flow
-from treadle_graphdump._outline import Box
+from treadle_graphdump._outline import Box, start_of
 
 
 class Label(NamedTuple):
@@ -46,36 +46,43 @@ def _dotted(*parts: str) -> str:
 def _weights(box: Box, flow: Flow) -> str:
     if not (each := flow.weights(box.start, box.start + box.unit)):
         return ""
-    if box.count == 1:
+    if box.times == 1:
         return counted(each, "parameter")
-    total = flow.weights(box.start, box.stop)
+    total = flow.weights(start_of(box), box.stop)
     if total == each:
         return counted(each, "shared parameter")
-    if total == each * box.count:
+    if total == each * box.times:
         return f"{counted(each, 'parameter')} each"
     return f"{counted(total, 'parameter')} in all"
 
 
+def _heading(box: Box, name: str) -> tuple[str, str]:
+    if box.times > 1 and box.type:  # a count in front of names like "1…4" would be hard to read
+        return times(box.times, box.type), name
+    return times(box.times, name), box.type
+
+
 def opened(box: Box, name: str, flow: Flow) -> Label:
     """The heading of a box whose inside is drawn."""
-    varies = "sizes are the first one's" * box.sizes_vary
-    return Label(times(box.count, name or "step"), _dotted(box.type, _weights(box, flow), varies))
+    title, what = _heading(box, "step" if box.kind == "steps" else name)
+    return Label(title, _dotted(what, _weights(box, flow), "sizes vary" * box.sizes_vary))
 
 
-def closed(box: Box, name: str, flow: Flow) -> Label:
+def closed(box: Box, name: str, parallel: bool, flow: Flow) -> Label:
     """The label of a box that is drawn as one node."""
-    what, operations = box.type, flow.operations[box.start : box.start + box.unit]
+    title, what = _heading(box, name)
+    operations = flow.operations[box.start : box.start + box.unit]
     if box.kind != "module":
         names = [name for name, _ in Counter(each.name for each in operations).most_common(4)]
-        if box.unit == 1:
-            name = names[0]
-        else:
-            name = counted(box.unit, "operation")
-            what = ", ".join(names[:3] + ["…"] * (len(names) > 3))
-    elif len(box.items) == 1 and isinstance(only := box.items[0], Box) and only.count > 1:
-        what = _dotted(what, times(only.count, only.type or "step"))
+        title = times(box.count, counted(box.unit, "operation") if box.unit > 1 else names[0])
+        what = ", ".join(names[:3] + ["…"] * (len(names) > 3)) * (box.unit > 1)
+        if modules := [x.name for x in box.items if isinstance(x, Box) and x.name]:
+            what = ", ".join(modules) if len(modules) < 4 else f"{modules[0]} … {modules[-1]}"
+    elif len(box.items) == 1 and isinstance(only := box.items[0], Box) and only.times > 1:
+        what = _dotted(what, times(only.times, only.type or "step"))
     elif not what and box.unit == 1:
         what = operations[0].name * (operations[0].name != box.name)
     results = arrays(flow.results(box.start, box.start + box.unit))
-    detail = _dotted(what, _weights(box, flow), "sizes vary" * box.sizes_vary)
-    return Label(times(box.count, name), f"{detail} → {results}".strip() if results else detail)
+    remarks = ("side by side" * parallel, "sizes vary" * box.sizes_vary)
+    detail = _dotted(what, _weights(box, flow), *remarks)
+    return Label(title, f"{detail} → {results}".strip() if results else detail)

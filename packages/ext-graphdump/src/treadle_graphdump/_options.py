@@ -22,6 +22,7 @@ STYLES: dict[str, dict[str, str]] = {
     "root": {"style": "filled,bold", "fillcolor": "#fdd8d8", "color": "#d64545"},
     "module": {"style": "filled", "fillcolor": "#e9e3fb", "color": "#8b74d1"},
     "run": {"shape": "box3d", "style": "filled", "fillcolor": "#ffe4cc", "color": "#d9772b"},
+    "junction": {"shape": "point", "height": "0.06", "color": "#d9772b"},
     "stretch": {"style": "filled,rounded,dashed", "fillcolor": "#dbeafe", "color": "#6b9bd8"},
 }
 

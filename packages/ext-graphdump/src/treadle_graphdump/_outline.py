@@ -7,18 +7,13 @@ that drawing any box as a single node can never close a cycle.
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from treadle_graphdump._flow import Flow
-from treadle_graphdump._repeats import Repeat, repeats
 
 MAX_NESTING = 32  # deeper scopes share a box, which also bounds every recursion over boxes
-_CROWD = 40  # among more items than this, steps count as alike even if their sizes differ
-_PASSES = 4  # each finds runs of the runs that the last one found
 
 #: A box, or the position of an operation.
 Item: TypeAlias = "Box | int"
@@ -39,6 +34,13 @@ class Box:
     sizes_vary: bool = False
     #: Equal for like boxes: with their shapes compared, and without.
     tokens: tuple[int, int] = (0, 0)
+    #: A block just before `start` that is one more repetition, though some of its operations went
+    #: unrecorded: for each of the others, the position of its counterpart.
+    lead: Sequence[int] = ()
+
+    @property
+    def times(self) -> int:
+        return self.count + bool(self.lead)
 
     @property
     def unit(self) -> int:
@@ -47,7 +49,7 @@ class Box:
 
 
 def start_of(item: Item) -> int:
-    return item if isinstance(item, int) else item.start
+    return item if isinstance(item, int) else item.start - len(item.lead)
 
 
 def stop_of(item: Item) -> int:
@@ -75,106 +77,6 @@ def calls(flow: Flow) -> Box:
                 stack.append(box)
         stack[-1].items.append(position)
     return stack[0]
-
-
-class Runs:
-    """Rewrites a tree of calls so that each run of like steps or blocks is one box."""
-
-    def __init__(self, flow: Flow) -> None:
-        self._flow = flow
-        self._numbers: dict[Hashable, int] = {}
-        self._operations: tuple[list[int], list[int]] = ([], [])
-        nodes = flow.nodes
-        for operation, outputs in zip(flow.operations, flow.outputs, strict=True):
-            made = tuple([(nodes[i].shape, nodes[i].dtype) for i in outputs])
-            read = tuple([nodes[i].shape for i in operation.inputs if nodes[i].kind == "parameter"])
-            self._operations[0].append(self._number((operation.name, made, read)))
-            self._operations[1].append(self._number((operation.name, len(made), len(read))))
-
-    def fold(self, box: Box) -> Box:
-        items: list[Item] = [x if isinstance(x, int) else self.fold(x) for x in box.items]
-        items = self._folded(items, box.depth)
-        stem = re.sub(r"\d+", "", box.name)  # "block1" is like "block2"; "query" isn't like "key"
-        exact, loose = (self._number((stem, box.type, *self._tokens(items, k))) for k in (0, 1))
-        return replace(box, items=items, tokens=(exact, loose))
-
-    def _number(self, key: Hashable) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
-
-    def _tokens(self, items: Sequence[Item], loose: int) -> list[int]:
-        operations = self._operations[loose]
-        return [operations[x] if isinstance(x, int) else x.tokens[loose] for x in items]
-
-    def _folded(self, items: list[Item], depth: int) -> list[Item]:
-        for loose in (False, True):
-            for _ in range(_PASSES):
-                if (before := len(items)) <= (_CROWD if loose else 1):
-                    break
-                items = self._pass(items, depth, loose)
-                if len(items) == before:
-                    break
-        return items
-
-    def _pass(self, items: list[Item], depth: int, loose: bool) -> list[Item]:
-        result: list[Item] = []
-        done = 0
-
-        def worthwhile(repeat: Repeat) -> bool:
-            start, stop, period = repeat
-            return _worthwhile(items, start, period, (stop - start) // period)
-
-        for start, stop, period in repeats(self._tokens(items, loose), worthwhile):
-            # Of the places where a step could be said to begin, take the one fewest values cross.
-            slack = min((stop - start) % period, 16)
-            firsts = range(start, start + slack + 1)
-            start = min(firsts, key=lambda i: len(self._crossing(items[i : i + period])))
-            steps = range(start, stop - period + 1, period)
-            for _, group in itertools.groupby(steps, partial(self._wiring, items, period)):
-                first, *others = group
-                if _worthwhile(items, first, period, len(others) + 1):
-                    result += items[done:first]
-                    done = others[-1] + period
-                    result.append(self._run(items[first:done], period, depth, loose))
-        return result + items[done:]
-
-    def _crossing(self, step: Sequence[Item]) -> Sequence[object]:
-        return self._flow.results(start_of(step[0]), stop_of(step[-1]))
-
-    def _wiring(self, items: Sequence[Item], period: int, first: int) -> list[tuple[int, int, int]]:
-        """The edges inside a step. Steps of the same operations, wired otherwise, are not alike."""
-        start, stop = start_of(items[first]), stop_of(items[first + period - 1])
-        maker, slot = self._flow.maker, self._flow.slot
-        return [
-            (maker[source] - start, slot[source], offset)
-            for offset, operation in enumerate(self._flow.operations[start:stop])
-            for source in operation.inputs
-            if maker[source] >= start
-        ]
-
-    def _run(self, items: list[Item], period: int, depth: int, loose: bool) -> Box:
-        first, last, count = items[0], items[-1], len(items) // period
-        exact = self._tokens(items, False)
-        if period == 1 and isinstance(first, Box) and isinstance(last, Box) and first.count == 1:
-            name = first.name if first.name == last.name else f"{first.name}…{last.name}"
-            run = replace(first, name=name)
-        else:
-            step = self._folded(items[:period], depth)
-            run = Box("steps", start_of(first), 0, depth, items=step)
-        run.stop, run.count = stop_of(last), count
-        run.sizes_vary = loose and exact != exact[:period] * count
-        run.tokens = (
-            self._number(("run", *exact)),
-            self._number(("run", count, *self._tokens(items[:period], True))),
-        )
-        return run
-
-
-def _worthwhile(items: Sequence[Item], first: int, period: int, count: int) -> bool:
-    """A mere pair is easier to read written out, unless it is of two modules or two long steps."""
-    if count != 2:
-        return count > 2
-    size = stop_of(items[first + period - 1]) - start_of(items[first])
-    return size >= (5 if period == 1 else 12)
 
 
 def bundled(box: Box) -> list[Item]:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import enum
-import functools
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from treadle_graphdump import _labels
-from treadle_graphdump._flow import LEAF, Flow, role_of
+from treadle_graphdump._flow import LEAF, role_of
 from treadle_graphdump._labels import Label
 from treadle_graphdump._outline import Box, Item
+from treadle_graphdump._scene import Scene
 
 #: The boxes whose inside is drawn, and the items to draw in each. Any other is one node.
 Plan = Mapping[Box, list[Item]]
@@ -67,64 +66,8 @@ def can_open(box: Box, depth: int | None) -> bool:
     return box.kind == "steps" and box.unit > 1
 
 
-class Scene:
-    """A flow with each run reduced to its first repetition, from which views are made."""
-
-    def __init__(self, flow: Flow, top: Box, *, short_names: bool) -> None:
-        self.flow, self.top, self.short_names = flow, top, short_names
-        self.opened = functools.cache(functools.partial(_labels.opened, flow=flow))
-        self.closed = functools.cache(functools.partial(_labels.closed, flow=flow))
-        #: The position of the operation that is drawn for each one.
-        self.twin = list(range(len(flow.operations)))
-        #: The runs that a drawn operation lies in, outermost first.
-        self.runs: list[tuple[Box, ...]] = [()] * len(flow.operations)
-        self._reduce(top, ())
-        #: How many leaves each drawn leaf stands for.
-        self.copies: Counter[int] = Counter()
-        #: A value, the position of its user, and the run whose repetitions it passes between.
-        self.links = list(dict.fromkeys(self._links()))
-
-    def _reduce(self, box: Box, runs: tuple[Box, ...]) -> None:
-        end = box.start + box.unit
-        if box.count > 1:
-            runs += (box,)
-            self.runs[box.start : end] = [runs] * box.unit
-        for item in box.items:
-            if isinstance(item, Box):
-                self._reduce(item, runs)
-        if box.count > 1:
-            self.twin[box.start : box.stop] = self.twin[box.start : end] * box.count
-
-    def _links(self) -> Iterator[tuple[int, int, Box | None]]:
-        flow, twin = self.flow, self.twin
-        leaves: dict[int, int] = {}
-        seats: dict[tuple[int, str, int], int] = {}  # leaves that take one seat are drawn as one
-        for position, operation in enumerate(flow.operations):
-            user, runs = twin[position], self.runs[twin[position]]
-            for seat, source in enumerate(operation.inputs):
-                if (maker := flow.maker[source]) != LEAF:
-                    value = flow.outputs[twin[maker]][flow.slot[source]]
-                    yield value, user, _carrier(maker, position, runs) if runs else None
-                    continue
-                if source not in leaves:
-                    key = (user, flow.nodes[source].kind, seat)
-                    leaves[source] = seats.setdefault(key, source) if runs else source
-                    self.copies[leaves[source]] += 1
-                yield leaves[source], user, None
-
-    def view(self, plan: Plan, detail: Detail) -> View:
-        return _Staging(self, plan, detail).view
-
-
-def _carrier(maker: int, user: int, runs: tuple[Box, ...]) -> Box | None:
-    for run in runs:
-        if maker < run.start:
-            return None
-        shift = (user - run.start) // run.unit * run.unit
-        maker, user = maker - shift, user - shift
-        if maker < run.start:
-            return run
-    return None
+def view_of(scene: Scene, plan: Plan, detail: Detail) -> View:
+    return _Staging(scene, plan, detail).view
 
 
 class _Staging:
@@ -134,9 +77,14 @@ class _Staging:
         self.owner = [0] * len(self.flow.operations)  # the shape that stands for each operation
         self.homes: list[Frame | None] = [None] * len(self.owner)  # of those drawn as themselves
         self.values: dict[int, int] = {}  # the shapes of values and leaves
-        self.visible: set[Box] = set()
+        self.frames: dict[Box, Frame] = {}
+        #: For each value that an open run hands to its next repetition, the shapes that read it.
+        self.carried: dict[tuple[Box, int], dict[int, None]] = {}
+        #: Likewise for each value that only a run's first repetition may read.
+        self.initial: dict[int, dict[int, None]] = {}
         self._items(plan[scene.top], self.view.top, "")
         self._connect()
+        self._carry()
         self._roots()
 
     def _items(self, items: list[Item], frame: Frame, prefix: str) -> None:
@@ -148,18 +96,19 @@ class _Staging:
 
     def _box(self, box: Box, frame: Frame, name: str) -> None:
         view, items = self.view, self.plan.get(box)
-        self.visible.add(box)
-        view.has_runs |= box.count > 1
+        view.has_runs |= box.times > 1
         if items is None:
-            kind = "run" if box.count > 1 else box.kind
-            shape = view.add(frame, kind, self.scene.closed(box, name))
+            kind = "run" if box.times > 1 else box.kind
+            parallel = box.times > 1 and box not in self.scene.chained
+            shape = view.add(frame, kind, self.scene.closed(box, name, parallel))
             self.owner[box.start : box.start + box.unit] = [shape] * box.unit
             view.closed.append(box)
-        elif self.scene.short_names and is_wrapper(box, items):
+        elif self.scene.brief and is_wrapper(box, items):
             self._items(items, frame, f"{name}/")
         else:
-            inner = Frame("run" if box.count > 1 else "module", self.scene.opened(box, name))
+            inner = Frame("run" if box.times > 1 else "module", self.scene.opened(box, name))
             frame.frames.append(inner)
+            self.frames[box] = inner
             self._items(items, inner, "")
 
     def _operation(self, position: int, frame: Frame) -> None:
@@ -180,19 +129,22 @@ class _Staging:
             self.values[value] = view.add(frame, "root" if is_root else "value", label)
             view.arrows[shape, self.values[value]] = None
 
+    def _shape(self, value: int) -> int:
+        return self.values[value] if value in self.values else self.owner[self.flow.maker[value]]
+
     def _connect(self) -> None:
-        view, owner, values, maker = self.view, self.owner, self.values, self.flow.maker
+        view, owner, maker, runs = self.view, self.owner, self.flow.maker, self.scene.runs
         users: dict[int, list[int]] = {}
         for source, user, run in self.scene.links:
+            if runs[user] and source not in self.scene.reread:
+                self.initial.setdefault(source, {})[owner[user]] = None
             if maker[source] == LEAF:
                 users.setdefault(source, []).append(user)
-                continue
-            ends = values.get(source, owner[maker[source]]), owner[user]
-            if run is None:
-                if ends[0] != ends[1]:
-                    view.arrows[ends] = None
-            elif run in self.visible:
-                view.carries[ends] = None
+            elif run is None:
+                if (shape := self._shape(source)) != owner[user]:
+                    view.arrows[shape, owner[user]] = None
+            elif run in self.frames:
+                self.carried.setdefault((run, source), {})[owner[user]] = None
         inputs: dict[tuple[int, ...], list[int]] = {}
         for leaf, positions in users.items():
             role = role_of(self.flow.nodes[leaf])
@@ -206,7 +158,7 @@ class _Staging:
                         self._leaf([leaf], role, home, self._owners(positions), scope)
                         break
         for shapes, leaves in inputs.items():
-            crowded = self.scene.short_names and len(leaves) > 3
+            crowded = self.scene.brief and len(leaves) > 3
             for group in [leaves] if crowded else ([leaf] for leaf in leaves):
                 self._leaf(group, "input", view.top, shapes, "")
 
@@ -220,13 +172,34 @@ class _Staging:
         name = (len(nodes) == 1 and nodes[0].name) or role
         if role == "input" and name[0].isdigit():  # a place in the batch
             name = f"input {name}"
-        if self.scene.short_names:
+        if self.scene.brief:
             name = name.removeprefix(f"{scope}/").removeprefix("main/")
         copies = sum(self.scene.copies[leaf] for leaf in leaves)
         detail = _labels.arrays(nodes) if nodes[1:] else _labels.array(nodes[0])
         shape = self.view.add(frame, role, Label(_labels.times(copies, name), detail))
+        self.values[leaves[0]] = shape
         for user in users:
             self.view.arrows[shape, user] = None
+
+    def _carry(self) -> None:
+        """Where several shapes read a carried value, it meets its initial value in one point."""
+        view, flow = self.view, self.flow
+        for (run, value), users in self.carried.items():
+            if len(users) == 1:
+                view.carries[self._shape(value), next(iter(users))] = None
+                continue
+            point = view.add(self.frames[run], "junction", Label(""))
+            view.carries[self._shape(value), point] = None
+            view.arrows.update(((point, user), None) for user in users)
+            for first, readers in self.initial.items():
+                drawn = first in self.values or flow.maker[first] != LEAF
+                alike = flow.nodes[first].shape == flow.nodes[value].shape
+                before = flow.maker[first] < run.start and flow.nodes[first].kind != "parameter"
+                if drawn and alike and before and readers.keys() <= users.keys():
+                    for reader in readers:
+                        view.arrows.pop((self._shape(first), reader), None)
+                    view.arrows[self._shape(first), point] = None
+                    break
 
     def _roots(self) -> None:
         flow, view = self.flow, self.view
@@ -242,4 +215,4 @@ class _Staging:
 def is_wrapper(box: Box, items: list[Item]) -> bool:
     """Whether a module holds only another, so that one frame with a longer name does for both."""
     only = items[0] if len(items) == 1 else None
-    return box.count == 1 and isinstance(only, Box) and only.kind == "module"
+    return box.times == 1 and isinstance(only, Box) and only.kind == "module"
