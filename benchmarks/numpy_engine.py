@@ -10,9 +10,11 @@ others are bare loops. All start from the same weights, and must agree on the lo
 - PyTorch runs eagerly, with its defaults, and tuned: fused Adam, and channels-last for images.
 - JAX runs one jitted step with donated buffers, channels-last, and optax's Adam.
 - The hand-written NumPy has its backward pass written out, Adam in place, and the same memory
-  layout for images as the engine. It shares the process, and so the engine's warmed allocator.
+  layout for images as the engine.
+- The last column times only a dense step's matrix products in NumPy: the least a step can cost.
 
-Times are medians of interleaved rounds.
+Times are medians of interleaved rounds. All share one process, so the engine's setting of the
+allocator, which spares large arrays their page faults, helps the others too.
 """
 
 import sys
@@ -34,6 +36,7 @@ from treadle import Trainer  # noqa: E402
 from treadle_numpy import functions as F  # noqa: E402
 
 LR = 1e-3
+FLOOR = "NumPy's products alone"
 
 
 @dataclass(frozen=True)
@@ -251,6 +254,19 @@ def by_hand(weights, batches):
     return train
 
 
+def products_alone(network):
+    """The matrix products of a dense network's step, which no NumPy program can do without."""
+    shapes = [((network.batch[0], i), (o, i), (network.batch[0], o)) for o, i in network.weights]
+    layers = [[np.ones(shape, np.float32) for shape in layer] for layer in shapes]
+
+    def train():
+        for _ in range(network.steps):
+            for i, (x, w, g) in enumerate(layers):
+                _ = x @ w.T, g.T @ x, i and g @ w
+
+    return train
+
+
 def contenders(network, steps, out):
     rng = np.random.default_rng(0)
     weights = [np.float32(tn.initializers.Glorot()(shape, rng)) for shape in network.weights]
@@ -272,6 +288,8 @@ def measure(network, out):
     if not np.allclose(list(losses.values()), losses["PyTorch"], rtol=1e-3):
         raise SystemExit(f"{network.title}: the contenders compute different things: {losses}")
     trains = contenders(network, network.steps, out)
+    if len(network.batch) == 2:
+        trains[FLOOR] = products_alone(network)
     return harness.race({name: harness.timed(f, network.steps) for name, f in trains.items()})
 
 
@@ -283,13 +301,14 @@ def main(names):
     with tempfile.TemporaryDirectory() as out:
         for network in (NETWORKS[name] for name in names):
             result = measure(network, out)
-            times.append([network.title, *map(harness.seconds, result.values())])
+            floor = harness.seconds(result.pop(FLOOR)) if FLOOR in result else ""
+            times.append([network.title, *map(harness.seconds, result.values()), floor])
             peers = list(result)[1:]
             bars = dict(zip(["PyTorch", "NumPy by hand"], network.bars, strict=True))
             bars = bars if harness.THREADS == 1 else {}  # they are set for one thread
             row = [harness.bar(result["Treadle"] / result[p], at_most=bars.get(p)) for p in peers]
             ratios.append([network.title, *row])
-    harness.table([f"A step, {harness.THREADS} thread(s)", *result], times)
+    harness.table([f"A step, {harness.THREADS} thread(s)", *result, FLOOR], times)
     harness.table(["Treadle's time over that of", *peers], ratios)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import treadle_numpy as tn
-from treadle import ConfigError, TreadleError, using_config
+from treadle import ConfigError, using_config
 from treadle_numpy import Linear, Module, Parameter, Sequential, ShapeError, rules
 from treadle_numpy import functions as F
 from treadle_numpy.initializers import Constant, Gaussian, Glorot, He, Orthogonal, Uniform
@@ -86,12 +86,12 @@ def test_loading_can_be_the_first_use():
 
 def test_a_value_that_does_not_fit_is_named_and_nothing_is_loaded():
     layer = Linear(2, in_size=3)
-    with pytest.raises(ShapeError, match=r"weight has shape \(2, 3\).*\(2, 4\)"):
+    with pytest.raises(ConfigError, match=r"weight has shape \(2, 3\).*\(2, 4\)"):
         layer.load_state_dict({"bias": np.ones(2), "weight": np.ones((2, 4))})
     assert not layer.bias.data.any()
-    with pytest.raises(ShapeError, match="has weight, for which no value"):
+    with pytest.raises(ConfigError, match="has weight, for which no value"):
         layer.load_state_dict({"bias": np.ones(2)})
-    with pytest.raises(ShapeError, match="has no wieght"):
+    with pytest.raises(ConfigError, match=r"'wieght'\. Did you mean 'weight'"):
         layer.load_state_dict({"wieght": np.ones(2)}, partial=True)
 
 
@@ -242,5 +242,5 @@ def test_a_saved_optimizer_restores_changed_rates_and_respects_edited_ones():
     optimizer.lr = 0.2
     edited.load_state_dict(optimizer.state_dict())
     assert (edited.lr, edited.hyperparameters()["eps"]) == (0.2, 0.5)
-    with pytest.raises(TreadleError, match="same step rules"):
+    with pytest.raises(ConfigError, match="same step rules"):
         tn.SGD(0.1, 0.9).load_state_dict(optimizer.state_dict())

@@ -89,6 +89,15 @@ def test_a_layer_first_used_after_a_resume_gets_the_values_it_would_have_had():
     np.testing.assert_equal(first.parameters(), second.parameters())
 
 
+def test_another_precision_takes_the_weights_but_refuses_to_resume():
+    single = StandardUpdater(Linear(2, in_size=3), tn.SGD())
+    state = StandardUpdater(Linear(2, in_size=3).astype(np.float64), tn.SGD()).state_dict()
+    with pytest.raises(ConfigError, match="weight is float32, but was saved as float64"):
+        single.load_state_dict(state)
+    single.load_state_dict({"model": state["model"]})
+    np.testing.assert_array_equal(single.model.weight, np.float32(state["model"]["weight"]))
+
+
 def test_a_pickled_trainer_goes_on_exactly():
     reference = trained(noisy())
     trainer = trainer_of(noisy(), "7 iterations")

@@ -147,7 +147,8 @@ class Dropout(Operation):
 
     def forward(self, inputs: Arrays) -> Arrays:
         (x,) = inputs
-        draws = np.random.Generator(np.random.get_bit_generator()).random(x.shape, np.float32)
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        draws = np.random.Generator(bits).random(x.shape, np.float32)
         self.saved = np.multiply(draws >= self.ratio, 1 / (1 - self.ratio), dtype=x.dtype)
         return (x * self.saved,)
 

@@ -35,7 +35,8 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
 
     def place(x: Variable, scope: str) -> int:
         """The index of a value's node, which is added when it is first needed."""
-        key = (id(x.creator), x.index) if x.creator else id(x.data)
+        # An array is wrapped anew for each operation that takes it, but is one input.
+        key = (x.creator, x.index) if x.creator else id(x if isinstance(x, Parameter) else x.data)
         if key not in places:
             places[key] = len(nodes)
             name, kept = x.name or "", (x.data.shape, dtype_name(x.data.dtype))

@@ -76,11 +76,11 @@ class CrossEntropy(_Loss):
         losses = np.log(totals)
         losses -= picked
         if weights is None:
-            shares = ones(count, dtype)
+            shares, total = ones(count, dtype), float(count)
         else:
             losses[weights == 0] = 0  # an ignored row may hold -inf
-            shares, count = weights, float(weights.sum())
-        factor = self._factor(count, dtype)
+            shares, total = weights, float(weights.sum())
+        factor = self._factor(total, dtype)
         self.saved = z, order, totals, at, factor, weights
         if self.reduction == "none":
             return ((losses * shares).reshape(labels.shape),)

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from treadle import ConfigError, report
 
-from ._context import ShapeError, state, structure
+from ._context import state, structure
 from ._losses import accuracy, cross_entropy
 from ._parameter import Buffer, Parameter, check_initializer
 from ._tape import Array, Operand, Variable, as_array
@@ -140,7 +140,7 @@ class Module:
         every = {path: p for path, p in self._values().items() if not isinstance(p, Buffer)}
         for glob in globs:
             if not any(matches(path, [glob]) for path in every):
-                raise ConfigError(f"no parameter matches {glob!r}; there are {', '.join(every)}")
+                raise ConfigError.unknown("parameter path", glob, every)
         return {path: p for path, p in every.items() if not globs or matches(path, globs)}
 
     def freeze(self, *globs: str) -> Self:
@@ -182,12 +182,12 @@ def load(members: Mapping[str, Parameter], values: Mapping[str, Any], partial: b
     unknown = [path for path in values if path not in members]
     missing = [] if partial else [n for n, p in members.items() if p.sized and n not in values]
     if unknown:
-        raise ShapeError(f"the model has no {', '.join(unknown)}; it has {', '.join(members)}")
+        raise ConfigError.unknown("parameter or buffer", unknown[0], members)
     if missing:
-        raise ShapeError(f"the model has {', '.join(missing)}, for which no value was given")
+        raise ConfigError(f"the model has {', '.join(missing)}, for which no value was given")
     for path, value in values.items():
         if not members[path].fits(np.shape(value)):
-            raise ShapeError(
+            raise ConfigError(
                 f"{path} has shape {members[path].known_shape}, but the value given for it has "
                 f"shape {np.shape(value)}"
             )

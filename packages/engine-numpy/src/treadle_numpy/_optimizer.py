@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, TreadleError
+from treadle import ConfigError
 
 from ._module import Module, matches
 from ._parameter import Parameter
@@ -91,12 +91,14 @@ class Optimizer:
         for rule, around in _unnested(rules):
             saved_as = tuple(_numbered(name, keys) for name in rule.state_names)
             self._links.append(_Link(rule, around, saved_as))
-            for field in dataclasses.fields(rule) if dataclasses.is_dataclass(rule) else ():  # type: ignore[arg-type]
+            fields: Any = dataclasses.fields(rule) if dataclasses.is_dataclass(rule) else ()
+            for field in fields:
                 if field.type in (float, "float"):
                     self._knobs[_numbered(field.name, knobs)] = rule, field.name
         for name, (rule, attribute) in self._knobs.items():
             self.set_hyperparameter(name, getattr(rule, attribute))
         self._given = self.hyperparameters()
+        self._active: list[tuple[str, int]] | None = None
         self._counts: dict[str, int] = {}
         self._state: dict[str, dict[str, Array]] = {}
         self._forget_plan()
@@ -114,9 +116,7 @@ class Optimizer:
 
     def set_hyperparameter(self, name: str, value: float) -> None:
         if name not in self._knobs:
-            raise ConfigError(
-                f"the optimizer has no hyperparameter {name!r}; it has {', '.join(self._knobs)}"
-            )
+            raise ConfigError.unknown("hyperparameter", name, self._knobs)
         rule, field = self._knobs[name]
         rule.check(field, value)
         setattr(rule, field, float(value))  # a NumPy float64 would widen float32 arithmetic
@@ -152,7 +152,7 @@ class Optimizer:
                 data -= part
 
     def _forget_plan(self) -> None:
-        self._active: list[tuple[str, int]] | None = None
+        self._active = None
         # Each step with its parameters, and the part of its `out` that belongs to each.
         self._groups: list[tuple[Step, list[tuple[Parameter, Array]]]] = []
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
@@ -196,7 +196,7 @@ class Optimizer:
             state = self._state.setdefault(name, {})
             if key in state:
                 if state[key].shape != part.shape:
-                    raise TreadleError(
+                    raise ConfigError(
                         f"the optimizer's {key} for {name} has shape {state[key].shape}, but the "
                         f"parameter has {part.shape}; give each model an optimizer of its own"
                     )
@@ -218,7 +218,7 @@ class Optimizer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if list(state["keeps"]) != self._keeps():
-            raise TreadleError(
+            raise ConfigError(
                 f"the saved optimizer keeps {list(state['keeps'])} for each parameter, but this "
                 f"one keeps {self._keeps()}; use the same step rules, or load only the weights"
             )
@@ -236,7 +236,12 @@ class Optimizer:
 
     def __getstate__(self) -> dict[str, Any]:
         # The plan is made of views, which a copy would cut loose.
-        plan = {"_active": None, "_groups": [], "_calls": [], "_counts": self._all_counts()}
+        plan: dict[str, Any] = {
+            "_active": None,
+            "_groups": [],
+            "_calls": [],
+            "_counts": self._all_counts(),
+        }
         return vars(self) | plan
 
     def __repr__(self) -> str:

@@ -121,7 +121,7 @@ class Parameter(Variable):
             self._take(np.array(array, dtype, order="C"))
 
     def _inherit_from(self, initializers: Mapping[str, Initializer]) -> None:
-        if self._inherit in initializers:
+        if self._inherit and self._inherit in initializers:
             self._init = initializers[self._inherit]
 
     def _convert(self, dtype: npt.DTypeLike) -> None:

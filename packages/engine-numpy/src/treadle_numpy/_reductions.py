@@ -77,7 +77,7 @@ class LogSumExp(_Reduction):
 
 def finite_max(x: Array, axis: Axes) -> Array:
     """The maximum, kept finite so that subtracting it from all -inf gives no NaN."""
-    return np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)  # type: ignore[no-any-return]
+    return np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)
 
 
 def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:

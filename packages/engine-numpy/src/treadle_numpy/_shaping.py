@@ -108,7 +108,8 @@ class Gather(_Selection):
     def _scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
         axis = self.axis % total.ndim
         if axis or not total.flags.c_contiguous:
-            np.add.at(total, (*[slice(None)] * axis, inputs[1]), g)
+            key: Any = (*[slice(None)] * axis, inputs[1])
+            np.add.at(total, key, g)
             return
         # np.add.at is several times faster on a flat array.
         width = math.prod(total.shape[1:])

@@ -37,7 +37,7 @@ def tapped(model: Model, offer: Offer) -> Iterator[None]:
     shadowed = [
         (module, path, method, names)
         for path, module in model.current().modules.items()
-        for method, names in _methods(type(module)).items()
+        for method, names in _methods(type(module)).items()  # type: ignore[arg-type]
         if method not in vars(module)
     ]
     for module, path, method, names in shadowed:

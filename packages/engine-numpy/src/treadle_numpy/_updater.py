@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, Graph, Trainer, Updater, config, report, using_config
+from treadle import ConfigError, Graph, Updater, config, report, using_config
 
 from . import _replicas, _taps
 from ._context import ShapeError, no_grad, state
@@ -34,8 +34,6 @@ def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             update(self, batch)
             self._batch = outer_batch
             return
-        if self._averagers is None:
-            self._join_world()
         self._drawn_batch = batch if config.keep_graph_on_report else None
         outer, state.model, model.updating, self._batch = state.model, model, True, batch
         try:
@@ -85,7 +83,7 @@ class NumpyUpdater(Updater):
         self._batch: Any = None
         self._drawn_batch: Any = None  # kept past its step, to name the graph's inputs
         self._stepping: dict[str, Parameter] | None = None
-        self._averagers: dict[str, _replicas.Averager] | None = None
+        self._averagers: dict[str, _replicas.Averager] = {}
         self._proven: set[str] = set()  # optimizers whose loss has reached a parameter
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -166,11 +164,7 @@ class NumpyUpdater(Updater):
             self._proven.add(name)
         return loss  # type: ignore[no-any-return]
 
-    def attach(self, trainer: Trainer) -> None:
-        super().attach(trainer)
-        self._averagers = None  # a plugin may yet set the world
-
-    def _join_world(self) -> None:
+    def begin(self) -> None:
         self._averagers = {}
         if self.trainer is not None and (world := self.trainer.world).size > 1:
             _replicas.broadcast(self._model, world)
@@ -251,6 +245,13 @@ class NumpyUpdater(Updater):
                 f"the saved optimizers are {', '.join(state['optimizers'])}, but this updater's "
                 f"are {', '.join(self.optimizers)}; use the same ones, or load only the weights"
             )
+        for name, value in state["model"].items() if "optimizers" in state else ():
+            # Weights alone are converted, but a resume in another precision would not be exact.
+            if name in saved and saved[name].sized and saved[name].dtype != value.dtype:
+                raise ConfigError(
+                    f"{name} is {saved[name].dtype}, but was saved as {value.dtype}; build the "
+                    "model as it was, or load only the weights"
+                )
         load({n: p for n, p in saved.items() if n not in seeds}, state["model"], partial=False)
         for name in seeds.keys() & saved.keys():
             saved[name]._reseed(int(seeds[name]))
@@ -274,7 +275,7 @@ class NumpyUpdater(Updater):
         return _taps.tapped(self._model, self.offer)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_averagers": None}
+        return vars(self) | {"_averagers": {}, "_drawn_batch": None}
 
 
 class StandardUpdater(NumpyUpdater):

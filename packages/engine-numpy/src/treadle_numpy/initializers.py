@@ -62,7 +62,7 @@ class Orthogonal:
         rows, columns = math.prod(shape[:1]), math.prod(shape[1:])
         q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
         q = q * np.copysign(self.gain, np.diag(r))  # QR's own choice of signs is not uniform
-        return (q if rows >= columns else q.T).reshape(shape)
+        return np.asarray(q if rows >= columns else q.T).reshape(shape)
 
 
 @dataclass(frozen=True)
