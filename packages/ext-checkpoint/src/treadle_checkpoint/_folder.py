@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from treadle import ConfigError
 from treadle_checkpoint import _format
 
 NAME = "checkpoints"
@@ -42,7 +43,7 @@ def manifest_of(path: Path) -> dict[str, Any]:
     """The file's manifest, or {} if it has none to be trusted."""
     try:
         return _format.read_manifest(path)
-    except _format.Unsound:
+    except ConfigError:
         return {}
 
 

@@ -98,10 +98,12 @@ def read(path: Path) -> Contents:
 
 def write_weights(file: IO[bytes], weights: Mapping[str, Bits], about: Mapping[str, str]) -> None:
     """Tied weights are written under each of their names, which is what a strict load wants."""
-    tensors = {
-        name: (_tensors.plain_code(bits) or "", list(bits.array.shape), bits.array)
-        for name, bits in weights.items()
-    }
+    tensors = {}
+    for name, bits in weights.items():
+        code, shape = _tensors.stored_as(bits.array.dtype, bits.array.shape)
+        if plain := _tensors.plain_code(bits):
+            code, shape = plain, list(bits.array.shape)
+        tensors[name] = code, shape, bits.array
     _tensors.write(file, tensors, about)
 
 

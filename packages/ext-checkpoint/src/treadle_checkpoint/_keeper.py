@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from treadle import ConfigError, Trainer, TreadleError, arrays
-from treadle_checkpoint import _folder, _format, _snapshot, _tensors
+from treadle import ConfigError, Trainer, TreadleError
+from treadle_checkpoint import _folder, _format, _snapshot
 from treadle_checkpoint._snapshot import Snapshot
 
 T = TypeVar("T")
@@ -101,16 +101,6 @@ class Keeper:
                 logger.warning("moved %s to %s", path, _folder.set_aside(path).name)
         return saved
 
-    def check(self, plain_weights: bool) -> None:
-        """Fail now if a save would."""
-        state = self._trainer.state_dict()
-        _snapshot.check(state)
-        if plain_weights and not isinstance(state["updater"].get("model"), Mapping):
-            raise ConfigError(
-                'save_separately has "model", but the state of the updater '
-                f'{type(self._trainer.updater).__name__} has no "model": a dict of its weights'
-            )
-
     def save(self, series: Series, background: bool) -> None:
         trainer = self._trainer
         state = trainer.state_dict()
@@ -149,6 +139,7 @@ class Keeper:
     def close(self) -> None:
         with self._held:
             self._writer.shutdown()
+            self._buffers, self._copied = _snapshot.Buffers(), None  # a traceback may hold on to us
             self.wait()
 
     def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> None:
@@ -180,14 +171,7 @@ class Keeper:
 
 
 def _write_weights(snapshot: Snapshot, file: IO[bytes]) -> None:
-    weights: dict[str, arrays.Bits] = {}
-    for key, name in snapshot.model.items():
-        weights[str(key)] = bits = snapshot.tensors[name]
-        if _tensors.plain_code(bits) is None:
-            raise ConfigError(
-                f"{key} is {bits.dtype}, which a plain safetensors file cannot hold: take "
-                '"model" out of save_separately'
-            )
+    weights = {str(key): snapshot.tensors[name] for key, name in snapshot.model.items()}
     about = {f"treadle.{field}": str(snapshot.manifest[field]) for field in ("run", "iteration")}
     _format.write_weights(file, weights, about)
 

@@ -134,6 +134,8 @@ def _array(bits: Bits) -> Any:
     try:
         return arrays.from_bits(bits)
     except ConfigError:  # its framework came with a plugin that has been dropped since
+        if bits.dtype != bits.array.dtype.name:
+            raise
         return bits.array
 
 
@@ -153,7 +155,7 @@ def _decoded(trainer: Trainer, contents: Contents, tree: Any, base: Path | None)
             tree, lambda name: frozen[name] if name in frozen else _array(contents.bits(name))
         )
     except (ValueError, TypeError, LookupError, RecursionError) as error:
-        raise ConfigError(f"cannot read the state in {contents.path}: {error!r}") from error
+        raise ConfigError(f"cannot read the state in {contents.path}: {error}") from error
 
 
 def _frozen_weights(trainer: Trainer, contents: Contents, base: Path | None) -> dict[str, Any]:

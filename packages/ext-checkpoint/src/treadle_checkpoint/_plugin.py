@@ -200,7 +200,8 @@ class Checkpoint:
 
     def _check(self, trainer: Trainer) -> None:
         self._checked = True
-        self._running().check(any("model" in c.save_separately for c in _instances(trainer)))
+        plain = any("model" in instance.save_separately for instance in _instances(trainer))
+        _snapshot.check(trainer.state_dict(), plain)
 
     def _fires(self, trainer: Trainer) -> bool:
         fires = self.trigger(trainer)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import treadle
-from treadle import Trainer, arrays
+from treadle import ConfigError, Trainer, arrays
 from treadle.arrays import Bits
 from treadle_checkpoint import _tensors, _tree
 
@@ -87,9 +87,24 @@ def take(
     return snapshot
 
 
-def check(state: Mapping[str, Any]) -> None:
-    """Raise if some value in `state` cannot be saved."""
-    _tree.encode(state, lambda where, value: "")
+def check(state: Mapping[str, Any], plain_weights: bool) -> None:
+    """Raise if `state` cannot be saved or, if that is asked for, its model as plain weights."""
+
+    def store(where: _tree.Where, value: Any) -> str:
+        bits = _bits(where, value)
+        if plain_weights and where[:-1] == MODEL and _tensors.plain_code(bits) is None:
+            raise ConfigError(
+                f"{where[-1]} is {bits.array.dtype}, which a plain safetensors file cannot hold: "
+                'take "model" out of save_separately'
+            )
+        return ""
+
+    _tree.encode(state, store)
+    if plain_weights and not isinstance(state["updater"].get("model"), Mapping):
+        raise ConfigError(
+            'save_separately has "model", but the updater\'s state_dict has no "model": give it '
+            "one, a dict of its weights"
+        )
 
 
 def settings_of(trainer: Trainer) -> dict[str, Any]:
