@@ -43,6 +43,17 @@ def test_members_are_found_in_attributes_lists_and_dicts():
     assert list(Net().parameters()) == [*expected, "gain"]
 
 
+def test_a_module_prints_as_a_tree_of_shapes():
+    assert repr(Sequential(Linear(2), Sequential(tn.Dropout()))).splitlines() == [
+        "Sequential(",
+        "  0=Linear(weight=(2, None), bias=(None,)),",
+        "  1=Sequential(",
+        "    0=Dropout()",
+        "  )",
+        ")",
+    ]
+
+
 def test_globs_select_parameters_or_whole_modules():
     net = Net()
     assert list(net.parameters("heads", "gain")) == ["heads/a/weight", "heads/a/bias", "gain"]
@@ -193,6 +204,10 @@ def test_a_composite_layer_has_the_right_gradients_and_keeps_float32(layer):
     x = X.reshape(2, 2, 3)
     assert {part.dtype for part in layer(x)} == {np.dtype(np.float32)}
     tn.check_gradients(layer.astype(np.float64), x, parameters=layer.parameters().values())
+
+
+def test_a_plain_array_as_a_cells_state_takes_the_cells_dtype():
+    assert tn.GRUCell(2)(X, np.zeros((4, 2))).dtype == np.float32
 
 
 def test_a_query_that_may_see_no_key_gives_no_nan():

@@ -307,13 +307,14 @@ def test_a_batch_whose_labels_are_all_ignored_has_no_loss_and_no_gradient():
 
 def test_accuracy_and_argmax_pick_the_highest_score():
     scores = np.array([[0, 1], [1, 0], [0, 1]], np.float32)
-    assert F.argmax(scores, 1).data.tolist() == [1, 0, 1]
-    assert F.accuracy(scores, [1, 1, -1], ignore_label=-1).item() == 0.5
+    assert Variable(scores).argmax(1).data.tolist() == [1, 0, 1]
+    assert f"{F.accuracy(scores, [1, 1, -1], ignore_label=-1):.2f}" == "0.50"
 
 
 def test_plain_numbers_and_arrays_never_widen_float32():
     x = Variable(np.ones(3, np.float32))
     results = [x * np.float64(2), np.ones(3) + x, x / np.arange(1, 4), F.where(x > 0, x, 0.0)]
+    results.append((x > 0).sum() / 2)
     assert {y.dtype for y in results} == {np.dtype(np.float32)}
 
 
@@ -330,6 +331,8 @@ def test_plain_numbers_and_arrays_never_widen_float32():
         (lambda x: F.squared_error(x, np.ones(3)), r"\(2, 3\).*\(3,\)"),
         (lambda x: F.binary_cross_entropy(x, x.data * 2), "target 2.0 is out of range"),
         (lambda x: F.embedding([2], x), "id 2 is out of range"),
+        (lambda x: F.squeeze(x, 0), r"squeeze.*\(2, 3\)"),
+        (lambda x: F.swapaxes(x, 0, 4), r"\(2, 3\).*axis 4"),
         (lambda x: F.split(x, 2, 1), r"\(2, 3\) into 2"),
         (lambda x: F.max_pool2d(x, 2), r"\(2, 3\).*batch, channels"),
         (lambda x: F.max_pool2d(x[None, None], 3), r"\(1, 1, 2, 3\).*\(3, 3\)"),

@@ -320,6 +320,13 @@ def compare(ufunc: str, a: Variable, b: Any) -> Variable:
     return Compare(ufunc).apply((a, b) if isinstance(b, Variable) else alike(a, b))[0]
 
 
+def divide(a: Operand, b: Operand) -> Variable:
+    a, b = alike(a, b)
+    if a.data.dtype.kind != "f":  # NumPy would give float64
+        a, b = cast(a, np.float32), cast(b, np.float32)
+    return Div().apply((a, b))[0]
+
+
 def cast(x: Operand, dtype: npt.DTypeLike) -> Variable:
     x = as_variable(x)
     return x if x.dtype == dtype else Cast(dtype).apply((x,))[0]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from reprlib import recursive_repr
+from textwrap import indent
 from typing import Any, Self
 
 import numpy as np
@@ -108,6 +110,16 @@ class Module:
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
         structure.changed()
+
+    @recursive_repr()
+    def __repr__(self) -> str:
+        parts = [
+            f"{name}={member.known_shape if isinstance(member, Parameter) else member!r}"
+            for name, member in self.members()
+        ]
+        nested = any(isinstance(member, Module) for _, member in self.members())
+        inside = "\n" + indent(",\n".join(parts), "  ") + "\n" if nested else ", ".join(parts)
+        return f"{type(self).__name__}({inside})"
 
     def _initializers(self) -> dict[str, Initializer]:
         own = {"weight": self.weight_init, "bias": self.bias_init}

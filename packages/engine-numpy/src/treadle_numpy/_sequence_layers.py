@@ -9,12 +9,12 @@ import numpy as np
 from treadle import ConfigError
 
 from ._activations import check_ratio, dropout, sigmoid, softmax, tanh
-from ._arithmetic import where
+from ._arithmetic import alike, where
 from ._context import mistake
 from ._layers import Linear, check_sizes
 from ._module import Module
 from ._shaping import split
-from ._tape import Operand, Variable, as_array, as_variable, constant
+from ._tape import Operand, Variable, as_array, as_variable
 from .initializers import Initializer
 
 
@@ -37,7 +37,7 @@ class _Cell(Module):
 
     def _state(self, given: Operand | None, gates: Variable) -> Variable:
         shape = (*gates.shape[:-1], self.size)
-        state = constant(np.zeros(shape, gates.dtype)) if given is None else as_variable(given)
+        state = alike(gates, np.zeros(shape, gates.dtype) if given is None else given)[1]
         if state.shape != shape:
             raise mistake(f"the state has shape {state.shape}, but this input needs {shape}")
         return state

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -225,12 +225,20 @@ def flatten(x: Operand) -> Variable:
     return reshape(x, (*shape[:1], math.prod(shape[1:])))
 
 
+def _shape_after(function: Callable[..., Array], x: Operand, *axes: Any) -> tuple[int, ...]:
+    array = as_array(x)
+    try:
+        return function(array, *axes).shape
+    except ValueError as error:
+        raise mistake(f"{function.__name__} cannot take shape {array.shape}: {error}") from None
+
+
 def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Variable:
-    return reshape(x, np.expand_dims(as_array(x), axis).shape)
+    return reshape(x, _shape_after(np.expand_dims, x, axis))
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Variable:
-    return reshape(x, as_array(x).squeeze(axis).shape)
+    return reshape(x, _shape_after(np.squeeze, x, axis))
 
 
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Variable:
@@ -238,7 +246,7 @@ def transpose(x: Operand, axes: Sequence[int] | None = None) -> Variable:
 
 
 def swapaxes(x: Operand, first: int, second: int) -> Variable:
-    axes = list(range(as_array(x).ndim))
+    axes = list(range(len(_shape_after(np.swapaxes, x, first, second))))
     axes[first], axes[second] = axes[second], axes[first]
     return transpose(x, axes)
 

@@ -122,6 +122,9 @@ class Variable:
     def min(self, axis: Axes = None, keepdims: bool = False) -> Variable:
         return _reductions.min(self, axis, keepdims)
 
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Variable:
+        return _reductions.argmax(self, axis, keepdims)
+
     def _concrete(self) -> Array:
         if state.trace is not None and self in state.trace:
             raise TreadleError(
@@ -153,6 +156,9 @@ class Variable:
         name = "" if self.name is None else f", name={self.name!r}"
         return f"{type(self).__name__}({self.data!r}{name})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __getitem__(self, key: Any) -> Variable:
         return _shaping.get_item(self, key)
 
@@ -181,10 +187,10 @@ class Variable:
         return _arithmetic.Mul().apply(_arithmetic.alike(other, self))[0]
 
     def __truediv__(self, other: Operand) -> Variable:
-        return _arithmetic.Div().apply(_arithmetic.alike(self, other))[0]
+        return _arithmetic.divide(self, other)
 
     def __rtruediv__(self, other: Operand) -> Variable:
-        return _arithmetic.Div().apply(_arithmetic.alike(other, self))[0]
+        return _arithmetic.divide(other, self)
 
     def __pow__(self, other: Operand) -> Variable:
         return _arithmetic.Pow().apply(_arithmetic.alike(self, other))[0]
