@@ -202,17 +202,14 @@ class JaxUpdater(treadle.Updater):
         treadle.report({"loss": values[0]}, traced.name, weight)
         for path, name, value, place in traced.reports:
             treadle.report({name: values[value]}, path, None if place is None else values[place])
-        if config.keep_graph_on_report:
-            if self._kept[0] is not self.observation:
-                self._kept = (self.observation, {})
+        if config.keep_graph_on_report and self.trainer is not None:
+            # By key, since a key reported twice reaches plugins as a new array, the mean.
+            if self._kept[0] is not self.trainer.observation:
+                self._kept = (self.trainer.observation, {})
             sources = self._kept[1]
             sources.setdefault(f"{traced.name}/loss", (traced, traced.outputs[0]))
             for path, name, value, _ in traced.reports:
                 sources.setdefault(f"{path}/{name}".lstrip("/"), (traced, traced.outputs[value]))
-
-    @property
-    def observation(self) -> Any:
-        return self.trainer and self.trainer._collector.observation
 
     # The seam.
 
