@@ -214,10 +214,11 @@ class Feed:
         """Act on a loaded state. It waits for the first step, which a finished job never takes."""
         saved, generators = self._saved, self._trainer._generators
         assert saved is not None
+        now = generators.get()
         for engine in engines().values():
             engine.resuming(self.data)
+        generators.set(now)
         if self.taken:
-            now = generators.get()
             try:
                 with switched(context, "report", None):
                     self._iterator = self._iterate() if self._seekable else self._replay(saved)
