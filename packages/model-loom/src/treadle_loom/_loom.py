@@ -1,0 +1,113 @@
+"""The loom: a set of ops, and the engine that runs them."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from treadle import ConfigError
+from treadle_loom._executor import Executor
+from treadle_loom._schedule import Schedule
+from treadle_loom._signature import declare
+from treadle_loom._types import LoomError, LoomOp, TypeShape, unknown
+from treadle_loom._weaver import Weaver
+
+_ENGINES = {"numpy": "treadle_numpy", "torch": "torch"}
+
+
+class Loom:
+    """Runs graphs of calls to `ops`, with all calls of an op at one depth as one.
+
+    `tensors` are single differentiable values by name, each an array or `(array, tag)`.
+    `batch_inputs` gives the type of a row of each array that will be passed to `run`.
+    On PyTorch, constants go to `device`: by default, that of the tensors or of the ops' modules.
+
+    A loom owns no parameters, so keep the ops' modules and the tensors in your model.
+    The engine is imported at the first `run`; making schedules needs none.
+    """
+
+    def __init__(
+        self,
+        ops: Mapping[str, LoomOp],
+        *,
+        tensors: Mapping[str, Any] | None = None,
+        batch_inputs: Mapping[str, TypeShape] | None = None,
+        engine: Literal["numpy", "torch"] = "numpy",
+        device: Any = None,
+    ) -> None:
+        if engine not in _ENGINES:
+            raise ConfigError.unknown("engine", engine, _ENGINES)
+        if device is not None and engine != "torch":
+            raise ConfigError(f'device={device!r} needs engine="torch"')
+        self._engine, self._device = engine, device
+        self._ops = _named("ops", ops, LoomOp)
+        if not self._ops:
+            raise ConfigError('a loom needs an op, as in {"add": LoomOp(add, [x, x], [x])}')
+        self._tensors, types = {}, {}
+        for name, given in _named("tensors", tensors or {}, object).items():
+            tensor, tag = given if isinstance(given, tuple) and len(given) == 2 else (given, "")
+            if not (hasattr(tensor, "dtype") and hasattr(tensor, "shape")):
+                raise ConfigError(
+                    f"tensor {name!r} must be an array or (array, tag), not {type(tensor).__name__}"
+                )
+            self._tensors[name], types[name] = tensor, TypeShape(tensor.dtype, tensor.shape, tag)
+        for name in (*self._ops, *types):
+            if name.startswith("_") or name in vars(Weaver) or (name in types and name in ops):
+                raise ConfigError(
+                    f"ops and tensors become attributes of the weaver, where the name {name!r} is "
+                    "taken or private; choose another"
+                )
+        rows = _named("batch_inputs", batch_inputs or {}, TypeShape)
+        self._signature = declare(self._ops, types, rows)
+
+    def weaver(self) -> Weaver:
+        """A new, empty graph."""
+        return Weaver(self)
+
+    def run(self, schedule: Schedule, *, batch_inputs: Mapping[str, Any] | None = None) -> Any:
+        """The schedule's outputs, stacked in order; for several lists, a tuple of such arrays."""
+        if not isinstance(schedule, Schedule):
+            raise LoomError(
+                f"Loom.run takes a Schedule, not a {type(schedule).__name__}; make one with "
+                "weaver.schedule(outputs), or join several with Schedule.merge"
+            )
+        signature, made_for = self._signature, schedule._nodes.signature
+        if made_for.text != signature.text:
+            raise LoomError(
+                "the schedule and the loom have different declarations: "
+                f"{made_for.difference(signature)}. Make the schedule again"
+            )
+        for name in batch_inputs or ():
+            if name not in signature.numbers["batch input"]:
+                raise LoomError(unknown("batch input", name, signature.numbers["batch input"]))
+        functions = {name: op.function for name, op in self._ops.items()}
+        executor = _executor(self._engine)(
+            schedule._nodes, functions, self._tensors, batch_inputs or {}, self._device
+        )
+        results = executor.run()
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def _named(what: str, given: Any, cls: type) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"{what} must be a dict by name, not a {type(given).__name__}")
+    for name, value in given.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"the names of {what} are strings, not {name!r}")
+        if not isinstance(value, cls):
+            raise ConfigError(
+                f"{what}[{name!r}] must be a {cls.__name__}, not a {type(value).__name__}"
+            )
+    return dict(given)
+
+
+def _executor(engine: str) -> type[Executor]:
+    try:
+        module = importlib.import_module(f"treadle_loom._{engine}")
+    except ModuleNotFoundError as error:
+        if error.name != _ENGINES[engine]:
+            raise
+        raise ConfigError(
+            f"the loom's engine is {engine!r}, but {error.name} is not installed: install "
+            f"treadle-{engine}, or pass another `engine`"
+        ) from None
+    return module.EXECUTOR  # type: ignore[no-any-return]

@@ -1,0 +1,180 @@
+"""What a weaver has recorded. This is the hot path: it runs once for every node.
+
+A handle is `(key, value, depth)`. The key is an object that stands for one type in one weaver,
+so one comparison checks both. Such a tuple is the cheapest thing to make that refuses arithmetic,
+and the garbage collector stops tracking it on first sight; instances of a class would be walked
+again and again.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from typing import Any, cast
+
+import numpy as np
+
+from treadle_loom._nodes import Nodes, mixed_outputs
+from treadle_loom._signature import Signature
+from treadle_loom._types import Array, Handle, LoomError
+
+_ABSENT = object()
+
+# Written out for each number of inputs and outputs, since loops over them triple a call's cost.
+_CALLER = """
+def bind(kind, misfit, next_value, kinds, depths, arguments, {keys}):
+    def call({parameters}, /, *more):
+        try:
+            {unpack}
+        except (TypeError, ValueError):
+            raise misfit(kind, [{handles}, *more]) from None
+        if more or {wrong_key}:
+            raise misfit(kind, [{handles}, *more])
+        {steps}
+        depth = depth0 + 1
+        kinds.append(kind)
+        depths.append(depth)
+        return {results}
+    return call
+"""
+
+
+@functools.cache
+def _binder(input_count: int, output_count: int) -> Callable[..., Callable[..., Any]]:
+    ins, outs = range(input_count), range(output_count)
+    steps = [f"if depth{i} > depth0: depth0 = depth{i}" for i in ins[1:]]
+    steps += [f"arguments.append(value{i})" for i in ins]
+    source = _CALLER.format(
+        keys=", ".join([*(f"input{i}" for i in ins), *(f"output{i}" for i in outs)]),
+        parameters=", ".join(f"handle{i}=absent" for i in ins),
+        handles=", ".join(f"handle{i}" for i in ins),
+        unpack="; ".join(f"key{i}, value{i}, depth{i} = handle{i}" for i in ins),
+        wrong_key=" or ".join(f"key{i} is not input{i}" for i in ins),
+        steps="\n        ".join(steps),
+        results=", ".join(f"(output{i}, next_value(), depth)" for i in outs),
+    )
+    namespace: dict[str, Any] = {"absent": _ABSENT}
+    exec(compile(source, "<loom call>", "exec"), namespace)
+    return namespace["bind"]  # type: ignore[no-any-return]
+
+
+def _is_handle(thing: Any) -> bool:
+    return type(thing) is tuple and len(thing) == 3 and type(thing[0]) is object
+
+
+class Record:
+    """The graph so far, in flat lists of integers."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.keys = [object() for _ in signature.types]
+        self.next_value = count().__next__
+        self.kinds: list[int] = []
+        self.depths: list[int] = []
+        self.arguments: list[int] = []
+        self.rows: list[int] = []
+        self.constants: list[list[Any]] = [[] for _ in signature.types]
+        self.scalar_types: dict[type, int] = {}
+
+    def source(self, kind: int) -> Handle:
+        self.kinds.append(kind)
+        self.depths.append(0)
+        key = self.keys[self.signature.kinds[kind].outputs[0]]
+        return cast(Handle, (key, self.next_value(), 0))
+
+    def constant(self, value: Any, tag: str = "") -> Handle:
+        t = None if tag else self.scalar_types.get(type(value))
+        if t is None:
+            t, value = self._typed(value, tag)
+        self.constants[t].append(value)
+        self.kinds.append(t)  # as in `source`, but without a second call for every leaf
+        self.depths.append(0)
+        return self.keys[t], self.next_value(), 0  # type: ignore[return-value]
+
+    def _typed(self, value: Any, tag: str) -> tuple[int, Array]:
+        if _is_handle(value):
+            raise LoomError("the constant is a handle already; pass it to an op as it is")
+        array = np.asarray(value).copy()  # the caller may use its buffer again
+        t = self.signature.type_numbers.get((_DTYPE_NAMES.get(array.dtype, ""), array.shape, tag))
+        if t is None:
+            tagged = f" tagged {tag!r}" if tag else ""
+            raise LoomError(
+                f"the constant is {array.dtype} {array.shape}{tagged}, but the loom's types are "
+                f"{', '.join(map(str, self.signature.types))}; give it the dtype, shape and tag "
+                "of one"
+            )
+        if not tag and isinstance(value, np.generic | float):  # whose class settles the type
+            self.scalar_types[type(value)] = t
+        return t, array
+
+    def caller(self, kind: int) -> Callable[..., Any]:
+        """The function that records a call of one op."""
+        _, name, inputs, outputs = self.signature.kinds[kind]
+        lists = self.kinds, self.depths, self.arguments
+        keys = [self.keys[t] for t in inputs + outputs]
+        call = _binder(len(inputs), len(outputs))(kind, self.misfit, self.next_value, *lists, *keys)
+        call.__name__ = call.__qualname__ = name
+        return call
+
+    def misfit(self, kind: int, given: Sequence[Any]) -> LoomError:
+        _, name, inputs, _ = self.signature.kinds[kind]
+        types, handles = self.signature.types, [each for each in given if each is not _ABSENT]
+        if len(handles) == len(inputs):
+            for i, (t, handle) in enumerate(zip(inputs, handles, strict=True)):
+                if (actual := self.type_of(handle, f"argument {i} of op {name!r}")) != t:
+                    return LoomError(
+                        f"argument {i} of op {name!r} must be {types[t]}, but is {types[actual]}"
+                    )
+        return LoomError(
+            f"op {name!r} takes {len(inputs)} argument{'s' * (len(inputs) > 1)} "
+            f"({', '.join(str(types[t]) for t in inputs)}), but got {len(handles)}"
+        )
+
+    def type_of(self, handle: Any, what: str) -> int:
+        if not _is_handle(handle):
+            fix = (
+                "an op with several outputs returns a tuple of handles, so unpack it"
+                if isinstance(handle, tuple | list) and any(map(_is_handle, handle))
+                else "bring a value in with weaver.constant(value)"
+            )
+            raise LoomError(f"{what} must be a handle, not of type {type(handle).__name__}; {fix}")
+        if handle[0] not in self.keys:
+            raise LoomError(
+                f"{what} is a handle from another weaver; use one weaver for a whole graph, and "
+                "join graphs with Schedule.merge"
+            )
+        return self.keys.index(handle[0])
+
+    def nodes(self, outputs: Iterable[Iterable[Handle]]) -> Nodes:
+        values = tuple(map(self._values, outputs))  # first, since a generator may still be weaving
+        types = self.signature.types
+        constants = {
+            t: np.array(each, types[t].dtype) for t, each in enumerate(self.constants) if each
+        }
+        kinds, depths, arguments, rows = map(
+            _array, (self.kinds, self.depths, self.arguments, self.rows)
+        )
+        return Nodes(self.signature, kinds, depths, arguments, rows, constants, values)
+
+    def _values(self, outputs: Iterable[Any]) -> Array:
+        if _is_handle(outputs) or not isinstance(outputs, Iterable):
+            raise LoomError("outputs are handles in a list, even when there is one: write [root]")
+        handles = list(outputs)
+        wanted = handles and self.keys[self.type_of(handles[0], "output 0")]
+        try:
+            values = [value for key, value, _ in handles if key is wanted]
+        except (TypeError, ValueError):
+            values = []
+        if len(values) < len(handles):
+            types = [self.type_of(handle, f"output {i}") for i, handle in enumerate(handles)]
+            raise mixed_outputs(np.array(types), self.signature)
+        return _array(values)
+
+
+def _array(numbers: list[int]) -> Array:
+    # Half the cost of np.array or np.fromiter.
+    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
+
+
+# `dtype.name` is worked out in Python at each use, and costs more than a whole call.
+_DTYPE_NAMES = {np.dtype(code): np.dtype(code).name for code in np.typecodes["All"]}

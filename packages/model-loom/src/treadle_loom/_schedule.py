@@ -1,0 +1,153 @@
+"""Schedules: finished graphs that can be stored, merged and drawn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+
+from treadle_loom._drawing import to_dot
+from treadle_loom._nodes import Nodes, edges, fault
+from treadle_loom._signature import parse
+from treadle_loom._types import Array, LoomError, is_whole, unknown
+
+_TABLES = ("kinds", "depths", "arguments", "rows")
+
+
+class Schedule:
+    """The calls that a weaver recorded, and the outputs wanted of them, as plain arrays.
+
+    It holds no function and no engine's array. Get one from `Weaver.schedule`, and run it with
+    any `Loom` that has the same declarations.
+    """
+
+    __slots__ = ("_nodes",)
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._nodes = nodes
+
+    def __repr__(self) -> str:
+        nodes = self._nodes
+        return (
+            f"<Schedule: {np.count_nonzero(nodes.depths)} calls, "
+            f"{nodes.depths.max(initial=0)} deep, {sum(map(len, nodes.outputs))} outputs>"
+        )
+
+    @staticmethod
+    def merge(
+        schedules: Iterable[Schedule], offsets: Mapping[str, Sequence[int]] | None = None
+    ) -> Schedule:
+        """One schedule for them all. Each list of outputs is theirs, end to end.
+
+        Rows of a batch input stay as they are, unless `offsets` has, under the input's name, a
+        number for each schedule to add to its rows.
+        """
+        parts = _alike(list(schedules))
+        signature = parts[0].signature
+        kinds = np.concatenate([part.kinds for part in parts])
+        first_nodes = edges(np.array([len(part.kinds) for part in parts]))[:-1]
+        first_values = edges(signature.output_counts[kinds])[first_nodes]
+
+        def renumbered(values: list[Array]) -> Array:
+            joined = np.concatenate(values)
+            joined += first_values.repeat([len(each) for each in values])
+            return joined
+
+        rows = np.concatenate([part.rows for part in parts])
+        for name, shifts in (offsets or {}).items():
+            if name not in (names := signature.numbers["batch input"]):
+                raise LoomError(unknown("batch input", name, names))
+            if len(shifts) != len(parts) or not all(is_whole(n) and n >= 0 for n in shifts):
+                raise LoomError(
+                    f"the offsets of {name!r} must be {len(parts)} whole numbers, 0 or more: one "
+                    "for each schedule"
+                )
+            of_input = kinds[signature.is_batch_input[kinds]] == names[name]
+            rows += of_input * np.array(shifts, np.int64).repeat([len(p.rows) for p in parts])
+        constants = {
+            t: np.concatenate([part.constants[t] for part in parts if t in part.constants])
+            for t in sorted({t for part in parts for t in part.constants})
+        }
+        depths = np.concatenate([part.depths for part in parts])
+        arguments = renumbered([part.arguments for part in parts])
+        lists = zip(*[part.outputs for part in parts], strict=True)
+        outputs = tuple(renumbered(list(each)) for each in lists)
+        return Schedule(Nodes(signature, kinds, depths, arguments, rows, constants, outputs))
+
+    def to_arrays(self) -> dict[str, Array]:
+        """Copies of its arrays, all numeric, for `np.savez` or safetensors."""
+        nodes = self._nodes
+        arrays = {
+            "signature": np.frombuffer(nodes.signature.text.encode(), np.uint8),
+            **{name: getattr(nodes, name) for name in _TABLES},
+            **{f"constants.{t}": values for t, values in nodes.constants.items()},
+            **{f"outputs.{i}": values for i, values in enumerate(nodes.outputs)},
+        }
+        return {name: array.copy() for name, array in arrays.items()}
+
+    @staticmethod
+    def from_arrays(arrays: Mapping[str, Any]) -> Schedule:
+        """The schedule that `to_arrays` described. The arrays are checked."""
+
+        def integers(name: str) -> Array:
+            array = np.asarray(arrays[name])
+            if array.ndim != 1 or array.dtype.kind not in "iu":
+                raise ValueError(f"{name!r} is {array.dtype} {array.shape}, not a row of integers")
+            return array.astype(np.int64)
+
+        try:
+            signature = parse(np.asarray(arrays["signature"]).tobytes().decode())
+            kinds, depths, arguments, rows = map(integers, _TABLES)
+            keys = {t: f"constants.{t}" for t in range(len(signature.types))}
+            constants = {t: np.array(arrays[key]) for t, key in keys.items() if key in arrays}
+            lists = takewhile(lambda key: key in arrays, (f"outputs.{i}" for i in count()))
+            outputs = tuple(map(integers, lists))
+            nodes = Nodes(signature, kinds, depths, arguments, rows, constants, outputs)
+            problem = fault(nodes)
+        except KeyError as error:
+            problem = f"{error} is missing"
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
+            problem = str(error)
+        if problem is not None:
+            raise LoomError(
+                f"these arrays are not a schedule: {problem}. Pass all that to_arrays() gave, "
+                "unchanged, or make the schedule again"
+            )
+        return Schedule(nodes)
+
+    def to_dot(self, max_nodes: int = 200) -> str:
+        """A Graphviz drawing, with a frame around the calls that run as one.
+
+        With more than `max_nodes` nodes, each batched call is one box; with more of those than
+        that, the deepest are left out, and the drawing says so.
+        """
+        if not is_whole(max_nodes) or max_nodes < 1:
+            raise LoomError(f"max_nodes is a whole number, 1 or more, not {max_nodes!r}")
+        return to_dot(self._nodes, max_nodes)
+
+
+def _alike(schedules: list[Schedule]) -> list[Nodes]:
+    if not schedules:
+        raise LoomError("there are no schedules to merge")
+    parts: list[Nodes] = []
+    for i, schedule in enumerate(schedules):
+        if not isinstance(schedule, Schedule):
+            raise LoomError(
+                f"merge takes schedules, but item {i} is a {type(schedule).__name__}; "
+                "make one with weaver.schedule(outputs)"
+            )
+        parts.append(schedule._nodes)
+        first, part = parts[0], parts[i]
+        if part.signature.text != first.signature.text:
+            raise LoomError(
+                f"schedules 0 and {i} were made for different looms: "
+                + first.signature.difference(part.signature)
+            )
+        if len(part.outputs) != len(first.outputs):
+            raise LoomError(
+                f"schedules 0 and {i} have {len(first.outputs)} and {len(part.outputs)} lists of "
+                "outputs; give each the same lists, empty if need be"
+            )
+    return parts

@@ -1,0 +1,93 @@
+"""What a user declares: the types of values, and the ops between them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NewType, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import ConfigError, TreadleError
+
+Array: TypeAlias = NDArray[Any]
+
+# Opaque to users. `_record.py` says what it is made of.
+Handle = NewType("Handle", object)
+
+
+class LoomError(TreadleError, ValueError):
+    """A call, a schedule or an op's result does not fit what the loom was told."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    return str(ConfigError.unknown(kind, name, known))
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def dtype_name(dtype: Any) -> str:
+    """One spelling for NumPy's dtypes, PyTorch's, and their names."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+        if dtype == "bfloat16":  # which NumPy lacks
+            return "bfloat16"
+    try:
+        known = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        known = None
+    if known is None or known.kind not in "biufc":
+        raise ConfigError(
+            f'a dtype is a kind of number, such as "float32" or "int64", not {dtype!r}'
+        )
+    return known.name
+
+
+@dataclass(frozen=True, order=True, init=False)
+class TypeShape:
+    """The type of one value: a dtype, a shape without the batch axis, and an optional tag.
+
+    Types that differ only in their tags cannot be passed for each other.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    tag: str
+
+    def __init__(self, dtype: Any, shape: Sequence[int], tag: str = "") -> None:
+        if not isinstance(shape, tuple | list) or not all(is_whole(n) and n >= 0 for n in shape):
+            raise ConfigError(
+                f"a shape is a tuple of sizes without the batch axis, such as (128,), not {shape!r}"
+            )
+        if not isinstance(tag, str):
+            raise ConfigError(f"a tag is a string, not {tag!r}")
+        vars(self).update(dtype=dtype_name(dtype), shape=tuple(map(int, shape)), tag=tag)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}" + (f" tagged {self.tag!r}" if self.tag else "")
+
+
+@dataclass(frozen=True)
+class LoomOp:
+    """A function or module from batched arrays to batched arrays, with the types of one row.
+
+    It gets an array for each input, and returns an array, or a tuple with one for each output.
+    Each row of a result must depend only on the same row of the arguments.
+    """
+
+    function: Callable[..., Any]
+    inputs: Sequence[TypeShape]
+    outputs: Sequence[TypeShape]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ConfigError(f"a LoomOp's first argument is a function, not {self.function!r}")
+        for name in ("inputs", "outputs"):
+            types = getattr(self, name)
+            listed = isinstance(types, list | tuple) and len(types) > 0
+            if not listed or not all(isinstance(each, TypeShape) for each in types):
+                raise ConfigError(
+                    f"a LoomOp's {name} are a list of one or more TypeShapes, not {types!r}"
+                )
+            vars(self)[name] = tuple(types)
