@@ -69,8 +69,8 @@ def check_globs(globs: Sequence[str], known: Collection[str], *, sure: bool) -> 
 
 
 def _misspelt(glob: str, key: str) -> bool:
-    """Whether they differ in one part of the path, and there only a little."""
-    ours, theirs = glob.split("/"), key.split("/")
+    """Whether they differ in one word, and there only a little."""
+    ours, theirs = re.split("[/_]", glob), re.split("[/_]", key)
     if len(ours) != len(theirs):
         return False
     wrong = [(a, b) for a, b in zip(ours, theirs, strict=True) if not matches(b, a)]

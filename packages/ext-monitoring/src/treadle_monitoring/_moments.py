@@ -1,5 +1,6 @@
 """Statistics of arrays, taken on their device and pooled over calls, batches and ranks."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -20,8 +21,14 @@ def numbers(values: Sequence[Any]) -> list[float]:
 
 def is_real(array: Any) -> bool:
     """Whether it holds real numbers, unlike an array of words, of objects or of random keys."""
-    kind = str(getattr(array, "dtype", type(array).__name__))
-    return any(word in kind for word in ("float", "int", "bool"))
+    if hasattr(array, "dtype"):
+        return _is_real(array.dtype)
+    return isinstance(array, int | float) or arrays.is_array(array)
+
+
+@functools.cache
+def _is_real(dtype: Any) -> bool:
+    return any(word in str(dtype) for word in ("float", "int", "bool"))
 
 
 def measure(value: Any, wanted: Collection[str]) -> Moments:

@@ -33,6 +33,9 @@ class TrainingDataMonitoring:
     @hookimpl
     def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
         self._window.add(observation)
+        if self._unmatched and trainer.iteration == 1:
+            seen = {key for keys in trainer.world.gather(list(observation)) for key in keys}
+            self._unmatched = check_globs(self._unmatched, seen, sure=False)
         if self.trigger(trainer):
             self._write(trainer)
             self._window.clear()

@@ -1,6 +1,7 @@
 """`nan-guard`: keep what is not finite out of the weights."""
 
 import logging
+import math
 import re
 import zipfile
 from collections.abc import Mapping
@@ -226,7 +227,18 @@ class _Buffers:
 
 def _not_finite(values: Mapping[str, Any]) -> dict[str, int]:
     """How many elements are not finite, for the arrays that have any."""
-    counts = {name: arrays.reduce(v, "nonfinite") for name, v in values.items() if is_real(v)}
+    # This runs at every step, so the count waits for a cheaper test to fail. A sum is finite only
+    # if all its terms are, but it may overflow.
+    real = {name: value for name, value in values.items() if is_real(value)}
+    sums = {name: arrays.reduce(v, "sum") for name, v in real.items() if type(v) is not np.ndarray}
+    suspects = [
+        name
+        for name, value in real.items()
+        if not (
+            math.isfinite(arrays.to_host(sums[name])) if name in sums else np.isfinite(value).all()
+        )
+    ]
+    counts = {name: arrays.reduce(real[name], "nonfinite") for name in suspects}
     found = numbers(list(counts.values()))
     return {name: int(count) for name, count in zip(counts, found, strict=True) if count}
 

@@ -87,7 +87,7 @@ class Print:
         shown = lines if self._keys.wanted else lines[:1]
         if shown != self._lines:
             self._lines, self._since_header = shown, None
-        self._left_out = [column.key for line in lines[len(shown) :] for column in line]
+        self._left_out = [column.key for line in lines[len(shown) :] for column in line[1:]]
 
     def _header(self, width: int) -> list[str]:
         text = []

@@ -37,7 +37,7 @@ class Progress:
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
         if trainer.world.rank == 0:
-            self._samples = deque([(trainer.elapsed, trainer.iteration)])
+            self._samples.clear()
             self._next, self._known = trainer.elapsed, 0
 
     @hookimpl
@@ -91,9 +91,9 @@ class Progress:
         self._screen.draw(self._bars(trainer, doing), values)
 
     def _speed(self, trainer: Trainer) -> float:
-        """Iterations a second, lately."""
+        """Iterations a second, lately. A run's first, which may compile or replay, is left out."""
         samples = self._samples
-        if trainer.elapsed > samples[-1][0] + 0.01:
+        if not samples or trainer.elapsed > samples[-1][0] + 0.01:
             samples.append((trainer.elapsed, trainer.iteration))
         while len(samples) > 2 and samples[1][0] < trainer.elapsed - _SPEED_OVER:
             samples.popleft()
@@ -129,10 +129,10 @@ class Progress:
         rate = (
             f"{speed:,.{int(speed < 100)}f} it/s" if not 0 < speed < 1 else f"{1 / speed:.1f} s/it"
         )
-        details = [f"iteration {trainer.iteration:,}", rate]
+        details = [f"iteration {trainer.iteration:,}", *[rate] * bool(speed)]
         if left is not None and speed and not (trainer.is_last or trainer.stop_reason):
             details.append(f"{clock(max(left, 0))} left")
         else:
             details.append(f"{clock(trainer.elapsed)} elapsed")
-        run = Bar("total", done and min(done, 1.0), "  ".join(details))
-        return [run, Bar(epoch.label, epoch.done, f"{epoch.detail}  {doing}".strip())]
+        run = Bar("total", done and min(done, 1.0), ", ".join(details))
+        return [run, Bar(epoch.label, epoch.done, ", ".join(filter(None, (epoch.detail, doing))))]

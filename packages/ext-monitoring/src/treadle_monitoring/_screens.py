@@ -29,7 +29,7 @@ class Bar:
 
 
 def _plain(bars: Sequence[Bar], values: Values) -> str:
-    parts = [" ".join(filter(None, (bar.label, bar.percent, bar.detail))) for bar in bars]
+    parts = [f"{bar.label}: " + ", ".join(filter(None, (bar.percent, bar.detail))) for bar in bars]
     return " | ".join([*parts, *(f"{key} {value}" for key, value in values)])
 
 

@@ -58,9 +58,10 @@ class _Track:
 
     __slots__ = ("blocks", "held", "how", "key", "room", "shape", "state", "values", "weights")
 
-    def __init__(self, key: str, how: Aggregation) -> None:
+    def __init__(self, key: str, how: Aggregation, first: Any) -> None:
         self.key, self.how = key, how
-        self.room = 1  # the first value is packed alone, so that a wrong kind shows at once
+        # An array is packed at once, which shows how many of its size may be held.
+        self.room = 1 if isinstance(how, Last) or not _is_scalar(first) else _BLOCK
         self.clear()
 
     def clear(self) -> None:
@@ -143,6 +144,10 @@ class _Track:
                     self.state = self.how.fold(self.state, on_host(values), on_host(weights))
 
 
+def _is_scalar(value: Any) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "shape", ())
+
+
 def _last(value: Any) -> Any:
     if isinstance(value, list):
         return [_last(item) for item in value]
@@ -173,7 +178,7 @@ class Window:
             try:
                 track = tracks[key]
             except KeyError:
-                track = self._open(key)
+                track = self._open(key, value)
             if track is not None:
                 values = track.values
                 values.append(value if type(value) in _IMMUTABLE else snapshot(value))
@@ -181,9 +186,9 @@ class Window:
                 if len(values) >= track.room:
                     track.pack(self._steps)
 
-    def _open(self, key: str) -> _Track | None:
+    def _open(self, key: str, first: Any = None) -> _Track | None:
         how = self._selection.of(key)
-        track = self._tracks[key] = how and _Track(key, how)
+        track = self._tracks[key] = how and _Track(key, how, first)
         return track
 
     def _folded(self) -> dict[str, _Track]:
