@@ -61,7 +61,7 @@ class TorchEngine(treadle.Engine):
         _loaders.set_epoch(data, number)
 
     def resuming(self, data: Iterable[Any]) -> None:
-        _loaders.warn_of_persistent_workers(data)
+        _loaders.resume(data)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, Tensor) else value

@@ -27,13 +27,13 @@ class Trace:
         self._starts = [0]
         self._spans: list[tuple[str, list[Tensor]]] = [("", [])]
         self._named: dict[int, tuple[str, Any]] = {}  # each is held, so that its id stays its own
+        self.first_field = ""  # of the batch, that any module was given
 
     def name_inputs(self, batch: Any) -> None:
         self._named |= {id(array): (name, array) for name, array in arrays.fields(batch)}
 
     def input_name(self, tensor: Tensor) -> str:
-        """The field of the batch that this tensor is, or is a view of."""
-        return self._named.get(id(tensor), self._named.get(id(tensor._base), ("",)))[0]
+        return self._named.get(id(tensor), ("",))[0]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -45,10 +45,12 @@ class Trace:
 
         def enter(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             running.append(place.path)
+            given = {id(x): x for _, x in arrays.fields((args, kwargs)) if isinstance(x, Tensor)}
+            fields = (self._named[key][0] for key in given if key in self._named)
+            self.first_field = self.first_field or next(fields, "")
             # Autograd forgets what needs no gradient. Only in a single layer is its use known.
-            layer = place.compiled or not place.module._modules
-            given = [value for _, value in arrays.fields((args, kwargs))] if layer else []
-            begin(place.path, [x for x in given if isinstance(x, Tensor) and not x.requires_grad])
+            layer = place.compiled or place.module._parameters or not place.module._modules
+            begin(place.path, [x for x in given.values() if layer and not x.requires_grad])
 
         def leave(place: Place, output: Any) -> None:
             del running[max(1, len(running) - 1) :]
@@ -132,6 +134,10 @@ def build(
         add(function, Node("operation", _name(function), tuple(inputs), scope=trace.scope(span)))
 
     found = tuple(value(edge) for edge in roots)
+    entries = [number for number, node in enumerate(nodes) if node.kind == "input"]
+    if entries and not any(nodes[number].name for number in entries):
+        # The batch was flattened or scaled on its way to the first layer.
+        nodes[entries[0]] = nodes[entries[0]]._replace(name=trace.first_field)
     for parameter in also:
         leaf(parameter)
     modules = {place.path: type(place.module).__name__ for place in trace.places}

@@ -1,5 +1,6 @@
 """What a DataLoader needs in order to be resumed, and to be shared among ranks."""
 
+import logging
 import warnings
 import zlib
 from collections.abc import Iterable
@@ -28,8 +29,20 @@ def set_epoch(data: Iterable[Any], number: int) -> None:
                 part.set_epoch(number)
 
 
-def warn_of_persistent_workers(data: Iterable[Any]) -> None:
-    if isinstance(data, loading.DataLoader) and data.persistent_workers:
+def resume(data: Iterable[Any]) -> None:
+    if not isinstance(data, loading.DataLoader):
+        return
+    sought = getattr(data, "next_iter_state", None)  # torchdata's StatefulDataLoader
+    if sought and sought.get("_iterator_finished"):
+        # Left to itself, it would open the spent pass along with the next, and draw two seeds.
+        next(data._get_iterator(), None)
+    elif sought and data.num_workers and not hasattr(data.dataset, "state_dict"):
+        logging.getLogger("treadle").warning(
+            "a StatefulDataLoader does not save its workers' random state: if the dataset draws "
+            "random numbers, the resume is not exact. Give the dataset a state_dict that holds "
+            "that state, or use a stock DataLoader."
+        )
+    if data.persistent_workers:
         warnings.warn(
             "the resume is not exact: the random state of the DataLoader's persistent workers "
             "cannot be recovered. For an exact resume, use persistent_workers=False.",

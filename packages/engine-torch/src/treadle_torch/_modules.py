@@ -1,6 +1,7 @@
 """A model's modules and weights, under names that hold no wrapper's prefix."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,10 @@ def takes_hooks(module: nn.Module) -> bool:
     return not isinstance(module, torch.jit.ScriptModule) and not module._compiled_call_impl
 
 
+def is_compiled(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
     """Each module once, parents first."""
     stack = [(name, root, False) for name, root in reversed(list(roots.items()))]
@@ -44,7 +49,8 @@ def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
             module, compiled = getattr(module, inner), compiled or inner == "_orig_mod"
         if id(module) not in seen:
             seen.add(id(module))
-            compiled = compiled or not takes_hooks(module)
+            forward = getattr(module, "forward", None)  # a scripted container has none
+            compiled = compiled or not takes_hooks(module) or is_compiled(forward)
             yield Place(path, module, called, compiled and not hidden, hidden)
             children = reversed(list(module.named_children()))
             stack += [(f"{path}/{name}", child, hidden or compiled) for name, child in children]
@@ -58,6 +64,29 @@ def named_parameters(roots: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
             if parameter is not None:
                 found.setdefault(id(parameter), (f"{place.path}/{name}", parameter))
     return dict(found.values())
+
+
+def saved_buffers(roots: Mapping[str, nn.Module]) -> list[Tensor]:
+    return [
+        buffer
+        for root in roots.values()
+        for module in root.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+
+
+@contextmanager
+def evaluating(roots: Mapping[str, nn.Module]) -> Iterator[None]:
+    modes = [(module, module.training) for root in roots.values() for module in root.modules()]
+    try:
+        for root in roots.values():
+            root.eval()
+        yield
+    finally:
+        for module, training in modes:  # parents first, as `train` also sets the children
+            if module.training != training:
+                module.train(training)
 
 
 def _plain(root: nn.Module, key: str) -> str:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -141,7 +140,7 @@ class Drive:
             group["params"] = own_group["params"]
         self.optimizer.load_state_dict(state)
         if self.scheduler is not None:
-            self.scheduler.load_state_dict(_with_counters(scheduler, self.scheduler.state_dict()))
+            self.scheduler.load_state_dict(scheduler)
         if self.scaler is not None and scaler:
             self.scaler.load_state_dict(scaler)
 
@@ -153,14 +152,3 @@ def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in values.items()
         if isinstance(value, int | float | Tensor) and not isinstance(value, bool)
     }
-
-
-def _with_counters(saved: Any, template: Any) -> Any:
-    """MultiStepLR keeps its milestones in a Counter, which a file gives back as a dict."""
-    if isinstance(template, Counter):
-        return Counter(saved)
-    if isinstance(template, dict) and isinstance(saved, dict):
-        return {key: _with_counters(value, template.get(key)) for key, value in saved.items()}
-    if isinstance(template, list) and isinstance(saved, list) and len(saved) == len(template):
-        return list(map(_with_counters, saved, template))
-    return saved

@@ -97,6 +97,8 @@ class StandardUpdater(TorchUpdater):
             result = self._forward(model, batch)
         if result.__class__ is not Tensor or result.dim():
             result = self._unpacked(result)
+        if self._relay:
+            self._relay.flush()
         if weight != 0:
             report({"loss": result}, "main", weight)
         return result  # type: ignore[no-any-return]

@@ -51,7 +51,7 @@ def tapping(places: list[Place], offer: Callable[[Tag, Any], None]) -> Iterator[
     def show(place: Place, role: str, name: str, value: Any) -> None:
         single = arrays.is_array(value)
         for field, array in arrays.fields(value):
-            label = name if single else f"{name}/{field}"
+            label = name if single else f"{name}_{field.replace('/', '_')}"
             offer(Tag(place.path, role, label, "forward", place.module), array)
 
     def enter(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
@@ -19,6 +18,7 @@ import treadle
 from treadle import ConfigError, config
 from treadle_torch import _devices, _graph, _loaders, _modules, _ranks, _taps, _tensors
 from treadle_torch._optimizers import Drive
+from treadle_torch._relay import Relay
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Interval = Literal["iteration", "epoch"]
@@ -84,14 +84,17 @@ class TorchUpdater(treadle.Updater):
         self._frozen = {name for name, p in self._all().items() if not p.requires_grad}
         self._at_hand: Drive | None = None
         self._trace: _graph.Trace | None = None
+        self._relay: Relay | None = None
         self._examples: float = 1
-        self._updating = self._shares_checked = self._said_opaque = False
+        self._updating = self._has_buffers = self._shares_checked = self._said_opaque = False
         _ranks.join()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if update := vars(cls).get("update"):
             cls.update = _surrounded(update)  # type: ignore[method-assign]
+        if evaluate := vars(cls).get("evaluate"):
+            cls.evaluate = _relayed(evaluate)  # type: ignore[method-assign]
 
     def _move(self) -> None:
         for root in self._roots.values():
@@ -144,6 +147,8 @@ class TorchUpdater(treadle.Updater):
                 "no trainable parameter affects the loss: it was detached or computed under "
                 "no_grad, or every parameter is frozen"
             )
+        if self._relay:
+            self._relay.flush()
         inputs = None
         if len(self._drives) > 1 and any(
             other.accumulating for other in self._drives.values() if other is not drive
@@ -187,50 +192,51 @@ class TorchUpdater(treadle.Updater):
             )
         super().attach(trainer)
         self._names()
-        self._shares_checked = False
-        for drive in self._drives.values():  # a step may have been cut short
-            drive.accumulating = False
+        compiled = any(place.compiled for place in _modules.walk(self._roots))
+        if compiled or any(map(_modules.is_compiled, vars(self).values())):
+            self._relay = self._relay or Relay()
         # A plain World is the user's own choice: separate runs.
         chosen = type(trainer.world) is treadle.World or trainer.world.size > 1
         if not chosen and (world := _ranks.join()).size > 1:
             trainer.world = world
         if trainer.world.size > 1:
+            _loaders.unpad(trainer)
+
+    def begin(self) -> None:
+        self._shares_checked = False
+        for drive in self._drives.values():  # a step may have been cut short
+            drive.accumulating = False
+        if self.trainer and self._world.size > 1:
             if lazy := [name for name, p in self._all().items() if is_lazy(p)]:
                 raise ConfigError(
                     f"{lazy[0]} is lazy, and ranks must start from the same weights: call the "
                     "model once in the factory"
                 )
-            _ranks.broadcast(trainer.world, [*self._all().values(), *self._buffers()])
-            _loaders.unpad(trainer)
+            buffers = _modules.saved_buffers(self._roots)
+            self._has_buffers = bool(buffers)
+            _ranks.broadcast(self._world, [*self._all().values(), *buffers])
+            _loaders.unpad(self.trainer)  # again, as a plugin may have brought the world
 
     @contextmanager
     def _unusual_step(self, batch: Any) -> Iterator[None]:
-        """What a step takes besides when its graph is wanted, or there are several ranks."""
+        """What a step takes besides for its graph, for compiled code, or with several ranks."""
         trainer, world = self.trainer, self._world
         if trainer and world.size > 1:
             if not self._shares_checked:
                 self._shares_checked = True
                 _loaders.check_shares(trainer, batch)
-                self._shared_buffers = bool(self._buffers())
             self._examples = sum(examples for _, examples in self.micro_batches(batch))
         with ExitStack() as stack:
+            if self._relay:
+                stack.enter_context(self._relay.open())
             if config.keep_graph_on_report:
                 self._trace = _graph.Trace(list(_modules.walk(self._roots)))
                 self._trace.name_inputs(batch)
                 stack.enter_context(self._trace.recording())
             yield
-        if world.size > 1 and self._shared_buffers:
+        if world.size > 1 and self._has_buffers:
             # After the step, so that every rank evaluates the very model that is saved.
-            _ranks.broadcast(world, self._buffers())
-
-    def _buffers(self) -> list[Tensor]:
-        return [
-            buffer
-            for root in self._roots.values()
-            for module in root.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]
+            _ranks.broadcast(world, _modules.saved_buffers(self._roots))
 
     def end_epoch(self) -> None:
         for drive in self._drives.values():
@@ -245,21 +251,12 @@ class TorchUpdater(treadle.Updater):
         if self._metric not in row:
             error = ConfigError.unknown("scheduler_metric", self._metric, row)
             raise ConfigError(f"{error} It must be logged at the end of every epoch.")
-        value = float(row[self._metric])
-        return value if math.isfinite(value) else math.nan
+        return float(row[self._metric])
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        modes = [(m, m.training) for root in self._roots.values() for m in root.modules()]
-        try:
-            for root in self._roots.values():
-                root.eval()
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes:  # parents first, as `train` also sets the children
-                if module.training != training:
-                    module.train(training)
+        with _modules.evaluating(self._roots), torch.no_grad():
+            yield
 
     # Parameters and gradients.
 
@@ -390,7 +387,7 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             return update(self, batch)
         self._updating, self._trace = True, None
         try:
-            if config.keep_graph_on_report or self._world.size > 1:
+            if config.keep_graph_on_report or self._relay or self._world.size > 1:
                 with self._unusual_step(batch):
                     return update(self, batch)
             return update(self, batch)
@@ -398,6 +395,15 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             self._updating, self._at_hand = False, None
 
     return surrounded
+
+
+def _relayed(evaluate: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    @functools.wraps(evaluate)
+    def relayed(self: TorchUpdater, batch: Any) -> None:
+        with self._relay.open() if self._relay else nullcontext():
+            return evaluate(self, batch)
+
+    return relayed
 
 
 def _check_parts(modules: Any, optimizers: Any, schedulers: Any) -> None:

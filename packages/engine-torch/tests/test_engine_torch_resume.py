@@ -1,0 +1,202 @@
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.optim import SGD, AdamW, lr_scheduler
+from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch_parts import Restore, Seen, assert_same, batches, examples, network, standard, train
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+import treadle
+from treadle_torch import StandardUpdater
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*set_vital",  # torchdata's own use of PyTorch
+    "ignore:This DataLoader will create",
+    "ignore:.*fork",
+)
+
+
+class Examples:
+    def __init__(self, augment=True):
+        (self.x, self.y), self.augment, self.reads = examples(11), augment, 0
+        self.own = np.random.default_rng(3)
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        if not self.augment:
+            return self.x[index], self.y[index]
+        noise = torch.rand(4) + random.random() + np.random.rand() + self.own.random()
+        return self.x[index] + noise, self.y[index]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        x, y = examples(11)
+        return ((x[i] + torch.rand(4), y[i]) for i in torch.randperm(11))
+
+
+def seeded():
+    return torch.Generator().manual_seed(5)
+
+
+def sharded(sampler, loader):
+    dataset = Examples()
+    return loader(dataset, 2, sampler=sampler(dataset, 2, 0))
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Examples(), 4, shuffle=True),
+    "own generator": lambda: DataLoader(Examples(), 4, shuffle=True, generator=seeded()),
+    "workers": lambda: DataLoader(Examples(), 4, shuffle=True, num_workers=2),
+    "workers, own generator": lambda: DataLoader(
+        Examples(), 4, shuffle=True, num_workers=1, generator=seeded()
+    ),
+    "weighted": lambda: DataLoader(Examples(), 4, sampler=WeightedRandomSampler([1] * 11, 11)),
+    "sharded": lambda: sharded(DistributedSampler, DataLoader),
+    "stream": lambda: DataLoader(Stream(), 4),
+    "stateful": lambda: StatefulDataLoader(Examples(), 4, shuffle=True),
+    "stateful, own generator": lambda: StatefulDataLoader(
+        Examples(), 4, shuffle=True, generator=seeded()
+    ),
+    "stateful, workers": lambda: StatefulDataLoader(
+        Examples(augment=False), 4, shuffle=True, num_workers=1
+    ),
+    "stateful, sharded": lambda: sharded(StatefulDistributedSampler, StatefulDataLoader),
+}
+
+
+def run(loader, *plugins, seed=0):
+    updater = standard(network(noisy=True))
+    treadle.seed(seed)
+    return train(updater, loader(), "3 epochs", *plugins)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loader_resumes_exactly_inside_an_epoch_and_at_its_end(name):
+    seen = Seen()
+    reference = run(LOADERS[name], seen)
+    assert reference.iteration == 9
+    for step in (2, 3, 4) if "workers" in name else range(1, 9):
+        resumed = run(LOADERS[name], Restore(seen.states[step]), seed=1)
+        assert_same(resumed.updater, reference.updater)
+
+
+def test_a_stateful_loader_is_sought_and_a_stock_one_says_that_it_replays(caplog):
+    for name, reads in (("stateful", 33 - 19), ("shuffled", 33 - 11)):
+        seen = Seen()
+        run(LOADERS[name], seen)
+        assert run(LOADERS[name], Restore(seen.states[5])).data.dataset.reads == reads
+        assert ("replaying" in caplog.text) == (name == "shuffled")
+
+
+def test_a_stateful_loader_says_that_its_workers_random_state_is_not_saved(caplog):
+    seen = Seen()
+    run(LOADERS["stateful, workers"], seen)
+    run(LOADERS["stateful, workers"], Restore(seen.states[8]))
+    assert "does not save its workers' random state" in caplog.text
+
+
+def test_persistent_workers_draw_a_warning_on_resuming():
+    def loader():
+        return DataLoader(Examples(), 4, num_workers=1, persistent_workers=True)
+
+    seen = Seen()
+    run(loader, seen)
+    with pytest.warns(treadle.TreadleWarning, match="persistent workers"):
+        run(loader, Restore(seen.states[6]))
+
+
+def test_a_distributed_sampler_gets_its_epoch():
+    assert run(LOADERS["sharded"]).data.sampler.epoch == 2
+
+
+@pytest.mark.parametrize("unit", ["iteration", "epoch"])
+def test_optimizer_scheduler_and_scaler_resume(unit):
+    def run(*plugins):
+        model = network(noisy=True)
+        optimizer = AdamW(model.parameters(), 0.05)
+        parts = [lr_scheduler.LinearLR(optimizer), lr_scheduler.MultiStepLR(optimizer, [1, 6])]
+        updater = StandardUpdater(
+            model,
+            optimizer,
+            lambda output, y: 8 * F.cross_entropy(output, y),
+            precision="fp16",
+            accumulate=2,
+            scheduler=lr_scheduler.SequentialLR(optimizer, parts, [2]),
+            scheduler_step=unit,
+        )
+        return train(updater, batches(3), "4 epochs", *plugins).updater
+
+    seen = Seen()
+    reference = run(seen)
+    assert seen.states[16]["updater"]["optimizers"]["main"]["scaler"]["scale"] < 2**16
+    for step in (1, 4, 4, 7, 12):  # twice, as loading must leave the saved state alone
+        assert_same(run(Restore(seen.states[step])), reference)
+
+
+def test_lazy_layers_resume():
+    def run(*plugins):
+        torch.manual_seed(0)
+        updater = standard(nn.Sequential(nn.LazyLinear(3)))
+        assert updater.state_dict()["model"] == updater.parameters() == {}
+        return train(updater, None, "1 epoch", *plugins).updater
+
+    seen = Seen()
+    reference = run(seen)
+    assert_same(run(Restore(seen.states[2])), reference)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.append(nn.Linear(3, 3)), "model/3.weight is not in the saved state"),
+        (lambda m: m[:2], "model/2.weight was saved, and is now gone"),
+        (
+            lambda m: m[:2].append(nn.Linear(8, 5)),
+            "model/2.weight was saved as float32 (3, 8), and is now float32 (5, 8)",
+        ),
+    ],
+)
+def test_a_changed_model_is_named_before_anything_is_loaded(change, message):
+    state, model = train(standard()).updater.state_dict(), change(network())
+    with pytest.raises(treadle.ConfigError, match=re.escape(message)):
+        standard(model).load_state_dict(state)
+    assert_same(model[0], network()[0])
+
+
+def test_a_changed_optimizer_is_named_and_the_weights_alone_still_load():
+    state, model = train(standard()).updater.state_dict(), network()
+    for optimizer, message in (
+        (AdamW(model.parameters()), "its class was SGD, and is now AdamW"),
+        (SGD(model[0].parameters()), "main/2/weight was in group 0, and is now left out"),
+    ):
+        with pytest.raises(treadle.ConfigError, match=message):
+            StandardUpdater(model, optimizer).load_state_dict(state)
+    StandardUpdater(model, optimizer).load_state_dict({"model": state["model"]})
+    assert_same(model, state)
+
+
+def test_frozen_names_only_what_never_trained():
+    model = network(noisy=True)
+    model[0].requires_grad_(False)
+    updater = train(standard(model)).updater
+    model[4].requires_grad_(False)
+    assert updater.frozen() == ["0.weight", "0.bias"]
+    assert list(updater.parameters()) == ["main/1/weight", "main/1/bias"]
+
+
+def test_tied_weights_are_one_parameter_under_two_keys():
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    updater = standard(model)
+    assert list(updater.parameters()) == ["main/0/weight"]
+    assert list(updater.state_dict()["model"]) == ["0.weight", "1.weight"]
