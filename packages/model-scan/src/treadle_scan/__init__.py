@@ -1,0 +1,8 @@
+"""An optimising scan: a recurrence is traced, differentiated and run as straight-line code."""
+
+from ._program import PASSES
+from ._scan import explain, scan, scan_all, without
+from ._taps import taps, with_past
+from ._tracing import Scan
+
+__all__ = ["PASSES", "Scan", "explain", "scan", "scan_all", "taps", "with_past", "without"]

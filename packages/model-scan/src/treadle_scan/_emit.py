@@ -1,0 +1,225 @@
+"""A loop as the source of one Python function, which takes a `_runtime.Run`.
+
+The steps go in blocks: what was hoisted is computed for a block at a time, so it stays in the
+cache and takes no more memory for a longer sequence. `x3` names a value at one step, `X3` the same
+for the block's `n` steps, and `b3` its buffer. No text of the user's reaches the source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ._expressions import expression, shape_text
+from ._ir import TOTALS, UFUNCS, VIEWS, Loop, Node, Place, ordered
+from ._passes.in_place import share, writes
+
+_BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 65_536, 8, 128
+_ADDERS = {"total": "add_steps", "total_product": "add_products", "total_rows": "add_rows"}
+
+
+def emit(loop: Loop) -> tuple[str, int]:
+    """The source, and the number of steps in a block."""
+    _settle(loop)
+    writer = _Writer(loop)
+    return writer.source(), writer.size
+
+
+def _settle(loop: Loop) -> None:
+    """What is needed outside the steps is computed outside them, whichever passes ran."""
+    outside = [carry.first for carry in loop.carries.values()] + loop.results
+    outside += [node for node in loop.nodes() if node.place is Place.ONCE]
+    for node in ordered(outside, lambda node: node.op not in TOTALS):
+        if not node.varies:
+            node.place = Place.ONCE
+
+
+class _Writer:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.nodes, self.users = loop, loop.nodes(), loop.users()
+        self.number = {node: i for i, node in enumerate(self.nodes)}
+        self.at = {place: [node for node in self.nodes if node.place is place] for place in Place}
+        self.totals = [node for node in self.at[Place.END] if node.op in TOTALS]
+        later = [arg for node in (*self.at[Place.AFTER], *self.totals) for arg in node.args]
+        self.kept = set(loop.kept)
+        if loop.whole_history:
+            self.kept.update(node for node in self.nodes if node.op not in VIEWS)
+        # The values of single steps that are wanted again when the block is done.
+        self.stored = {n for n in (*later, *loop.stacks, *self.kept) if n.place is Place.STEP}
+        wide = [*self.stored, *self.at[Place.BEFORE], *self.at[Place.AFTER]]
+        largest = max((node.size for node in wide), default=1)
+        self.size = min(max(_BLOCK_ELEMENTS // (largest or 1), _FEWEST_STEPS), _MOST_STEPS)
+
+        self.setup: list[str] = []  # before the first block
+        self.opening: list[str] = []  # before each block's steps
+        self.walked: dict[str, str] = {}  # the loop's variables, and what each runs through
+        self.ending: list[str] = []  # at the end of each step
+        self.closing: list[str] = []  # after each block's steps
+        self.outs: dict[Node, str] = {}  # where a node's result is written
+        self.rows: dict[Node, str] = {}  # the list of a block's rows, where there is one
+        self.buffers: set[str] = set()
+
+    def one(self, node: Node) -> str:
+        return f"s{node.param}" if node.op in ("state", "final") else f"x{self.number[node]}"
+
+    def many(self, node: Node) -> str:
+        return self.one(node) if node.place is Place.ONCE else f"X{self.number[node]}"
+
+    def writes(self, node: Node) -> bool:
+        return self.loop.in_place and writes(node)
+
+    def buffer(self, name: str, like: Node, kept: bool, rows: int | None) -> str:
+        if name not in self.buffers:
+            self.buffers.add(name)
+            shape = shape_text(like.shape if rows is None else (rows, *like.shape))
+            taken = f"take({shape}, {like.dtype.name}_){'.array' * (rows is None)}"
+            lines, lease = (self.opening, "block.lease") if kept else (self.setup, "run.lease")
+            lines.append(f"{name} = {lease}.{taken}")
+        return name
+
+    def block_buffer(self, node: Node, owner: Node) -> str:
+        # One row more than is needed, so that the pool can swap it with a carry's.
+        name = self.buffer(f"b{self.number[owner]}", node, node in self.kept, self.size + 1)
+        self.rows[node] = f"{name}.rows"
+        return name
+
+    def walk(self, variable: str, rows: str) -> None:
+        self.walked[variable] = f"{rows}[n - 1 :: -1]" if self.loop.backward else rows
+
+    def line(self, node: Node) -> str:
+        if node.op == "literal":
+            return f"{self.one(node)} = array({node.param!r}, {node.dtype.name}_)"
+        if node.op == "input":
+            return f"{self.one(node)} = run.arrays[{node.param.at}]"
+        if node.op == "sequence":
+            return f"{self.many(node)} = run.arrays[{node.param.at}][start : start + n]"
+        if node.op == "saved":
+            self.rows[node] = f"r{self.number[node]}"
+            return f"{self.many(node)}, {self.rows[node]} = block.values[{node.param}]"
+        name = self.many if node.place in (Place.BEFORE, Place.AFTER) else self.one
+        out = self.outs.get(node)
+        text = expression(node, [name(arg) for arg in node.args], out)
+        return text if out == name(node) else f"{name(node)} = {text}"
+
+    def plan_carries(self) -> set[Node]:
+        """Returns the nodes that live in a carry's buffers."""
+        loop, housed = self.loop, set[Node]()
+        states = {node.param: node for node in self.nodes if node.op == "state"}
+        for k, (first, new) in loop.carries.items():
+            now, following, state = f"s{k}", f"t{k}", states.get(k)
+            own = new.place is Place.STEP and new.op != "state" and new not in housed
+            here = [node for node in (state, new if own else None) if node]
+            housed.update(here)
+            direct = own and self.writes(new)
+            if not loop.in_place or self.stored.intersection(here):
+                kept = not self.kept.isdisjoint(here)
+                name = self.buffer(f"c{k}", first, kept, self.size + 1)
+                self.setup.append(f"{now} = {self.one(first)}")
+                start, end = ("n", "0") if loop.backward else ("0", "n")
+                self.opening.append(f"{name}.rows[{start}][...] = {now}")
+                for variable, node, shift in (
+                    (now, state, 0),
+                    (following, new if own else None, 1),
+                ):
+                    shifted = shift != loop.backward
+                    self.walk(variable, f"{name}.rows{'[1:]' * shifted}")
+                    if node in self.stored and node:
+                        self.rows[node] = f"{name}.rows{'[1:]' * shifted}"
+                        cut = "1 : n + 1" if shifted else ":n"
+                        self.closing.append(f"{self.many(node)} = {name}.array[{cut}]")
+                self.closing.append(f"{now} = {name}.rows[{end}]")
+            else:
+                self.buffer(now, first, False, None)
+                self.setup.append(f"{now}[...] = {self.one(first)}")
+                if direct and state and new.op in UFUNCS and self.users[state] == [new]:
+                    following = now
+                else:
+                    self.buffer(following, first, False, None)
+                    self.ending.append(f"{now}, {following} = {following}, {now}")
+            if direct:
+                self.outs[new] = following
+            else:
+                self.ending.insert(0, f"{following}[...] = {self.one(new)}")
+        return housed
+
+    def plan_steps(self, housed: set[Node]) -> None:
+        loop, steps = self.loop, self.at[Place.STEP]
+        for node in steps:
+            if node in self.stored and node not in housed:
+                name = self.block_buffer(node, node)
+                self.closing.append(f"{self.many(node)} = {name}.array[:n]")
+                if self.writes(node):
+                    self.outs[node] = row = self.one(node)
+                else:
+                    row = f"row{self.number[node]}"
+                    self.ending.insert(0, f"{row}[...] = {self.one(node)}")
+                self.walk(row, self.rows[node])
+        own = {node for node in steps if self.writes(node) and node not in self.outs}
+        lasting = [*self.stored, *(carry.next for carry in loop.carries.values())]
+        lasting += [loop.until] if loop.until else []
+        for node, owner in share(steps, own, lasting).items():
+            self.outs[node] = self.buffer(f"u{self.number[owner]}", node, False, None)
+
+    def plan_blocks(self) -> None:
+        loop = self.loop
+        read = [arg for node in self.at[Place.STEP] for arg in node.args]
+        read += [carry.next for carry in loop.carries.values()]
+        read += [loop.until] if loop.until else []
+        order = [*self.at[Place.BEFORE], *self.at[Place.AFTER]]
+        writers = [node for node in order if self.writes(node)]
+        lasting = [*read, *loop.stacks, *loop.kept, *(a for n in self.totals for a in n.args)]
+        owners = share(order, set(writers) - self.kept, lasting)
+        for node in writers:
+            self.outs[node] = f"{self.block_buffer(node, owners.get(node, node))}.array[:n]"
+        self.opening += map(self.line, self.at[Place.BEFORE])
+        for node in dict.fromkeys(read):
+            if node.place is Place.BEFORE:
+                self.walk(self.one(node), self.rows.get(node, self.many(node)))
+
+    def held(self, node: Node) -> str:
+        values = self.many(node)
+        if node.op in VIEWS and node.place is not Place.STEP:  # of a buffer, perhaps
+            return f"({values}.copy(),) * 2"
+        return f"({values}, {values if node.dtype.hasobject else self.rows.get(node, values)})"
+
+    def source(self) -> str:
+        loop = self.loop
+        self.setup += map(self.line, self.at[Place.ONCE])
+        for node in self.totals:
+            self.setup.append(f"{self.one(node)} = zeros({node.shape}, {node.dtype.name}_)")
+        self.plan_steps(self.plan_carries())
+        self.plan_blocks()
+
+        step = [self.line(node) for node in self.at[Place.STEP] if node.op != "state"]
+        if loop.until:
+            # It is read before the carries change places, as it may be one of them.
+            step.append(f"done = bool({self.one(loop.until)})")
+            self.ending += ["if done:", "    n = run.stop(i + 1)", "    break"]
+            self.closing += [f"{x} = {x}[:n]" for x in map(self.many, self.at[Place.BEFORE])]
+        step += self.ending
+        variables = ", ".join(["i", *self.walked])
+        header = f"for {variables}, in zip({', '.join(['range(n)', *self.walked.values()])}):"
+        block = [*self.opening, *([header, *_indented(step)] if step else []), *self.closing]
+        block += map(self.line, self.at[Place.AFTER])
+        for node in self.totals:
+            operands = ", ".join([self.one(node), *map(self.many, node.args)])
+            block.append(f"{_ADDERS[node.op]}({operands})")
+        if loop.stacks:
+            block.append(f"run.give(start, n, [{', '.join(map(self.many, loop.stacks))}])")
+        if loop.kept:
+            block.append(f"block.values = [{', '.join(map(self.held, loop.kept))}]")
+
+        ends = [node for node in self.at[Place.END] if node.op not in TOTALS | {"final"}]
+        body = [
+            *self.setup,
+            "for block, start, n in run.blocks():",
+            *_indented(block or ["pass"]),
+            *map(self.line, ends),
+            f"return [{', '.join(f'array({self.one(node)})' for node in loop.results)}]",
+        ]
+        return "\n".join(
+            [f"def {'backward' if loop.backward else 'forward'}(run):", *_indented(body)]
+        )
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

@@ -1,0 +1,103 @@
+"""Fold constants, drop what is unused, and merge equal inputs, expressions and outputs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from copy import copy
+
+import numpy as np
+
+from .. import _ops as ops
+from .._ir import UFUNCS, Loop, Node, Place, ordered
+
+
+def run(loop: Loop) -> list[str]:
+    done: Counter[str] = Counter()
+    _drop_unused(loop, done)
+    _merge_carries(loop, done)
+    _merge_and_fold(loop, {}, done)
+    done["merged equal outputs"] = len(loop.stacks) - len(set(loop.stacks))
+    return [f"{what}: {count}" for what, count in done.items() if count]
+
+
+def _drop_unused(loop: Loop, done: Counter[str]) -> None:
+    before, carries = loop.nodes(), loop.carries
+    loop.extra = [node for node in loop.extra if node.op == "call"]  # these may have effects
+    loop.carries = {}
+    while (needed := {n.param for n in loop.nodes() if n.op in ("state", "final")}) != set(
+        loop.carries
+    ):
+        loop.carries = {k: carry for k, carry in carries.items() if k in needed}
+    unused = set(before).difference(loop.nodes())
+    done["dropped unused inputs"] = sum(node.op in ("input", "sequence") for node in unused)
+    done["dropped unused operations"] = sum(bool(node.args) for node in unused)
+    done["dropped unused carries"] = len(carries) - len(loop.carries)
+
+
+def _merge_carries(loop: Loop, done: Counter[str]) -> None:
+    """Suppose that carries which start equal stay equal, and part them until that holds."""
+    leaders = dict.fromkeys(loop.carries, -1)
+    signs: dict[int, Hashable] = {
+        k: (first.param.same if first.op == "input" else k, first.op)
+        for k, (first, _) in loop.carries.items()
+    }
+    while True:
+        firsts: dict[Hashable, int] = {}
+        parted = {k: firsts.setdefault((leaders[k], signs[k]), k) for k in leaders}
+        if len(firsts) == len(leaders):
+            return
+        if parted == leaders:
+            break
+        leaders, trial = parted, copy(loop)
+        _merge_and_fold(trial, leaders, Counter())
+        signs = {k: carry.next for k, carry in trial.carries.items()}
+    done["merged equal carries"] = len(leaders) - len(firsts)
+    _merge_and_fold(loop, leaders, done)
+    loop.carries = {k: carry for k, carry in loop.carries.items() if leaders[k] == k}
+
+
+def _merge_and_fold(loop: Loop, leaders: dict[int, int], done: Counter[str]) -> None:
+    seen: dict[Hashable, Node] = {}
+    constants: set[Node] = set()
+
+    def rule(old: Node, node: Node) -> Node:
+        if node.op in ("state", "final"):
+            node.param = leaders.get(node.param, node.param)
+        if (folded := _folded(node)) is not node:
+            done["folded constants"] += 1
+            node = folded
+        leaf = node.op in ("input", "sequence")
+        args = frozenset(node.args) if node.op in ("add", "multiply") else node.args
+        # repr tells -0.0 from 0.0, and finds NaN equal to itself.
+        key = node.op, args, node.shape, node.dtype, node.param.same if leaf else repr(node.param)
+        if (first := seen.setdefault(key, node)) is not node:
+            if node.args or (leaf and node.shape and first.param != node.param):
+                done["merged equal inputs" if leaf else "merged equal expressions"] += 1
+            return first
+        if node.op == "literal" or (node.op == "input" and node.param.constant):
+            constants.add(node)
+        elif node.args and not node.varies and constants.issuperset(node.args):
+            constants.add(node)
+            if node.place is not Place.ONCE:
+                done["folded constants"] += node.op in UFUNCS or node.op == "matmul"
+                for each in ordered([node]):
+                    each.place = Place.ONCE
+        return node
+
+    loop.rewrite(rule)
+
+
+def _folded(node: Node) -> Node:
+    args = node.args
+    if node.op in UFUNCS and all(arg.op == "literal" for arg in args):
+        values = [arg.dtype.type(arg.param) for arg in args]
+        return ops.literal(getattr(np, node.op)(*values), node.dtype)
+    if node.op == "negative" and args[0].op == "negative":
+        return args[0].args[0]
+    if node.op in ("add", "multiply"):
+        for number, other in (args, args[::-1]):
+            neutral = number.op == "literal" and number.param == (node.op == "multiply")
+            if neutral and (other.shape, other.dtype) == (node.shape, node.dtype):
+                return other
+    return node

@@ -1,0 +1,154 @@
+"""`scan`, and the ways to steer and to inspect it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError
+from treadle_numpy import Variable, extend
+from treadle_numpy import functions as F
+
+from ._node import ScanNode
+from ._passes import merge_loops
+from ._program import PASSES, Compiled
+from ._tracing import Scan, Traced
+from ._trees import refill
+
+_off: ContextVar[frozenset[str]] = ContextVar("passes that are off", default=frozenset())
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    until: Callable[[Any], Any] | None = None,
+    truncate_gradient: int | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` along the first axis of `xs`; return `(carry, ys)`.
+
+    `carry`, `xs` and `y` are arrays nested in tuples, lists and dicts, or None. `step` is called
+    once, to be traced. With `reverse` the last `x` comes first, and `ys` lines up with `xs`.
+    `until(carry)` is tested after each step, and ends the loop with that step's output kept.
+    With `truncate_gradient=k`, the gradient goes back through only the last k steps that ran.
+    """
+    options: Any = {"length": length, "reverse": reverse, "until": until}
+    return scan_all(Scan(step, carry, xs, truncate_gradient=truncate_gradient, **options))[0]
+
+
+def scan_all(*scans: Scan) -> list[tuple[Any, Any]]:
+    """The `(carry, ys)` of each of several independent scans. Those that can, run as one loop."""
+    loops = _traced(scans)
+    found: dict[int, tuple[Any, Any]] = {}
+    for group in _groups(loops):
+        members = [loops[i] for i in group]
+        if not members[0].length:
+            found.update((i, _without_steps(loops[i])) for i in group)
+            continue
+        node = ScanNode(members, _off.get())
+        outputs = iter(node.apply([x for loop in members for x in loop.inputs]))
+        carries = [refill(loop.scan.carry, outputs) for loop in members]
+        stacked = []
+        for i, loop, carry in zip(group, members, carries, strict=True):
+            found[i] = carry, refill(loop.y, outputs)
+            stacked.append(dict(zip(loop.reported, outputs, strict=False)))
+        for loop, reported in zip(members, stacked, strict=True):
+            seen = dict(zip(loop.seen, islice(outputs, len(loop.seen)), strict=True))
+            _pass_on(loop, reported, seen, node.steps)
+    return [found[i] for i in range(len(loops))]
+
+
+def _traced(scans: Sequence[Scan]) -> list[Traced]:
+    for each in scans:
+        if not isinstance(each, Scan):
+            raise ConfigError(
+                f"give each loop as Scan(step, carry, xs), not a {type(each).__name__}"
+            )
+    return [Traced(each) for each in scans]
+
+
+def _groups(loops: Sequence[Traced]) -> list[list[int]]:
+    if len(loops) == 1 or "merge-loops" in _off.get():
+        return [[i] for i in range(len(loops))]
+    facts = [
+        merge_loops.Facts(x.length, x.scan.truncate_gradient, bool(x.scan.until), x.effects)
+        for x in loops
+    ]
+    return merge_loops.groups(facts)
+
+
+def _without_steps(loop: Traced) -> tuple[Any, Any]:
+    empty = (extend.as_variable(np.empty((0, *y.shape), y.dtype)) for y in loop.ys)
+    return refill(loop.scan.carry, iter(loop.inputs)), refill(loop.y, empty)
+
+
+def _pass_on(
+    loop: Traced, reported: dict[int, Variable], seen: dict[int, Variable], steps: int
+) -> None:
+    """Report and tag again what the step did, now with time as the first axis."""
+
+    def stacked(value: Any, known: dict[int, Variable]) -> Any:
+        if id(value) in known:
+            return known[id(value)]
+        array = isinstance(value, Variable | np.ndarray)
+        return F.broadcast_to(value, (steps, *value.shape)) if array else value
+
+    for values, observer, weight in loop.reports:
+        assert loop.sinks.report is not None
+        total = reported[id(weight)].sum() if id(weight) in reported else weight
+        loop.sinks.report({k: stacked(v, reported) for k, v in values.items()}, observer, total)
+    for value, show in loop.watched:
+        show(stacked(value, seen))
+
+
+@contextmanager
+def without(*passes: str) -> Iterator[None]:
+    """Switch off the named `PASSES` for the scans that begin in this block."""
+    for name in passes:
+        if name not in PASSES:
+            raise ConfigError.unknown("pass", name, PASSES)
+    token = _off.set(_off.get().union(passes))
+    try:
+        yield
+    finally:
+        _off.reset(token)
+
+
+def explain(*arguments: Any, **options: Any) -> str:
+    """What each pass does to a scan, and the code. It takes `scan`'s or `scan_all`'s arguments.
+
+    The backward loop shown is the one for a loss that uses every output.
+    """
+    several = bool(arguments) and isinstance(arguments[0], Scan) and not options
+    generator = np.random.get_bit_generator()
+    drawn = generator.state
+    loops = _traced(arguments if several else [Scan(*arguments, **options)])
+    generator.state = drawn
+    sections, off = [], _off.get()
+    for group in _groups(loops):
+        members = [loops[i] for i in group]
+        program = ScanNode(members, off).program
+        inputs = [x for loop in members for x in loop.inputs] if extend.is_recording() else []
+        wanted = frozenset(i for i, x in enumerate(inputs) if x.requires_grad)
+        which = f" of scan {' and '.join(map(str, group))}" if len(loops) > 1 else ""
+        sections.append(_section(f"Forward loop{which}", program.forward(wanted), off))
+        if wanted:
+            back = program.backward(wanted, (True,) * program.outputs)
+            sections.append(_section(f"Backward loop{which}", back, off))
+    return "\n\n".join(sections)
+
+
+def _section(title: str, compiled: Compiled, off: frozenset[str]) -> str:
+    lines = [f"{title}, in blocks of {compiled.code.block_size} steps"]
+    for name in PASSES:
+        did = "off" if name in off else "; ".join(compiled.notes.get(name, ())) or "nothing to do"
+        lines.append(f"  {name + ':':18}{did}")
+    return "\n".join([*lines, "", compiled.code.source])

@@ -1,0 +1,263 @@
+"""Run a step once on the NumPy engine, check what it returns, and record what it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError, intercept, using_config
+from treadle_numpy import FunctionNode, Variable, extend
+
+from ._translate import Operation, Record
+from ._trees import leaves, refill
+
+_ENGINE_EFFECTS = ("Dropout", "BatchNormalization")
+
+
+@dataclass(frozen=True)
+class Scan:
+    """The arguments of one `scan`, for `scan_all` and `explain`."""
+
+    step: Callable[[Any, Any], tuple[Any, Any]]
+    carry: Any
+    xs: Any
+    _: KW_ONLY
+    length: int | None = None
+    reverse: bool = False
+    until: Callable[[Any], Any] | None = None
+    truncate_gradient: int | None = None
+
+
+class Traced:
+    """A step that has run once, on the first of its inputs.
+
+    `inputs` are the variables in the record's slots, and `sources` tell which of them are equal.
+    """
+
+    def __init__(self, scan: Scan) -> None:
+        self.scan = scan
+        for name in ("length", "truncate_gradient"):
+            value = getattr(scan, name)
+            whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+            if value is not None and not (whole and value >= 0):
+                raise ConfigError(f"scan: {name} is a number of steps, 0 or more, not {value!r}")
+        for name, function in (("step", scan.step), ("until", scan.until or scan.step)):
+            if not callable(function):
+                raise ConfigError(f"scan: {name} must be a function, not {function!r}")
+        carry, xs = leaves(scan.carry, "carry"), leaves(scan.xs, "xs")
+        given = {**carry, **xs}
+        arrays = (getattr(leaf, "dtype", None) for leaf in given.values())
+        self._float = next((d for d in arrays if getattr(d, "kind", "") == "f"), np.float32)
+        variables = {path: self._variable(path, leaf) for path, leaf in given.items()}
+        self.inputs = list(variables.values())
+        self.carries = len(carry)
+        self.length = _length({path: variables[path] for path in xs}, scan.length)
+        self.sources: list[Hashable] = [("first", id(leaf)) for leaf in carry.values()]
+        self.sources += [(bool(scan.reverse), id(leaf)) for leaf in xs.values()]
+        self.reports: list[tuple[Mapping[str, Any], Any, Any]] = []
+        self.watched: list[tuple[Any, Callable[[Any], None]]] = []
+        self._run(list(carry))
+
+    def _variable(self, path: str, leaf: Any, dtype: Any = None) -> Variable:
+        """A Python number has no dtype of its own, so it takes that of the arrays around it."""
+        if type(leaf) is float:
+            leaf = np.asarray(leaf, dtype if dtype and dtype.kind == "f" else self._float)
+        elif type(leaf) is int and dtype and dtype.kind != "b":
+            leaf = np.asarray(leaf, dtype)
+        variable = extend.as_variable(leaf)
+        if variable.dtype.kind not in "biuf":
+            raise ConfigError(
+                f"scan: {path} must be an array of numbers, or tuples, lists and dicts of them, "
+                f"but is a {type(leaf).__name__} ({variable.dtype})"
+            )
+        return variable
+
+    def _run(self, paths: list[str]) -> None:
+        scan, firsts = self.scan, self.inputs[: self.carries]
+        # Views, so that `.data` of the carry is not mistaken for the array that it started from.
+        states = [Variable(first.data.view()) for first in firsts]
+        steps = [
+            Variable(
+                x.data[-bool(scan.reverse), ...] if self.length else np.zeros(x.shape[1:], x.dtype),
+                requires_grad=x.requires_grad,
+            )
+            for x in self.inputs[self.carries :]
+        ]
+        drawn = _random_position()
+        with ExitStack() as stack:
+            if not self.length:  # only the shapes are wanted, so nothing may draw or learn
+                stack.enter_context(using_config("train", False))
+                stack.enter_context(np.errstate(all="ignore"))
+            self.sinks = stack.enter_context(intercept(report=self._report, tag=self._tag))
+            self.trace = stack.enter_context(extend.trace(*states, *steps))
+            returned = scan.step(refill(scan.carry, iter(states)), refill(scan.xs, iter(steps)))
+            if not isinstance(returned, tuple | list) or len(returned) != 2:
+                raise ConfigError(
+                    f"scan: the step must return (carry, y), but returned {_described(returned)}; "
+                    "if there is no y, return (carry, None)"
+                )
+            nexts = self._nexts(dict(zip(paths, firsts, strict=True)), returned[0])
+            self.y = returned[1]
+            self.ys = [self._variable(path, y) for path, y in leaves(self.y, "y").items()]
+            stop = self._stop(nexts) if scan.until else None
+        self.watched += self.trace.watched
+        self.effects = any(_has_effects(node) for node, _ in self.trace.operations)
+        if not self.effects and _random_position() != drawn:
+            raise ConfigError(
+                "scan: the step drew from np.random, but it runs only once, so every step would "
+                "get the same numbers; draw them for all the steps and pass them in xs"
+            )
+        self._record(states, steps, nexts, stop)
+
+    def _report(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
+        if self.sinks.report is not None:
+            if not isinstance(values, Mapping):
+                raise ConfigError(f"report takes a dict, not a {type(values).__name__}")
+            self.reports.append((dict(values), observer, weight))
+
+    def _tag(self, value: Any, name: str) -> None:
+        if (sink := self.sinks.tag) is not None:
+            self.watched.append((value, extend.in_this_module(lambda stacked: sink(stacked, name))))
+
+    def _nexts(self, firsts: dict[str, Variable], carry: Any) -> list[Variable]:
+        returned = leaves(carry, "carry")
+        if returned.keys() != firsts.keys():
+            raise ConfigError(
+                f"scan: the step was given {', '.join(firsts) or 'no carry'}, but returned "
+                f"{', '.join(returned) or 'no carry'}; the carry must keep its structure"
+            )
+        nexts = []
+        for path, first in firsts.items():
+            new = self._variable(path, returned[path], first.dtype)
+            if (new.shape, new.dtype) != (first.shape, first.dtype):
+                raise extend.mistake(
+                    f"scan: {path} starts as {first.dtype} {first.shape}, but the step returned "
+                    f"{new.dtype} {new.shape}; a carry must keep its shape and dtype, so start it "
+                    "as the step leaves it"
+                )
+            nexts.append(new)
+        return nexts
+
+    def _stop(self, nexts: list[Variable]) -> Variable:
+        assert self.scan.until is not None
+        stop = self.scan.until(refill(self.scan.carry, iter(nexts)))
+        if not isinstance(stop, Variable) or stop.dtype != bool or stop.size != 1:
+            raise ConfigError(
+                f"scan: until must return one boolean computed from the carry, such as "
+                f"`carry.max() > 1`, but returned {_described(stop)}"
+            )
+        return stop
+
+    def _record(
+        self, states: list[Variable], steps: list[Variable], nexts: list[Variable], stop: Any
+    ) -> None:
+        slots = [("input", x.shape, x.dtype, False) for x in states]
+        slots += [("sequence", x.shape, x.dtype, False) for x in steps]
+        numbers = {id(x): ~i for i, x in enumerate([*states, *steps])}
+        by_array = {id(x.data): numbers[id(x)] for x in [*states, *steps]}
+        operations: list[Operation] = []
+        self.nodes: list[tuple[FunctionNode, tuple[Variable, ...]] | None] = []
+        count, recording = 0, extend.is_recording()
+
+        def number(x: Variable) -> int:
+            nonlocal count
+            if id(x) in numbers:
+                return numbers[id(x)]
+            data = x.data
+            if id(data) in by_array:  # taken out of a traced value as `.data`
+                spec = ((data.shape, data.dtype),)
+                operations.append(Operation("StopGradient", (), (by_array[id(data)],), spec, False))
+                self.nodes.append(None)
+                numbers[id(x)], count = count, count + 1
+            else:
+                numbers[id(x)] = ~len(slots)
+                slots.append(("input", data.shape, data.dtype, not x.requires_grad))
+                self.inputs.append(x)
+                plain = type(x) is Variable and not x.requires_grad and not x.creator
+                equal = (data.dtype, data.tobytes()) if not data.ndim else id(data)
+                self.sources.append(("constant", equal) if plain else ("input", id(x)))
+            return numbers[id(x)]
+
+        for node, outputs in self.trace.operations:
+            args, kind = tuple([number(x) for x in node.inputs]), type(node)
+            own = kind.__module__.startswith("treadle_numpy.")
+            settings = tuple(
+                [(k, _frozen(v)) for k, v in extend.options(node).items()] if own else ()
+            )
+            stopped = recording and not (kind.differentiable and True in node.needs_grad)
+            stopped = stopped and any(x.requires_grad for x in node.inputs)
+            specs = tuple([(y.data.shape, y.data.dtype) for y in outputs])
+            operations.append(
+                Operation(kind.__name__ if own else None, settings, args, specs, stopped)
+            )
+            self.nodes.append((node, outputs))
+            for y in outputs:
+                numbers[id(y)] = count
+                if not any(y.data is x.data for x in node.inputs):
+                    by_array[id(y.data)] = count
+                count += 1
+
+        reported = [
+            value
+            for values, _, weight in self.reports
+            for value in (*values.values(), weight)
+            if id(value) in numbers and value in self.trace
+        ]
+        seen = [value for value, _ in self.watched if value in self.trace]
+        self.reported, self.seen = list(map(id, reported)), list(dict.fromkeys(map(id, seen)))
+        outputs_ = [tuple(map(number, each)) for each in (nexts, self.ys, reported)]
+        until = None if stop is None else number(stop)
+        self.observed = tuple(numbers[key] for key in self.seen)
+        self.record = Record(tuple(slots), tuple(operations), *outputs_, until)  # type: ignore[call-arg, arg-type]
+
+
+def _length(xs: dict[str, Variable], length: int | None) -> int:
+    lengths = {} if length is None else {"length": int(length)}
+    for path, x in xs.items():
+        if not x.ndim:
+            raise extend.mistake(
+                f"scan: {path} is a single number, but needs time as its first axis. Lists count "
+                "as nesting, so make a list of steps into an array"
+            )
+        lengths[path] = len(x)
+    if not lengths:
+        raise ConfigError("scan: with no xs, give the number of steps as length=")
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{path} has {n}" for path, n in lengths.items())
+        raise extend.mistake(
+            f"scan: the sequences must have one length along their first axis, but {listed}; "
+            "cut them, or pad them and pass a mask"
+        )
+    return next(iter(lengths.values()))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, tuple | list):
+        return tuple([_frozen(item) for item in value])
+    if isinstance(value, bool):
+        return str(value)  # as an index, True must not be taken for 1
+    return value.item() if isinstance(value, np.generic | np.ndarray) else value  # type: ignore[no-any-return]
+
+
+def _has_effects(node: FunctionNode) -> bool:
+    kind = type(node)
+    return kind.__name__ in _ENGINE_EFFECTS or not kind.__module__.startswith("treadle_numpy.")
+
+
+def _random_position() -> Hashable:
+    state = np.random.get_bit_generator().state["state"]
+    return tuple([v.tobytes() if isinstance(v, np.ndarray) else v for v in state.values()])
+
+
+def _described(value: Any) -> str:
+    if isinstance(value, Variable | np.ndarray):
+        return f"one array, {value.dtype} {value.shape}"
+    return (
+        f"{len(value)} values" if isinstance(value, tuple | list) else f"a {type(value).__name__}"
+    )
