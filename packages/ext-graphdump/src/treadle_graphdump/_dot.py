@@ -17,6 +17,9 @@ from treadle_graphdump._view import Frame, View
 NODE_HEIGHT, ROW_GAP = 16, 11
 
 _FONT = {"fontname": "Helvetica", "fontsize": "9"}
+# Graphviz reads entities and backslashes in any label, and bars and brackets in a record's.
+_IN_TEXT = str.maketrans({"&": "&amp;"} | {c: f"\\{c}" for c in "\\{}|<>"})
+_IN_MARKUP = str.maketrans({"\\": "\\\\"} | {c: f"&#{ord(c)};" for c in "{}|"})
 _LIGHT = "#52525b"
 _GAP = '<TD WIDTH="6"></TD>'
 # Written from user to maker and drawn backwards, which dot routes more neatly.
@@ -36,13 +39,12 @@ def _lines(text: str, longest: int) -> list[str]:
 def plain(label: Label) -> str:
     """A label in two lines, which is easy for other programs to read."""
     lines = [line for part in label if part for line in _lines(part, 1000)]
-    # Graphviz reads entities in any label, and bars and brackets in a record's.
-    escapes = str.maketrans({"&": "&amp;"} | {c: f"\\{c}" for c in "\\{}|<>"})
-    return str(graphviz.nohtml("\\n".join(line.translate(escapes) for line in lines)))
+    return str(graphviz.nohtml("\\n".join(line.translate(_IN_TEXT) for line in lines)))
 
 
 def _markup(text: str, longest: int) -> str:
-    return "<BR/>".join(html.escape(x).replace("\\", "\\\\") or " " for x in _lines(text, longest))
+    lines = (html.escape(line).translate(_IN_MARKUP) for line in _lines(text, longest))
+    return "<BR/>".join(line or " " for line in lines)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

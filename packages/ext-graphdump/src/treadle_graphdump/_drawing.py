@@ -108,7 +108,7 @@ def _folds(view: View, options: Options) -> str:
     if forced:
         boxes = "1 box hides its" if len(forced) == 1 else f"{len(forced)} boxes hide their"
         said.append(f"Folded to fit: {boxes} operations.")
-    elif options.variables and view.detail < Detail.ALL:
+    elif options.variables and view.detail < Detail.ALL and not said:
         said.append("Folded to fit: values are written on their operations.")
     if view.has_runs:
         carried = "; a dashed arrow feeds the next" if view.carries else ""

@@ -30,7 +30,10 @@ class Fitter:
     def view(self) -> View:
         top, options = self._scene.top, self._options
         asked = plan_to(options.depth, top)
-        for detail in (Detail.ALL, Detail.PARAMETERS) if options.variables else (Detail.NONE,):
+        inner = (x for items in asked.values() for x in items if isinstance(x, Box))
+        cut = any(box.kind == "module" and box not in asked for box in inner)
+        # A closed box has its output written on it, so the operations beside it do too.
+        for detail in [Detail.ALL] * (options.variables and not cut) + [self._detail]:
             if self._fits(asked, detail):
                 return view_of(self._scene, asked, detail)
         if not self._open(top):

@@ -74,8 +74,10 @@ def closed(box: Box, name: str, parallel: bool, flow: Flow) -> Label:
     operations = flow.operations[box.start : box.start + box.unit]
     if box.kind != "module":
         names = [name for name, _ in Counter(each.name for each in operations).most_common(4)]
-        title = times(box.count, counted(box.unit, "operation") if box.unit > 1 else names[0])
-        what = ", ".join(names[:3] + ["…"] * (len(names) > 3)) * (box.unit > 1)
+        title, what = counted(box.unit, "operation"), ", ".join(names[:3] + ["…"] * len(names[3:]))
+        if box.unit <= 3:
+            title, what = ", ".join(each.name for each in operations), ""
+        title = times(box.count, f"({title})" if box.count > 1 and box.unit > 1 else title)
         if modules := [x.name for x in box.items if isinstance(x, Box) and x.name]:
             what = ", ".join(modules) if len(modules) < 4 else f"{modules[0]} … {modules[-1]}"
     elif len(box.items) == 1 and isinstance(only := box.items[0], Box) and only.times > 1:

@@ -79,10 +79,16 @@ def calls(flow: Flow) -> Box:
     return stack[0]
 
 
+def _is_bare(item: Item) -> bool:
+    if isinstance(item, int):
+        return True
+    return item.kind == "steps" and item.stop - item.start < 12 and all(map(_is_bare, item.items))
+
+
 def bundled(box: Box) -> list[Item]:
     """A box's items, with three or more bare operations in a row as one stretch."""
     result: list[Item] = []
-    for bare, group in itertools.groupby(box.items, lambda item: isinstance(item, int)):
+    for bare, group in itertools.groupby(box.items, _is_bare):
         items = list(group)
         result += [_stretch(items, box)] if bare and len(items) > 2 else items
     return result

@@ -1,6 +1,6 @@
 """Finds the stretches of a sequence that repeat back to back, in linear time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 _GRAM = 4  # a longer period shows as the return of this many tokens
@@ -16,7 +16,7 @@ class Repeat(NamedTuple):
     period: int
 
 
-def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> Iterator[Repeat]:
+def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> list[Repeat]:
     """From left to right, the longest worthwhile repeat that begins at each free place."""
     size = len(tokens)
     again, latest = [size] * size, dict[tuple[int, ...], int]()
@@ -26,6 +26,7 @@ def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> Iter
         latest[gram] = place
 
     breaks: dict[int, int] = {}  # where each period last failed, so that nothing is scanned twice
+    result: list[Repeat] = []
     start = 0
     while start < size:
         periods, place = list(range(1, _GRAM)), start
@@ -44,5 +45,16 @@ def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> Iter
                 found = Repeat(start, place, period)
                 best = found if worthwhile(found) else best
         if best:
-            yield best
+            result.append(_widened(best, tokens, result))
         start = best.stop if best else start + 1
+    return result
+
+
+def _widened(repeat: Repeat, tokens: Sequence[int], earlier: list[Repeat]) -> Repeat:
+    """An outer loop shows only after its first inner loop, which it takes back from `earlier`."""
+    start, stop, period = repeat
+    while start > max(repeat.start - period, 0) and tokens[start - 1] == tokens[start - 1 + period]:
+        start -= 1
+    while earlier and earlier[-1].start >= start:
+        earlier.pop()
+    return Repeat(max(start, earlier[-1].stop) if earlier else start, stop, period)

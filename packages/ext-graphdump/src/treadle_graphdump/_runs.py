@@ -132,14 +132,16 @@ class Runs:
         kept: dict[int, int] = {}
         for position in range(box.start, box.start + box.unit):
             sources = flow.operations[position].inputs
-            if any(flow.maker[i] in kept or flow.nodes[i].kind == "parameter" for i in sources):
+            learned = any(flow.nodes[i].kind == "parameter" for i in sources)
+            makers = (flow.maker[i] for i in sources)
+            if learned or any(maker in kept or LEAF < maker < before.start for maker in makers):
                 kept[position] = before.start + len(kept)
         if len(kept) == box.unit or [tokens[i] for i in kept] != tokens[before.start : before.stop]:
             return None
         for position, counterpart in kept.items():
             wanted = {kept.get(flow.maker[i], LEAF) for i in flow.operations[position].inputs}
             found = {flow.maker[i] for i in flow.operations[counterpart].inputs}
-            if found - {LEAF} != wanted - {LEAF}:
+            if {maker for maker in found if maker >= before.start} != wanted - {LEAF}:
                 return None
         return replace(box, name=_span(before.name, last), lead=list(kept))
 

@@ -1,0 +1,20 @@
+"""The DAG of PyTorch."""
+
+from typing import Any
+
+from torch import compiler, nn
+
+from treadle_dag._wired import Wired
+
+__all__ = ["DAG"]
+
+
+class DAG(Wired, nn.Module):
+    """A `torch.nn.Module` made of modules and functions: `connect` them, then call it."""
+
+    _module_type = nn.Module
+
+    def forward(self, *inputs: Any) -> Any:
+        if compiler.is_compiling() and not self._wiring.is_ordered:
+            compiler.disable(self._wiring.steps)()  # sorting cannot be traced
+        return super().forward(*inputs)
