@@ -1,0 +1,55 @@
+"""Ragged batches as one array and a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from treadle import ConfigError
+from treadle_numpy import Variable, extend
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+def pad(sequences: Iterable[npt.ArrayLike], value: float = 0) -> tuple[Array, Array]:
+    """The sequences as one array (batch, time, ...), and a mask that is True where it is theirs.
+
+    Shorter ones are filled out at the end with `value`.
+    """
+    arrays = [np.asarray(sequence) for sequence in sequences]
+    if not arrays:
+        raise ConfigError("pad was given no sequences")
+    # An empty list has no dtype or features of its own.
+    filled = [x for x in arrays if x.shape != (0,)] or [np.full(0, value)]
+    for i, x in enumerate(arrays):
+        if not x.ndim or x.dtype.kind not in "biuf":
+            raise ConfigError(
+                f"pad takes sequences of numbers, but number {i} is {x.dtype} {x.shape}; "
+                "turn text into symbol ids first"
+            )
+        if x.shape != (0,) and x.shape[1:] != filled[0].shape[1:]:
+            raise ConfigError(
+                f"sequences may differ only in length, but one has shape {filled[0].shape} and "
+                f"number {i} has {x.shape}"
+            )
+    lengths = np.array([len(x) for x in arrays])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    steps = np.concatenate(filled)
+    padded = np.full((*mask.shape, *steps.shape[1:]), value, steps.dtype)
+    padded[mask] = steps
+    return padded, mask
+
+
+def checked_mask(mask: extend.Operand | None, shape: tuple[int, ...]) -> Variable | None:
+    """A mask of booleans, or of ones and zeros, for an array of this shape, as booleans."""
+    if mask is None:
+        return None
+    mask = extend.as_variable(mask)
+    if mask.shape != shape[:2]:
+        raise extend.mistake(
+            f"the mask has shape {mask.shape}, but needs (batch, time), here {shape[:2]}"
+        )
+    return mask if mask.dtype == bool else mask != 0

@@ -1,0 +1,100 @@
+"""Layers that run a cell along the time axis."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from treadle import ConfigError
+from treadle_numpy import LSTMCell, Module, Variable, extend
+from treadle_numpy import functions as F
+from treadle_scan import Scan, scan_all
+
+from ._padding import checked_mask
+
+
+def checked_cell(cell: Any) -> Any:
+    if not isinstance(cell, Module) or not (hasattr(cell, "size") or hasattr(cell, "zero_state")):
+        raise ConfigError(
+            f"a cell is a module such as GRUCell(64), with a `size` or a `zero_state`, not {cell!r}"
+        )
+    return cell
+
+
+def zero_state(cell: Any, batch: int, dtype: np.dtype[Any]) -> Any:
+    if hasattr(cell, "zero_state"):
+        return cell.zero_state(batch, dtype)
+    zeros = np.zeros((batch, cell.size), dtype)
+    return (zeros, zeros) if isinstance(cell, LSTMCell) else zeros
+
+
+def output_of(state: Any) -> Any:
+    return state[0] if isinstance(state, tuple | list) else state
+
+
+def _masked(keep: Variable, new: Any, old: Any) -> Any:
+    if isinstance(new, tuple | list):
+        return tuple(_masked(keep, *pair) for pair in zip(new, old, strict=True))
+    return F.where(keep.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+
+def _scan(cell: Any, xs: extend.Operand, mask: Any, state: Any, reverse: bool) -> Scan:
+    xs = extend.as_variable(xs)
+    if xs.ndim < 3 or xs.dtype.kind != "f":
+        raise extend.mistake(
+            f"the input is {xs.dtype} {xs.shape}, but needs floats of shape (batch, time, "
+            "features); pass symbol ids through an Embedding first"
+        )
+    mask = checked_mask(mask, xs.shape)
+
+    def step(old: Any, given: Any) -> tuple[Any, Any]:
+        x, keep = given
+        new = cell(x, old) if keep is None else _masked(keep, cell(x, old), old)
+        return new, output_of(new)
+
+    if mask is not None:  # padding may hold anything, NaN included
+        xs = F.where(mask.reshape(*mask.shape, *[1] * (xs.ndim - 2)), xs, 0)
+    state = zero_state(cell, len(xs), xs.dtype) if state is None else state
+    steps = F.swapaxes(xs, 0, 1), None if mask is None else mask.T
+    return Scan(step, state, steps, reverse=reverse)
+
+
+class Recurrent(Module):
+    """`outputs, last = layer(xs, mask, state)` over `xs` of shape (batch, time, features).
+
+    `cell(x, state)` returns the next state: an array, or a tuple that begins with the output.
+    Where the mask is False the state is carried on, so `last` is that at each sequence's end.
+    """
+
+    def __init__(self, cell: Module, *, reverse: bool = False) -> None:
+        self.cell, self.reverse = checked_cell(cell), reverse
+
+    def forward(
+        self, xs: extend.Operand, mask: extend.Operand | None = None, state: Any = None
+    ) -> tuple[Variable, Any]:
+        [(last, outputs)] = scan_all(_scan(self.cell, xs, mask, state, self.reverse))
+        return F.swapaxes(outputs, 0, 1), last
+
+
+class Bidirectional(Module):
+    """Two cells, one run each way, in one loop. It is called like `Recurrent`.
+
+    Their outputs are joined on the last axis, in the input's order; the state is a pair.
+    """
+
+    def __init__(self, forward_cell: Module, backward_cell: Module) -> None:
+        self.forward_cell = checked_cell(forward_cell)
+        self.backward_cell = checked_cell(backward_cell)
+
+    def forward(
+        self,
+        xs: extend.Operand,
+        mask: extend.Operand | None = None,
+        state: tuple[Any, Any] = (None, None),
+    ) -> tuple[Variable, tuple[Any, Any]]:
+        (end, ahead), (start, back) = scan_all(
+            _scan(self.forward_cell, xs, mask, state[0], False),
+            _scan(self.backward_cell, xs, mask, state[1], True),
+        )
+        return F.swapaxes(F.concatenate([ahead, back], -1), 0, 1), (end, start)
