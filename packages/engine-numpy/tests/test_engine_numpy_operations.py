@@ -298,6 +298,11 @@ def test_extreme_scores_give_finite_losses_and_gradients():
     assert x.grad.tolist() == [[1.5, -1.5, 0]]
 
 
+def test_the_sigmoid_is_quiet_at_extremes_and_accurate_near_zero():
+    y = F.sigmoid(np.array([-1e4, -50, 1e4], np.float32)).data
+    np.testing.assert_allclose(y, [0, np.exp(-50), 1], rtol=1e-5)
+
+
 def test_a_batch_whose_labels_are_all_ignored_has_no_loss_and_no_gradient():
     x = Variable(np.ones((2, 3), np.float32))
     loss = F.cross_entropy(x, [-1, -1], ignore_label=-1)

@@ -15,13 +15,13 @@ from ._reductions import finite_max
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable
 
 
+@np.errstate(over="ignore", under="ignore")  # an infinite exponential gives the right answer, 0
 def logistic(x: Array) -> Any:
-    """The sigmoid through tanh: quick, and it never overflows. Too coarse to take a log of."""
-    half = x.dtype.type(0.5) if x.dtype.kind == "f" else np.float32(0.5)
-    y = np.tanh(x * half)
-    y *= half
-    y += half
-    return y
+    y = np.asarray(np.negative(x, dtype=None if x.dtype.kind == "f" else np.float32))
+    one = scalar(1, y.dtype)
+    np.exp(y, y)
+    y += one
+    return np.divide(one, y, y)
 
 
 def log1p_exp(x: Array) -> Any:
@@ -71,14 +71,19 @@ class Tanh(Unary):
     _value = np.tanh
 
     def _gradient(self, x: Array, y: Array, g: Array) -> Any:
-        return g * (1 - y * y)
+        gx = 1 - y * y
+        gx *= g
+        return gx
 
 
 class Sigmoid(Unary):
     _value = staticmethod(logistic)
 
     def _gradient(self, x: Array, y: Array, g: Array) -> Any:
-        return g * y * (1 - y)
+        gx = 1 - y
+        gx *= y
+        gx *= g
+        return gx
 
 
 class Softplus(Unary):
@@ -185,7 +190,7 @@ def tanh(x: Operand) -> Variable:
 
 
 def sigmoid(x: Operand) -> Variable:
-    """Exact to the dtype's epsilon, not relatively: for its logarithm use `-softplus(-x)`."""
+    """It reaches 0 for very negative `x`: for its logarithm use `-softplus(-x)`."""
     return Sigmoid().apply((x,))[0]
 
 
