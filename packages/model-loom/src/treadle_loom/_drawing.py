@@ -33,7 +33,7 @@ def to_dot(nodes: Nodes, max_nodes: int) -> str:
         body = _each_node(nodes, groups)
     else:
         body = _each_batch(nodes, groups[:max_nodes])
-        notes.append("a box is a batched call, and a number counts rows")
+        notes += ["a box is a batched call", "an arrow counts its values from the depth before"]
         if len(groups) > max_nodes:
             notes.append(f"the deepest {len(groups) - max_nodes} boxes are left out")
     return "\n".join([*_HEAD, *body, f"label={_quoted(*notes)};", "}", ""])
@@ -57,7 +57,7 @@ def _caption(nodes: Nodes, batch: Batch) -> tuple[str, str]:
 
 
 def _node_label(nodes: Nodes, node: int) -> str:
-    kind = nodes.kinds[node]
+    kind = int(nodes.kinds[node])
     role, name, _, _ = nodes.signature.kinds[kind]
     if role == "batch input":
         return f"row {nodes.rows[nodes.signature.is_batch_input[nodes.kinds[:node]].sum()]}"
@@ -73,7 +73,7 @@ def _each_node(nodes: Nodes, groups: list[tuple[Batch, Array]]) -> Iterator[str]
     for number, (batch, own) in enumerate(groups):
         label, fill = _caption(nodes, batch)
         yield f"subgraph cluster_{number} {{"
-        yield f'label={label}; labeljust=l; style="rounded,filled"; color="{fill}";'
+        yield f'label={label}; labeljust=l; labelloc=b; style="rounded,filled"; color="{fill}";'
         for node in own.tolist():
             ring = ", peripheries=2" if node in outputs else ""
             yield f"n{node} [label={_quoted(_node_label(nodes, node))}{ring}];"
@@ -98,5 +98,7 @@ def _each_batch(nodes: Nodes, groups: list[tuple[Batch, Array]]) -> Iterator[str
         yield f'b{number} [label={label}, fillcolor="{fill}"];'
         arity = nodes.signature.input_counts[batch.kind]
         values = nodes.arguments[argument_edges[own][:, None] + np.arange(arity)]
-        for source, rows in sorted(Counter(box_of[makers[values]].ravel().tolist()).items()):
+        sources = makers[values]
+        sources = sources[nodes.depths[sources] == batch.depth - 1]  # longer arrows make a tangle
+        for source, rows in sorted(Counter(box_of[sources].tolist()).items()):
             yield f'b{source} -> b{number} [label=" {rows}"];'

@@ -46,7 +46,8 @@ def _spread(lists: list[tuple[int, ...]], picks: Array) -> Array:
     flat = np.array([item for each in lists for item in each], np.int64)
     counts = lengths[picks]
     shifts = (edges(lengths)[picks] - edges(counts)[:-1]).repeat(counts)
-    return flat.take(shifts + np.arange(len(shifts)))
+    positions: Array = shifts + np.arange(len(shifts))
+    return flat[positions]
 
 
 def _within(array: Array, limit: int) -> bool:

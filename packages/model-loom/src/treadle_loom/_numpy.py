@@ -62,19 +62,22 @@ class LoomExchange(FunctionNode):
             pools.clear()
         for read, grad in zip(self.reads, grad_outputs[1:], strict=True):
             if read.type in self.tracked:
-                if read.type not in pools:
+                if empty := read.type not in pools:
                     pools[read.type] = np.zeros(self.shapes[read.type], grad.dtype)
-                _add_rows(pools[read.type], read, grad)
+                _add_rows(pools[read.type], read, grad, empty)
         results = [pools[t][rows] if t in pools else None for t, rows in self.writes]
         if not self.needs_grad[0]:
             pools.clear()
         return _YES, *results
 
 
-def _add_rows(pool: Array, read: Read, grad: Array) -> None:
+def _add_rows(pool: Array, read: Read, grad: Array, empty: bool) -> None:
     if np.may_share_memory(pool, grad):  # the op passed its gradient straight on
         grad = grad.copy()  # or NumPy might copy the whole pool
-    if read.exclusive:
+    if read.exclusive or (empty and read.distinct):
+        if grad.ndim == 2 and grad.size and grad.strides[1] == grad.itemsize:
+            row = np.dtype((np.void, pool[0].nbytes))  # a row as one item moves twice as fast
+            pool, grad = pool.view(row)[:, 0], grad.view(row)[:, 0]
         pool[read.rows] = grad
     elif read.distinct:
         pool[read.rows] += grad

@@ -45,6 +45,7 @@ class TorchExecutor(Executor):
             )
         if not self.tracked:
             return self.move(writes, values, reads)
+        gathered: list[Tensor]
         self.token, *gathered = LoomExchange.apply(self, writes, reads, self.token, *values)  # type: ignore[no-untyped-call]
         return gathered
 

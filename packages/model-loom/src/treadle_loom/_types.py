@@ -41,7 +41,7 @@ def dtype_name(dtype: Any) -> str:
         raise ConfigError(
             f'a dtype is a kind of number, such as "float32" or "int64", not {dtype!r}'
         )
-    return known.name
+    return str(known.name)
 
 
 @dataclass(frozen=True, order=True, init=False)
