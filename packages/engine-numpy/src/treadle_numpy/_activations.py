@@ -40,9 +40,7 @@ class ReLU(Operation):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
         (x,) = inputs
-        gx = (x > scalar(0, x.dtype)).astype(x.dtype)
-        gx *= grad_outputs[0]
-        return (gx,)
+        return (grad_outputs[0] * (x > scalar(0, x.dtype)),)
 
 
 class LeakyReLU(Unary):
