@@ -27,7 +27,8 @@ _REDUCTIONS: dict[str, Callable[[jax.Array], Any]] = {
 
 
 def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    dtype = getattr(value, "dtype", None)
+    return isinstance(value, jax.Array) and not isinstance(dtype, np.dtype)
 
 
 def widened(x: jax.Array) -> jax.Array:
@@ -84,7 +85,7 @@ class JaxEngine(treadle.Engine):
         return _reduce(value, how)
 
     def stack(self, values: Sequence[Any]) -> Any:
-        if all(_on_cpu(value) for value in values):
+        if not is_key(values[0]) and jax.default_backend() == "cpu":
             # Spares compiling a program for each number of values.
             return jax.device_put(np.array([np.asarray(value) for value in values]))
         return jnp.stack(values)
@@ -106,10 +107,6 @@ class JaxEngine(treadle.Engine):
             "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
             "which dump_graph takes too"
         )
-
-
-def _on_cpu(value: Any) -> bool:
-    return not is_key(value) and jax.default_backend() == "cpu"
 
 
 def make_key(key: Any) -> jax.Array:

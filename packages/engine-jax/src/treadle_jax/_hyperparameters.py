@@ -9,22 +9,22 @@ import numpy as np
 
 from treadle import ConfigError, arrays
 from treadle_jax._programs import Optimizer
-from treadle_jax._trees import Tree, fitted, path_name
+from treadle_jax._trees import Tree, fitted, is_injected, path_name
 
 
 class Hyperparameter(NamedTuple):
     state: Tree
-    place: int
+    place: int  # among the buffers
     scheduled: bool  # optax then writes it anew at each step
 
     def get(self) -> Any:
-        value = arrays.to_host(self.state.leaves[self.place])
+        value = arrays.to_host(self.state.buffers[self.place])
         if value.shape or value.dtype.kind != "f":
             return value.tolist()
         return float(str(value))  # 0.1, and not single precision's 0.10000000149
 
     def set(self, name: str, value: Any) -> None:
-        leaves = self.state.leaves
+        leaves = list(self.state.buffers)
         if self.scheduled:
             raise ConfigError(
                 f"{name!r} follows an optax schedule, which would overwrite this value: give "
@@ -37,6 +37,7 @@ class Hyperparameter(NamedTuple):
             )
         new = fitted("hyperparameter", {name: value}, {name: leaves[self.place]})
         leaves[self.place] = new[name]
+        self.state.buffers = leaves
 
 
 def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
@@ -44,9 +45,9 @@ def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
     for group, optimizer in optimizers.items():
         state = optimizer.state
         places = [
-            (place, path[:-2], path_name(path[-1:]))
+            (state.layout.loose.index(place), path[:-2], path_name(path[-1:]))
             for place, path in enumerate(state.paths)
-            if path[-2:-1] == (jax.tree_util.GetAttrKey("hyperparams"),)
+            if is_injected(path)
         ]
         counts = Counter(name for _, _, name in places)
         for place, owner, name in places:

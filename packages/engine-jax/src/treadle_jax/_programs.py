@@ -12,8 +12,9 @@ import optax
 from treadle import ConfigError, Tag, TreadleWarning
 from treadle_jax._engine import widened
 from treadle_jax._inner import inner_values
+from treadle_jax._packing import Leaves
 from treadle_jax._trace import Atom, Loss, Trace, ancestors, trace_loss
-from treadle_jax._trees import Leaves, Tree
+from treadle_jax._trees import Tree
 
 
 class Optimizer:
@@ -21,23 +22,30 @@ class Optimizer:
 
     def __init__(self, transform: Any, params: Tree, clip_norm: float | None) -> None:
         self._transform, self.params, self._clip_norm = transform, params, clip_norm
-        self.state = Tree(transform.init(params.changing(params.leaves)), "state")
+        tree = params.changing(params.leaves)
+        state = transform.init(tree)
+        # Some widen a part of their state at the first step, which would then compile twice.
+        _, later = jax.eval_shape(transform.update, tree, state, tree)
+        widen = jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, later)
+        self.state = Tree(widen, "state")
 
-    def apply(self, own: Leaves, state: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
+    def apply(self, own: Leaves, moments: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
+        """The new buffers of the parameters and of the optimizer's state."""
         if (limit := self._clip_norm) is not None:
             norm = jnp.sqrt(sum(jnp.sum(jnp.abs(widened(g)) ** 2) for g in gradients))
-            gradients = [
-                (g * (limit / jnp.maximum(norm, limit))).astype(g.dtype) for g in gradients
-            ]
-        params = self.params.changing(own)
+            scale = limit / jnp.maximum(norm, limit)
+            gradients = [(gradient * scale).astype(gradient.dtype) for gradient in gradients]
+        params, state = self.params, self.state
+        tree = params.changing(params.layout.unpack(own))
         updates, new = self._transform.update(
-            self.params.changing(gradients), self.state.whole(state), params
+            params.changing(gradients), state.whole(state.layout.unpack(moments)), tree
         )
-        return jax.tree.leaves(optax.apply_updates(params, updates)), self.state.leaves_of(new)
+        leaves = jax.tree.leaves(optax.apply_updates(tree, updates))
+        return params.layout.pack(leaves), state.layout.pack(state.leaves_of(new))
 
 
 class Programs:
-    """Each takes `own`, the leaves being trained, apart from the `others`, so as to donate them.
+    """Each takes `own`, the buffers being trained, apart from the `others`, to donate them.
 
     A step's key is folded here from the run's key and a count, and costs nothing if unused.
     """
@@ -66,7 +74,10 @@ class Programs:
     def _arguments(self, own: Leaves, state: Leaves, others: list[Leaves], *rest: Any) -> Any:
         batch, key, count = rest
         at = list(self._params).index(self.name)
-        return [*others[:at], own, *others[at:]], state, batch, jax.random.fold_in(key, count)
+        buffers = zip(self._params.values(), [*others[:at], own, *others[at:]], strict=True)
+        groups = [tree.layout.unpack(each) for tree, each in buffers]
+        state = self._state.layout.unpack(state) if self._state else []
+        return groups, state, batch, jax.random.fold_in(key, count)
 
     def _trace(self, arguments: Any) -> Trace:
         leaves, structure = jax.tree.flatten(arguments)
@@ -106,12 +117,13 @@ class Programs:
         values = self._picker(traced, tuple(tags), *given) if tags else []
         return list(zip(tags.values(), values, strict=True))
 
-    def _gradients(self, own: Leaves, *rest: Any) -> tuple[Trace, Leaves, Leaves, Leaves]:
-        traced = self._trace(self._arguments(own, *rest))
+    def _gradients(self, *given: Any) -> tuple[Trace, Leaves, Leaves, Leaves]:
+        groups, *rest = arguments = self._arguments(*given)
+        traced, at = self._trace(arguments), list(self._params).index(self.name)
         used = {
             traced.parameters.get(var) for var in ancestors(traced.jaxpr, traced.outputs[:1])[1]
         }
-        if used.isdisjoint(self._params[self.name].named(f"{self.name}/")):
+        if used.isdisjoint(self._params[self.name].keys(f"{self.name}/")):
             raise ConfigError(
                 f"the loss doesn't depend on the parameters that the optimizer trains, "
                 f"{self.name!r}: compute it from the loss function's first argument, and not "
@@ -119,13 +131,15 @@ class Programs:
             )
 
         def loss(own: Leaves) -> tuple[jax.Array, Leaves]:
-            values = traced.compute([*traced.outputs, *traced.state], self._arguments(own, *rest))
+            arguments = [*groups[:at], own, *groups[at + 1 :]], *rest
+            values = traced.compute([*traced.outputs, *traced.state], arguments)
             return values[0], values
 
-        gradients, values = jax.grad(loss, has_aux=True)(own)
+        gradients, values = jax.grad(loss, has_aux=True)(groups[at])
         count = len(traced.outputs)
+        state = self._state.layout.pack(values[count:]) if self._state else []
         # For a complex parameter, the way down is against the conjugate of JAX's gradient.
-        return traced, values[:count], values[count:], [g.conj() for g in gradients]
+        return traced, values[:count], state, [g.conj() for g in gradients]
 
     def _step(self, own: Leaves, moments: Leaves, *rest: Any) -> Any:
         traced, values, state, gradients = self._gradients(own, *rest)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from treadle import World, arrays
-from treadle_jax._trees import Leaves, is_float
+from treadle_jax._packing import Leaves
+from treadle_jax._trees import is_float
 
 
 def broadcast(world: World, leaves: Leaves) -> Leaves:

@@ -13,7 +13,8 @@ from jax.extend import core
 
 from treadle import ConfigError, Tag
 from treadle_jax._marks import flattened, mark_p, marking, marks_inside
-from treadle_jax._trees import Leaves, Tree, field_names, subtrees
+from treadle_jax._packing import Leaves
+from treadle_jax._trees import Tree, field_names, subtrees
 
 Atom = core.Var | core.Literal
 Loss = Callable[..., Any]
@@ -43,7 +44,7 @@ class Trace:
         """The jaxpr takes the parameters first, and the batch's `fields` from `first_field` on."""
         self.name, self._groups, self._consts = name, set(params), closed.consts
         self.jaxpr = closed.jaxpr
-        names = [key for group, tree in params.items() for key in tree.named(f"{group}/")]
+        names = [key for group, tree in params.items() for key in tree.keys(f"{group}/")]
         self.parameters = dict(zip(self.jaxpr.invars, names, strict=False))
         self.batch = dict(zip(self.jaxpr.invars[first_field:], fields, strict=False))
         #: The loss, and then the values and weights that were reported.

@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle import ConfigError, arrays
-
-Leaves = list[jax.Array]
+from treadle_jax._packing import Layout, Leaves
 
 
 def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def is_injected(path: Sequence[Any]) -> bool:
+    """Whether it is the path of a value that `optax.inject_hyperparams` keeps."""
+    return tuple(path[-2:-1]) == (jax.tree_util.GetAttrKey("hyperparams"),)
 
 
 def field_names(batch: Any) -> list[str]:
@@ -59,17 +63,29 @@ class Tree:
         self._fixed_places = [i for i, x in enumerate(self._all) if _is_array(x) and not changes[i]]
         self.paths = [pairs[i][0] for i in self._places]
         self.names = [names[i] for i in self._places]
-        self.leaves: Leaves = [_own(self._all[i]) for i in self._places]
+        leaves = [_own(self._all[i]) for i in self._places]
+        self.dtypes = [leaf.dtype for leaf in leaves]
+        # A schedule sets a hyperparameter at every step, which is quick only if it stands alone.
+        self.layout = Layout.of(leaves, [i for i, p in enumerate(self.paths) if is_injected(p)])
+        #: What the programs take and give. The list is replaced, never changed.
+        self.buffers = self.layout.pack(leaves)
+        self._unpacked: tuple[Leaves | None, Leaves] = (None, [])
         self.fixed = {names[i]: _own(self._all[i]) for i in self._fixed_places}
         for i in (*self._places, *self._fixed_places):
             self._all[i] = None
 
-    def whole(self, leaves: Sequence[Any] | None = None) -> Any:
-        """The pytree, with these leaves or the present ones."""
+    @property
+    def leaves(self) -> Leaves:
+        if self._unpacked[0] is not self.buffers:
+            self._unpacked = (self.buffers, self.layout.unpack(self.buffers))
+        return self._unpacked[1]
+
+    def whole(self, leaves: Sequence[Any]) -> Any:
+        """The pytree, with these for its changing leaves."""
         every = list(self._all)
         for i, leaf in zip(self._fixed_places, self.fixed.values(), strict=True):
             every[i] = leaf
-        return self._filled(every, self.leaves if leaves is None else leaves)
+        return self._filled(every, leaves)
 
     def changing(self, leaves: Sequence[Any]) -> Any:
         """The pytree with None for all that doesn't change, as an optimizer takes it."""
@@ -87,11 +103,14 @@ class Tree:
 
     def take(self, prefix: str, values: Mapping[str, jax.Array]) -> None:
         """Adopt those of `values` that are this tree's."""
-        self.leaves = [values.get(name, leaf) for name, leaf in self.named(prefix).items()]
+        self.buffers = self.layout.pack([values.get(k, x) for k, x in self.named(prefix).items()])
         self.fixed = {name: values.get(prefix + name, x) for name, x in self.fixed.items()}
 
+    def keys(self, prefix: str) -> list[str]:
+        return [prefix + name for name in self.names]
+
     def named(self, prefix: str) -> dict[str, jax.Array]:
-        return {prefix + name: leaf for name, leaf in zip(self.names, self.leaves, strict=True)}
+        return dict(zip(self.keys(prefix), self.leaves, strict=True))
 
 
 def subtrees(tree: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -17,9 +17,10 @@ from treadle import ConfigError, Graph, Tag, TreadleError, config
 from treadle_jax import _hyperparameters, _ranks
 from treadle_jax._engine import JaxEngine, make_key
 from treadle_jax._graph import graph_of
+from treadle_jax._packing import Leaves
 from treadle_jax._programs import Optimizer, Programs, accumulated
 from treadle_jax._trace import Atom, Loss, Trace
-from treadle_jax._trees import Leaves, Tree, batch_of_arrays, fitted, restored, subtrees
+from treadle_jax._trees import Tree, batch_of_arrays, fitted, restored, subtrees
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
 _MAX_LOSSES = 16
@@ -48,7 +49,7 @@ class JaxUpdater(treadle.Updater):
         _check_options(params, optimizers, accumulate, weight, clip_norm)
         self._params = {name: Tree(x, "params", parameters=True) for name, x in params.items()}
         for name in optimizers:
-            if not self._params[name].leaves:
+            if not self._params[name].names:
                 raise ConfigError(
                     f"the parameters {name!r} hold no floating-point array to train: pass a "
                     f"pytree of arrays, not this {type(params[name]).__name__}"
@@ -103,8 +104,8 @@ class JaxUpdater(treadle.Updater):
         own, moments, state = optimizer.params, optimizer.state, self._state
         weight = None if self._weight is None else self._weigh(batch)
         if weight != 0:
-            traced, values, state.leaves, own.leaves, moments.leaves = self._run(
-                programs, programs.step, batch, own.leaves, moments.leaves, state.leaves
+            traced, values, state.buffers, own.buffers, moments.buffers = self._run(
+                programs, programs.step, batch, own.buffers, moments.buffers, state.buffers
             )
             self._report(traced, values, weight)
         self._count += 1
@@ -113,10 +114,10 @@ class JaxUpdater(treadle.Updater):
         """For `evaluate`: report what `step` would for one batch, and train nothing."""
         if name not in self._params:
             raise ConfigError.unknown("pytree", name, self._params)
-        programs, own = self._programs_for(name, loss), self._params[name].leaves
+        programs, own = self._programs_for(name, loss), self._params[name].buffers
         weight = None if self._weight is None else self._weigh(batch)
         if weight != 0:
-            traced, values = self._run(programs, programs.forward, batch, own, self._state.leaves)
+            traced, values = self._run(programs, programs.forward, batch, own, self._state.buffers)
             self._report(traced, values, weight)
         self._count += self._count >= _ISOLATED
 
@@ -138,25 +139,25 @@ class JaxUpdater(treadle.Updater):
             self._programs[key] = programs
         return programs
 
-    def _run(self, programs: Programs, program: Any, batch: Any, *leaves: Leaves) -> Any:
-        """Call a program, whose `leaves` begin with the parameters and end with the state."""
+    def _run(self, programs: Programs, program: Any, batch: Any, *buffers: Leaves) -> Any:
+        """Call a program, whose `buffers` begin with the parameters and end with the state."""
         given = batch_of_arrays(batch) if self._converts else batch
-        rest = ([tree.leaves for tree in programs.others], given, self._key, self._count)
+        rest = ([tree.buffers for tree in programs.others], given, self._key, self._count)
         try:
             if self._filters:
-                for tag, value in programs.inner(self._wants, leaves[0], leaves[-1], *rest):
+                for tag, value in programs.inner(self._wants, buffers[0], buffers[-1], *rest):
                     self.offer(tag, value)
-            return program(*leaves, *rest)
+            return program(*buffers, *rest)
         except TypeError:
             # Batches are searched for what JAX cannot take only once it has refused one.
             ready = jax.tree.leaves(batch_of_arrays(batch))
             if self._converts or list(map(id, ready)) == list(map(id, jax.tree.leaves(batch))):
                 raise
         self._converts = True
-        return self._run(programs, program, batch, *leaves)
+        return self._run(programs, program, batch, *buffers)
 
     def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> None:
-        own, moments, state = optimizer.params, optimizer.state, self._state.leaves
+        own, moments, state = optimizer.params, optimizer.state, self._state.buffers
         weights = [
             self._weigh(part) if examples and self._weight else examples
             for part, examples in self.micro_batches(batch)
@@ -165,28 +166,26 @@ class JaxUpdater(treadle.Updater):
         for (part, _), weight in zip(self.micro_batches(batch), weights, strict=True):
             if weight:  # a mean over nothing is NaN, and a share of that is still NaN
                 traced, values, state, new = self._run(
-                    programs, programs.gradients, part, own.leaves, state
+                    programs, programs.gradients, part, own.buffers, state
                 )
                 self._report(traced, values, weight)
                 gradients = new if weight == total else accumulated(gradients, new, weight / total)
             self._count += 1
-        gradients = [
-            gradient if gradient.dtype == leaf.dtype else gradient.astype(leaf.dtype)
-            for gradient, leaf in zip(
-                gradients or map(jnp.zeros_like, own.leaves), own.leaves, strict=True
-            )
-        ]
+        if gradients is None:
+            gradients = [jnp.zeros_like(leaf) for leaf in own.leaves]
+        elif any(g.dtype != dtype for g, dtype in zip(gradients, own.dtypes, strict=True)):
+            gradients = [g.astype(dtype) for g, dtype in zip(gradients, own.dtypes, strict=True)]
         if self.trainer is not None and self.trainer.world.size > 1:
             gradients, state, total = _ranks.average(self.trainer.world, gradients, state, total)
         if not total:
             return
-        self._gradients = dict(zip(own.named(f"{programs.name}/"), gradients, strict=True))
+        self._gradients = dict(zip(own.keys(f"{programs.name}/"), gradients, strict=True))
         try:
             if self.gradient_hooks():
-                own.leaves, moments.leaves = programs.apply(
-                    own.leaves, moments.leaves, list(self._gradients.values())
+                own.buffers, moments.buffers = programs.apply(
+                    own.buffers, moments.buffers, list(self._gradients.values())
                 )
-                self._state.leaves = state  # not from a skipped batch, whose statistics may be NaN
+                self._state.buffers = state  # not from a skipped batch, whose statistics may be NaN
         finally:
             self._gradients = None
 
@@ -261,7 +260,7 @@ class JaxUpdater(treadle.Updater):
         return {
             path: node
             for name, tree in self._params.items()
-            for path, node in subtrees(tree.whole(), name)
+            for path, node in subtrees(tree.whole(tree.leaves), name)
         }
 
     @contextmanager
@@ -290,9 +289,10 @@ class JaxUpdater(treadle.Updater):
         if (world := self.trainer.world).size > 1:
             moments = [optimizer.state for optimizer in self._optimizers.values()]
             for tree in (*self._params.values(), self._state, *moments):
-                tree.leaves = _ranks.broadcast(world, tree.leaves)
-                fixed = _ranks.broadcast(world, list(tree.fixed.values()))
-                self._take(tree, "", dict(zip(tree.fixed, fixed, strict=True)))
+                tree.buffers = _ranks.broadcast(world, tree.buffers)
+                if tree.fixed:
+                    fixed = _ranks.broadcast(world, list(tree.fixed.values()))
+                    self._take(tree, "", dict(zip(tree.fixed, fixed, strict=True)))
             [self._seed_key] = _ranks.broadcast(world, [self._seed_key])
         self._find_key()
 
@@ -328,11 +328,7 @@ class JaxUpdater(treadle.Updater):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         model = restored("array", state["model"], _arrays(self._model()))
         if "optimizer" in state:
-            saved, templates = state["optimizer"], _arrays(self._moments())
-            for name, value in saved.items():  # optax may widen its state at the first step
-                if name in templates and value.dtype != templates[name].dtype:
-                    templates[name] = templates[name].astype(value.dtype)
-            moments = restored("optimizer array", saved, templates)
+            moments = restored("optimizer array", state["optimizer"], _arrays(self._moments()))
             for prefix, tree in self._moments():
                 tree.take(prefix, moments)
             self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
