@@ -28,23 +28,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _notices():
             return int(_discovery.load(_discovery.COMMANDS, name)(rest) or 0)
-    except TreadleError as error:
-        _say(f"error: {error}", *getattr(error, "__notes__", ()))
-        return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`; Python would complain again when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except Exception:
-        traceback.print_exc()
-        return 1
+    except Exception as error:
+        sys.last_value = error  # as for an uncaught error, so that exit handlers can tell
+        if isinstance(error, TreadleError):
+            _say(f"error: {error}", *getattr(error, "__notes__", ()))
+        else:
+            traceback.print_exc()
+        return 2 if isinstance(error, ConfigError) else 1
 
 
 def _say(*messages: str) -> None:
     lines = (printable(line) for message in messages for line in message.split("\n"))
     # sys.stderr is looked up each time, as a progress bar replaces it while it draws.
-    print("treadle: " + "\n  ".join(lines), file=sys.stderr, flush=True)
+    # One write keeps the lines of several ranks apart.
+    sys.stderr.write("treadle: " + "\n  ".join(lines) + "\n")
+    sys.stderr.flush()
 
 
 class _Handler(logging.Handler):

@@ -52,7 +52,13 @@ class Engine:
         """Pass `number` (from 0) over the training data, whoever's it is, is about to open."""
 
     def resuming(self, data: Iterable[Any]) -> None:
-        """The training data is about to be resumed: warn if that cannot be exact."""
+        """The training data is about to be resumed: warn if that cannot be exact.
+
+        Whatever this draws from the random generators is put back.
+        """
+
+    def sample_of(self, data: Iterable[Any]) -> Any:
+        """Examples by which ranks can tell that a shuffling loader's data is the same, or None."""
 
     def detach(self, value: Any) -> Any:
         return value

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from treadle import arrays
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from treadle._trainer import Trainer
 
 _END = object()
+_resting: weakref.WeakKeyDictionary[Feed, Iterator[Any]] = weakref.WeakKeyDictionary()
 _POSITION = ("epoch", "index", "stride", "begun", "passes", "taken")
 
 
@@ -133,7 +136,7 @@ class Feed:
         if batch is _END:
             raise self._empty()
         self._iterator = iterator
-        self._start = None if self._seekable else {"random": random, "first": _checksum(batch)}
+        self._start = None if self._seekable else {"random": random, "first": checksum(batch)}
         return batch
 
     def _iterate(self) -> Iterator[Any]:
@@ -143,6 +146,7 @@ class Feed:
 
     def _close(self) -> None:
         self._iterator = self._start = self._ahead = None
+        _resting.pop(self, None)
         self.passes, self.taken = self.passes + 1, 0
 
     def _end_early(self) -> None:
@@ -182,7 +186,7 @@ class Feed:
             return state | {"data": self._data_state(), "pending": list(self.pending)}
         state["ahead"] = {
             "random": self._ahead["random"],
-            "next": _checksum(self.pending[0]) if self.pending else None,
+            "next": checksum(self.pending[0]) if self.pending else None,
         }
         return state | {"data": self._ahead["data"], "taken": self.taken - len(self.pending)}
 
@@ -204,6 +208,16 @@ class Feed:
             setattr(self, name, saved[name])
         self._saved, self.pending, self._ran_out = saved, [], False
         self._iterator = self._start = self._ahead = None
+
+    def rest(self) -> None:
+        """A run has ended, perhaps with a pass open.
+
+        The garbage collector would take a loader's queues apart before its iterator, which would
+        then wait seconds for each worker. Held from outside, the iterator goes in good order.
+        """
+        _resting.pop(self, None)
+        if self._iterator is not None and not isinstance(self._iterator, GeneratorType):
+            _resting[self] = self._iterator
 
     def suspend(self) -> None:
         """Drop the open pass, whose workers may be dead. The next step opens it again."""
@@ -227,7 +241,7 @@ class Feed:
                         self._read_ahead(self._iterator)
                         if not self.pending or ahead["next"] not in (
                             None,
-                            _checksum(self.pending[0]),
+                            checksum(self.pending[0]),
                         ):
                             _warn_inexact()
             finally:
@@ -236,11 +250,12 @@ class Feed:
         self._saved = None
 
     def _replay(self, saved: Mapping[str, Any]) -> Iterator[Any]:
-        logger.warning(
-            "replaying %d batches to find the position in the data, which has no state_dict and "
-            "load_state_dict to seek with",
-            self.taken,
-        )
+        if self._trainer.world.rank == 0:
+            logger.warning(
+                "replaying %d batches to find the position in the data, which has no state_dict "
+                "and load_state_dict to seek with",
+                self.taken,
+            )
         self._start = saved["start"]
         self._trainer._generators.set(saved["start"]["random"])
         iterator = self._iterate()
@@ -249,7 +264,7 @@ class Feed:
                 raise ConfigError(
                     f"the data ended after {number} batches, and the run had reached {self.taken}"
                 )
-            if number == 0 and _checksum(batch) != saved["start"]["first"]:
+            if number == 0 and checksum(batch) != saved["start"]["first"]:
                 _warn_inexact()
         return iterator
 
@@ -264,7 +279,7 @@ def _warn_inexact() -> None:
     )
 
 
-def _checksum(batch: Any) -> int:
+def checksum(batch: Any) -> int:
     checksum = zlib.crc32(repr(batch).encode()) if isinstance(batch, int | float | str) else 0
     for _, array in arrays.fields(batch):
         host = arrays.to_bits(array).array

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from treadle._consensus import Consensus
 from treadle._hooks import Hook
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def train(trainer: Trainer) -> None:
     before_step, after_step = _caller(hook.before_step), _caller(hook.after_step)
     on_report, should_stop = _caller(hook.on_report), _caller(hook.should_stop)
     after_iteration = _caller(hook.after_iteration)
-    clock = _Consensus(trainer) if trainer.world.size > 1 else None
+    ranks = Consensus(trainer) if trainer.world.size > 1 else None
     began = perf_counter() - trainer.elapsed
     observation: dict[str, Report]
 
@@ -42,14 +41,16 @@ def train(trainer: Trainer) -> None:
                 break
             raise
         collector.batch = batch = batches if count > 1 else batches[0]
-        collector.weight = sum(map(feed.examples, batches)) if count > 1 or clock else None
+        collector.weight = sum(map(feed.examples, batches)) if count > 1 or ranks else None
+        if ranks and trainer.iteration == 0:
+            ranks.compare(batch)
 
         if before_step:
             before_step(trainer, batch)
         update(batch)
         trainer.iteration += 1
         trainer._elapsed_before = trainer.elapsed
-        trainer.elapsed = clock.elapsed if clock else perf_counter() - began
+        trainer.elapsed = ranks.elapsed if ranks else perf_counter() - began
         feed.advance()
         if after_step:
             after_step(trainer, batch)
@@ -59,6 +60,8 @@ def train(trainer: Trainer) -> None:
             except Exception:
                 if not _workers_were_signalled(trainer):
                     raise
+            if ranks and feed.length is None:
+                ranks.end_together()
 
         collector.observation = None
         if on_report:
@@ -73,8 +76,8 @@ def train(trainer: Trainer) -> None:
         if should_stop:
             for reason in should_stop(trainer):
                 trainer._stop_for(reason)
-        if clock:
-            clock.agree(perf_counter() - began)
+        if ranks:
+            ranks.agree(perf_counter() - began)
         if after_iteration:
             after_iteration(trainer)
 
@@ -86,20 +89,3 @@ def _caller(hook: Hook) -> Callable[..., Any] | None:
 def _workers_were_signalled(trainer: Trainer) -> bool:
     """Whether a failed read is just the stop signal's doing. Other ranks would not know of it."""
     return trainer.stop_signal is not None and trainer.world.size == 1
-
-
-class _Consensus:
-    """One exchange a step, through which ranks share rank 0's clock and anyone's wish to stop."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self.agree(trainer.elapsed)
-
-    def agree(self, elapsed: float) -> None:
-        trainer, world = self._trainer, self._trainer.world
-        mine = [0.0 if world.rank else elapsed, float(trainer._stop_request is not None)]
-        self.elapsed, requests = world.sum(np.array(mine)).tolist()
-        if requests:
-            wishes = world.gather((trainer._stop_request, trainer.stop_signal))
-            trainer.stop_reason = next(reason for reason, _ in wishes if reason is not None)
-            trainer.stop_signal = next((number for _, number in wishes if number), None)

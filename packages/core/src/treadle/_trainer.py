@@ -307,6 +307,7 @@ class Trainer:
         self._active = False
         self._turn = self._collector.observation = self._collector.batch = None
         self.log._end()
+        self._feed.rest()
         for later in errors[1:]:
             where = "".join(f" {note}" for note in getattr(later, "__notes__", ()))
             errors[0].add_note(f"Then clean-up failed too: {later!r}{where}")

@@ -1,0 +1,5 @@
+"""Data-parallel Treadle runs under mpiexec."""
+
+from treadle_mpi._plugin import MPI
+
+__all__ = ["MPI"]
