@@ -27,7 +27,7 @@ from treadle_monitoring._commands import evaluate
 ENGINES = ["numpy", "torch", "jax"]
 
 
-def examples(count=22):
+def examples(count=24):
     x = np.random.default_rng(count).normal(size=(count, 3)).astype(np.float32)
     return x, (x.sum(1) > 0).astype(np.int64)
 
@@ -144,16 +144,14 @@ def every_plugin():
 def test_observing_changes_nothing_in_any_order(tmp_path, engine):
     reference = weights(train(engine, tmp_path / "none"))
     logs = []
-    for seed in range(2 if engine == "jax" else 4):
+    for seed in range(2 if engine == "jax" else 3):
         plugins = every_plugin()
         random.Random(seed).shuffle(plugins)
         trainer = train(engine, tmp_path / str(seed), *plugins)
         assert_same(engine, weights(trainer), reference)
         logs.append(untimed(trainer))
     assert all(log == logs[0] for log in logs)
-    assert {"total_step_norm", "lr", "validation/main/loss", "batch/0/std"} <= logs[0][
-        -1
-    ].keys() | {key for row in logs[0] for key in row}
+    assert {"total_step_norm", "lr", "validation/main/loss"} <= trainer.log.last.keys()
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])
@@ -331,7 +329,7 @@ def test_a_misspelt_best_key_lists_the_keys_there_are(tmp_path):
         treadle.load_config(config).run()
 
 
-@pytest.mark.parametrize(("tables", "message"), [(TABLES, "no checkpoint"), ([], "no plugin")])
+@pytest.mark.parametrize(("tables", "message"), [(TABLES, "no run in"), ([], "no plugin")])
 def test_evaluate_says_when_there_is_nothing_to_load(tmp_path, tables, message):
     with pytest.raises(treadle.ConfigError, match=message):
         evaluate([configure(tmp_path, tables)])

@@ -22,6 +22,8 @@ class Aggregation:
     name: str
     #: Whether values may differ in length.
     ragged = False
+    #: Whether the state holds the values themselves, in their own type.
+    keeps_values = False
 
     def fold(self, state: Any, values: Array, weights: Array) -> Any:
         """`state`, at first None, with these steps added. It is not changed in place."""
@@ -48,7 +50,11 @@ def _aligned(values: Array, weights: Array) -> tuple[Array, Array]:
 
 def _counted(values: Array, weights: Array, neutral: float = 0.0) -> Array:
     """What has no weight adds nothing, not even the NaN of a mean over no tokens."""
-    return values if weights.all() else np.where(weights != 0, values, neutral)
+    return (
+        values
+        if np.count_nonzero(weights) == weights.size
+        else np.where(weights != 0, values, neutral)
+    )
 
 
 class Mean(Aggregation):
@@ -134,7 +140,7 @@ class Last(Aggregation):
 
 
 class Concatenate(Aggregation):
-    name, ragged = "concatenate", True
+    name, ragged, keeps_values = "concatenate", True, True
 
     def fold(self, state: Any, values: Array, weights: Array) -> Any:
         return [*(state or ()), np.concatenate(values) if values.ndim > 1 else values]
@@ -144,7 +150,7 @@ class Concatenate(Aggregation):
 
 
 class Own(Aggregation):
-    name = "a function"
+    name, keeps_values = "a function", True
 
     def __init__(self, function: Callable[[Array, Array], Any]) -> None:
         self._function = function

@@ -45,6 +45,8 @@ def evaluate(argv: Sequence[str]) -> None:
                 f"{args.config}: no plugin can load a saved run: add [plugins.checkpoint], "
                 "from treadle-checkpoint"
             )
+        if args.path is None and not trainer.out.is_dir():
+            raise ConfigError(f"there is no run in {trainer.out}: train first, or use --from")
         loaded = trainer.hook.evaluate_load(trainer=trainer, path=args.path)
         if loaded is None:
             raise ConfigError(

@@ -54,7 +54,7 @@ def _importance(key: str) -> tuple[object, ...]:
     loss = "loss" in parts[-1]
     reported = "main" in parts[-2:-1] or loss
     natural = [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d{1,9})", key))]
-    return not reported, len(parts), natural[0].rpartition("/")[0], not loss, natural
+    return not reported, len(parts), str(natural[0]).rpartition("/")[0], not loss, natural
 
 
 def check_globs(globs: Sequence[str], known: Collection[str], *, sure: bool) -> list[str]:

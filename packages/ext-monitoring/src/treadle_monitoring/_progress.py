@@ -79,6 +79,9 @@ class Progress:
         if screen is not None:
             screen.close()
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_screen": None}
+
     def _draw(self, trainer: Trainer, doing: str = "") -> None:
         assert self._screen is not None
         last = trainer.log.last

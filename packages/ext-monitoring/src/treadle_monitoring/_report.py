@@ -145,7 +145,7 @@ def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
 
 def _directions(runs: Sequence[Run]) -> dict[str, str]:
     """Whether the configs' triggers look for a key's "min" or its "max"."""
-    found = {}
+    found: dict[str, str] = {}
     for run in runs:
         for path, value in _leaves(run.settings):
             for item in value if isinstance(value, list) else [{path[-1]: value}]:

@@ -78,6 +78,9 @@ class TensorBoard:
         if file is not None:
             file.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_file": None}
+
     def _write_row(self, row: Mapping[str, Any], when: float) -> None:
         values = [
             {"tag": f"{key}/{place}" if place else key, "simple_value": float(value)}
@@ -111,7 +114,7 @@ def _move_aside(folder: Path, files: list[Path]) -> None:
 
 def _cut(path: Path, iteration: int) -> int:
     """Drop what follows `iteration`, or was cut short, and return the last step left, or -1."""
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
     from tensorboard.compat.proto.event_pb2 import Event
 
     step, end, size = -1, 0, path.stat().st_size

@@ -77,6 +77,13 @@ class _Track:
         if isinstance(self.how, Last):
             self.blocks, self.state = [(values[-1], weights[-1])], [step]
             return
+        plain = {*map(type, values), *map(type, weights)} <= _IMMUTABLE
+        if plain and not (self.shape or self.blocks or self.how.keeps_values):
+            # The usual case, in which there is nothing to check and nothing to wait for.
+            self.shape, self.room, count = (), _BLOCK, len(values)
+            self.blocks = [(np.fromiter(values, float, count), np.fromiter(weights, float, count))]
+            self.fold()
+            return
         runs = [slice(i, i + 1) for i in range(len(values))] if self.how.ragged else [slice(None)]
         for run in runs:
             block = self._stacked(values[run]), self._stacked(weights[run])
@@ -141,7 +148,7 @@ class _Track:
                 if isinstance(self.how, Last):
                     self.state = [self.state[0], _last(values), on_host(weights)]
                 else:
-                    self.state = self.how.fold(self.state, on_host(values), on_host(weights))
+                    self.state = self.how.fold(self.state, *map(arrays.to_host, (values, weights)))
 
 
 def _is_scalar(value: Any) -> bool:
@@ -174,13 +181,13 @@ class Window:
         """This runs at every step. It reads nothing from a device."""
         self._steps += 1
         tracks = self._tracks
-        for key, (value, weight) in observation.items():
+        for key, report in observation.items():
             try:
                 track = tracks[key]
             except KeyError:
-                track = self._open(key, value)
+                track = self._open(key, report.value)
             if track is not None:
-                values = track.values
+                values, value, weight = track.values, report.value, report.weight
                 values.append(value if type(value) in _IMMUTABLE else snapshot(value))
                 track.weights.append(weight if type(weight) in _IMMUTABLE else snapshot(weight))
                 if len(values) >= track.room:
@@ -188,7 +195,7 @@ class Window:
 
     def _open(self, key: str, first: Any = None) -> _Track | None:
         how = self._selection.of(key)
-        track = self._tracks[key] = how and _Track(key, how, first)
+        track = self._tracks[key] = None if how is None else _Track(key, how, first)
         return track
 
     def _folded(self) -> dict[str, _Track]:
@@ -212,7 +219,8 @@ class Window:
             if len(set(shapes)) > 1:
                 raise track._ragged(*sorted(set(shapes))[:2])
             with np.errstate(all="ignore"):
-                values[key] = track.how.read(states)
+                value = track.how.read(states)
+            values[key] = float(value) if type(value) is np.float64 else value
         seen = {key for _, keys, _ in ranks for key in keys}
         return Summary(values, seen, sum(steps for _, _, steps in ranks))
 
