@@ -1,8 +1,8 @@
 """How long graphs take to write and to draw.
 
-Writing is `dump_graph(loss, path, format="none")` on a NumPy-engine recurrence: the walk over the
-tape and the whole DOT file. It is timed again with the picture, and on a chain of operations in
-random order, in which nothing repeats and so the least can be folded.
+Writing is `dump_graph(loss, path, format="none")` on a NumPy-engine recurrence that calls a module
+at each step: the walk over the tape and the whole DOT file. It is timed again with the picture, and
+on a chain of operations in random order, where the search for repeats is the longest.
 
 Drawing is what `DumpGraph` does after the first step: the engine's walk, the DOT file, every trial
 layout and the SVG. It is wall time whatever the clock, since most of it is spent in `dot`.
@@ -142,12 +142,18 @@ def drawing_time(build, out, format):
     return statistics.median(dump.seconds)
 
 
+class Loop(tn.Module):
+    def __init__(self):
+        self.layer = tn.Linear(4)
+
+    def forward(self, x, steps):
+        for _ in range(steps):
+            x = F.tanh(self.layer(x))
+        return x
+
+
 def regular(operations):
-    weight = tn.Parameter(np.eye(4, dtype=np.float32))
-    x = weight
-    for _ in range(operations // 2):
-        x = F.tanh(x @ weight)
-    return x
+    return Loop()(np.ones((2, 4), np.float32), operations // 2)
 
 
 def irregular(operations):

@@ -495,7 +495,10 @@ def test_a_wrong_option_is_refused_at_once(options, said):
         DumpGraph(**{"root": "main/loss"} | options)
 
 
-@pytest.mark.parametrize(("value", "said"), [(1.5, "float carries no graph"), ([], "at least one")])
+@pytest.mark.parametrize(
+    ("value", "said"),
+    [(1.5, "float carries no graph"), ([], "at least one"), (len, "pass its result")],
+)
 def test_dump_graph_says_why_it_cannot_draw(value, said):
     with pytest.raises(ConfigError, match=said):
         dump_graph(value)

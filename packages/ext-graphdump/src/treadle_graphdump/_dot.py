@@ -123,7 +123,8 @@ def source(view: View, options: Options, caption: Sequence[str], *, picture: boo
 
 def _entrances(view: View) -> set[tuple[int, int]]:
     """Arrows that enter a frame beside its parameters. If longer, they keep the frames in line."""
-    homes, todo = {}, [view.top]
+    homes: dict[int, Frame] = {}
+    todo = [view.top]
     while todo:
         frame = todo.pop()
         homes |= dict.fromkeys(frame.shapes, frame)

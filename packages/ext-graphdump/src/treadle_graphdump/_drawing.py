@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from treadle import ConfigError, Graph, TreadleError, TreadleWarning, arrays, printable
 from treadle_graphdump import _dot, _renderer
 from treadle_graphdump._fit import Fitter
-from treadle_graphdump._flow import Flow, no_graph, size_of
+from treadle_graphdump._flow import Flow, no_graph
 from treadle_graphdump._labels import counted
 from treadle_graphdump._options import Format, Options, Rankdir, Styles
 from treadle_graphdump._outline import Box, calls
@@ -25,6 +27,18 @@ from treadle_graphdump._view import Detail, View, can_open, plan_to, view_of
 logger = logging.getLogger("treadle")
 
 
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """A large graph is millions of objects and no garbage: collecting would double the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Drawing:
     """What `dump_graph` returns. A notebook shows its picture."""
 
@@ -34,6 +48,7 @@ class Drawing:
         self.unused = tuple(dict.fromkeys(unused))
 
     @functools.cached_property
+    @without_collection()
     def dot(self) -> str:
         """The whole graph in the DOT language, with nothing folded."""
         scene = Scene(self._flow, self._calls, brief=False)
@@ -75,6 +90,7 @@ class Drawing:
         return calls(self._flow)
 
     @functools.cached_property
+    @without_collection()
     def _picture(self) -> str:
         renderer = Renderer(self._options.timeout)
         scene = Scene(self._flow, Runs(self._flow).fold(self._calls), brief=True)
@@ -88,7 +104,7 @@ class Drawing:
         return Renderer(self._options.timeout).render(self._picture, format)
 
     def _totals(self) -> str:
-        operations, weights = len(self._flow.operations), size_of(self._flow.parameters)
+        operations, weights = len(self._flow.operations), self._flow.size
         return f"{counted(operations, 'operation')} and {counted(weights, 'parameter')}"
 
     def _caption(self, view: View | None = None) -> list[str]:
@@ -157,6 +173,7 @@ def warn_of_unused(drawing: Drawing, names: Sequence[str]) -> None:
         )
 
 
+@without_collection()
 def dump_graph(
     value: Any,
     path: str | os.PathLike[str] | None = None,
@@ -175,17 +192,18 @@ def dump_graph(
     With a `path`, it writes the DOT file and the picture. The options are `DumpGraph`'s.
     """
     options = Options(format, depth, variables, rankdir, styles or {}, size, timeout)
-    if not isinstance(path, str | os.PathLike | None):
+    if callable(value) or not isinstance(path, str | os.PathLike | None):
         raise ConfigError(
-            f"dump_graph takes a value and a path, not a {type(path).__name__}. To draw a call, "
-            "pass your engine's trace(model, inputs)."
+            "dump_graph takes a computed value and a path. To draw a model, pass its result, or "
+            "on PyTorch and JAX the engine's trace(model, ...)."
         )
     names = list(map(str, value)) if isinstance(value, Mapping) else []
     if isinstance(value, Graph):
         graph = value
     else:
-        values = list(value.values()) if names else value
-        values = values if isinstance(values, list | tuple | Mapping) else [values]
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        if isinstance(value, Mapping):
+            values = list(value.values())
         if not values:
             raise ConfigError("dump_graph needs at least one value")
         graph = graph_of(values, names, arrays.graph)

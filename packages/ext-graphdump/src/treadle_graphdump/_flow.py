@@ -32,6 +32,7 @@ class Flow:
         self.outputs: list[tuple[int, ...]] = []
         self.parameters: list[Node] = []
         self.unused: list[str] = []
+        self._sizes: dict[int, int] = {}
         for index, node in enumerate(nodes):
             if not needed[index]:
                 if node.kind == "parameter":
@@ -46,6 +47,8 @@ class Flow:
                 self.maker[index] = self.maker[node.inputs[0]]
             elif node.kind == "parameter":
                 self.parameters.append(node)
+                self._sizes[index] = math.prod(node.shape or ())
+        self.size = sum(self._sizes.values())
         made: dict[int, list[int]] = {}
         for index, position in enumerate(self.maker):
             if position != LEAF and nodes[index].kind != "operation":
@@ -64,8 +67,9 @@ class Flow:
 
     def weights(self, start: int, stop: int) -> int:
         """How many numbers are in the parameters that a span of operations reads."""
-        read = {source for node in self.operations[start:stop] for source in node.inputs}
-        return size_of([self.nodes[i] for i in read if self.nodes[i].kind == "parameter"])
+        sizes = self._sizes
+        read = {i for node in self.operations[start:stop] for i in node.inputs if i in sizes}
+        return sum(map(sizes.__getitem__, read))
 
 
 def _needed(graph: Graph) -> list[bool]:
@@ -82,10 +86,6 @@ def _needed(graph: Graph) -> list[bool]:
                     )
                 needed[source] = True
     return needed
-
-
-def size_of(parameters: Sequence[Node]) -> int:
-    return sum(math.prod(node.shape or ()) for node in parameters)
 
 
 def role_of(leaf: Node) -> str:

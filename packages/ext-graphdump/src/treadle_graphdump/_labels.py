@@ -34,6 +34,8 @@ def array(node: Node) -> str:
 
 
 def arrays(nodes: Sequence[Node]) -> str:
+    if len(nodes) == 1:
+        return array(nodes[0])
     kinds = Counter(filter(None, map(array, nodes)))
     shown = [times(count, kind) for kind, count in list(kinds.items())[:2]]
     return ", ".join(shown + ["…"] * (len(kinds) > 2))

@@ -6,6 +6,7 @@ that drawing any box as a single node can never close a cycle.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -58,21 +59,27 @@ def stop_of(item: Item) -> int:
 
 def calls(flow: Flow) -> Box:
     """The tree of module calls, under one nameless box."""
+
+    @functools.cache
+    def boxes_of(scope: str) -> list[tuple[str, str]]:
+        names = scope.split("/", MAX_NESTING)[:MAX_NESTING] if scope else []
+        paths = itertools.accumulate(names, "{}/{}".format)
+        return [(n, flow.graph.modules.get(p, "")) for n, p in zip(names, paths, strict=True)]
+
     total = len(flow.operations)
     stack = [Box("module", 0, total, -1)]
     scope = ""
     for position, operation in enumerate(flow.operations):
         if operation.scope != scope:
             scope = operation.scope
-            names = scope.split("/", MAX_NESTING)[:MAX_NESTING] if scope else []
+            names = boxes_of(scope)
             kept = 0
-            while kept < min(len(names), len(stack) - 1) and stack[kept + 1].name == names[kept]:
+            while kept < min(len(names), len(stack) - 1) and stack[kept + 1].name == names[kept][0]:
                 kept += 1
             while len(stack) > kept + 1:
                 stack.pop().stop = position
             for depth in range(kept, len(names)):
-                kind = flow.graph.modules.get("/".join(names[: depth + 1]), "")
-                box = Box("module", position, total, depth, names[depth], kind)
+                box = Box("module", position, total, depth, *names[depth])
                 stack[-1].items.append(box)
                 stack.append(box)
         stack[-1].items.append(position)

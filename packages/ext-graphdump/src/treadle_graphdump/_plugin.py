@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from treadle import ConfigError, Report, Trainer, hookimpl, using_config
-from treadle_graphdump._drawing import Drawing, graph_of, warn_of_unused
+from treadle_graphdump._drawing import Drawing, graph_of, warn_of_unused, without_collection
 from treadle_graphdump._flow import Flow
 from treadle_graphdump._options import Format, Options, Rankdir, Styles
 
@@ -17,7 +17,7 @@ class DumpGraph:
     picture goes beside it. Modules `depth` levels down are drawn as one box, and more is folded
     until the picture is within `size`, in pixels. `variables = false` leaves only operations,
     inputs and roots. `styles` maps a kind of node to Graphviz attributes. `timeout` is how many
-    seconds `dot` may take.
+    seconds `dot` may take over the trial layouts, and again over the picture.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class DumpGraph:
     def finalize(self) -> None:
         self._keeping.close()
 
+    @without_collection()
     def _dump(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
         for key in self._roots:
             if key not in observation:
@@ -80,7 +81,7 @@ class DumpGraph:
         updater, values = trainer.updater, [observation[key].value for key in self._roots]
         graph = graph_of(values, self._roots, lambda v: updater.graph(v if v[1:] else v[0]))
         flow = Flow(graph, self._roots)
-        trainable = updater.parameters() if updater.offers("parameters") else flow.unused
+        trainable = [*(updater.parameters() if updater.offers("parameters") else ()), *flow.unused]
         used = {node.name for node in flow.parameters}
         drawing = Drawing(flow, self._options, (name for name in trainable if name not in used))
         drawing.save(trainer.out / self._out_name)

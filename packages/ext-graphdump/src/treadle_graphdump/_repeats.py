@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-_GRAM = 4  # a longer period shows as the return of this many tokens
-_RETURNS = 6  # how many such returns are tried from each place
+_RETURNS = 6  # periods tried at each place, beyond 1 to 3: where its next four tokens come again
 _LONGEST = 4096
 
 
@@ -20,16 +19,16 @@ def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> list
     """From left to right, the longest worthwhile repeat that begins at each free place."""
     size = len(tokens)
     again, latest = [size] * size, dict[tuple[int, ...], int]()
-    for place in reversed(range(size)):
-        gram = tuple(tokens[place : place + _GRAM])
-        again[place] = latest.get(gram, size)
-        latest[gram] = place
+    grams = list(zip(*(tokens[shift:] for shift in range(4)), strict=False))
+    for place in reversed(range(len(grams))):
+        again[place] = latest.get(grams[place], size)
+        latest[grams[place]] = place
 
     breaks: dict[int, int] = {}  # where each period last failed, so that nothing is scanned twice
     result: list[Repeat] = []
     start = 0
     while start < size:
-        periods, place = list(range(1, _GRAM)), start
+        periods, place = [1, 2, 3], start
         for _ in range(_RETURNS):
             place = again[place]
             if place == size or place - start > _LONGEST:
@@ -37,6 +36,9 @@ def repeats(tokens: Sequence[int], worthwhile: Callable[[Repeat], bool]) -> list
             periods.append(place - start)
         best = None
         for period in periods:
+            last = start + 2 * period - 1
+            if last >= size or tokens[last] != tokens[last - period]:
+                continue
             place = max(breaks.get(period, 0), start + period)
             while place < size and tokens[place] == tokens[place - period]:
                 place += 1

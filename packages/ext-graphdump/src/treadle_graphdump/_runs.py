@@ -4,13 +4,14 @@ import itertools
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from treadle_graphdump._flow import LEAF, Flow
 from treadle_graphdump._outline import Box, Item, start_of, stop_of
 from treadle_graphdump._repeats import Repeat, repeats
 
 _CROWD = 40  # among more items than this, steps count as alike even if their sizes differ
+_HOPELESS = 5000  # so many items after a pass that found little will not be drawn one by one
 _PASSES = 4  # each finds runs of the runs that the last one found
 
 
@@ -40,9 +41,12 @@ class Runs:
     def _module(self, box: Box) -> Box:
         items: list[Item] = [x if isinstance(x, int) else self._module(x) for x in box.items]
         items = self._folded(items, box.depth)
-        stem = _stem(box.name)
-        exact, loose = (self._number((stem, box.type, *self._tokens(items, k))) for k in (0, 1))
-        return replace(box, items=items, tokens=(exact, loose))
+        head = _stem(box.name), box.type
+        exact = self._number((head, *self._tokens(items, False)))
+        tokens = exact, self._number((head, *self._tokens(items, True)))
+        return Box(
+            "module", box.start, box.stop, box.depth, box.name, box.type, items, tokens=tokens
+        )
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -53,11 +57,13 @@ class Runs:
 
     def _folded(self, items: list[Item], depth: int) -> list[Item]:
         for loose in (False, True):
+            if len(items) <= (_CROWD if loose else 1):
+                break
+            if loose and len({*self._tokens(items, True)}) == len({*self._tokens(items, False)}):
+                break
             for _ in range(_PASSES):
-                if (before := len(items)) <= (_CROWD if loose else 1):
-                    break
-                items = self._pass(items, depth, loose)
-                if len(items) == before:
+                before, items = len(items), self._pass(items, depth, loose)
+                if len(items) > 0.8 * before > _HOPELESS or len(items) in (before, 1):
                     break
         return items
 
@@ -146,6 +152,7 @@ class Runs:
         return replace(box, name=_span(before.name, last), lead=list(kept))
 
 
+@lru_cache(maxsize=1024)
 def _stem(name: str) -> str:
     """By this, "block1" is like "block2", and "query" is not like "key"."""
     return re.sub(r"\d+", "", name)

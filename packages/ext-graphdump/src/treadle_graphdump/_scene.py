@@ -14,7 +14,6 @@ class Scene:
 
     def __init__(self, flow: Flow, top: Box, *, brief: bool) -> None:
         self.flow, self.top, self.brief = flow, top, brief
-        self.opened = functools.cache(functools.partial(_labels.opened, flow=flow))
         self.closed = functools.cache(functools.partial(_labels.closed, flow=flow))
         #: The position of the operation that is drawn for each one.
         self.twin = list(range(len(flow.operations)))

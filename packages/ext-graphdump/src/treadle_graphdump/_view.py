@@ -106,7 +106,9 @@ class _Staging:
         elif self.scene.brief and is_wrapper(box, items):
             self._items(items, frame, f"{name}/")
         else:
-            inner = Frame("run" if box.times > 1 else "module", self.scene.opened(box, name))
+            inner = Frame(
+                "run" if box.times > 1 else "module", _labels.opened(box, name, self.flow)
+            )
             frame.frames.append(inner)
             self.frames[box] = inner
             self._items(items, inner, "")
@@ -175,7 +177,7 @@ class _Staging:
         if self.scene.brief:
             name = name.removeprefix(f"{scope}/").removeprefix("main/")
         copies = sum(self.scene.copies[leaf] for leaf in leaves)
-        detail = _labels.arrays(nodes) if nodes[1:] else _labels.array(nodes[0])
+        detail = _labels.arrays(nodes)
         shape = self.view.add(frame, role, Label(_labels.times(copies, name), detail))
         self.values[leaves[0]] = shape
         for user in users:

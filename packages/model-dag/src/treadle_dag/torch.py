@@ -16,5 +16,6 @@ class DAG(Wired, nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         if compiler.is_compiling() and not self._wiring.is_ordered:
-            compiler.disable(self._wiring.steps)()  # sorting cannot be traced
+            # Sorting cannot be traced.
+            compiler.disable(self._wiring.steps)()  # type: ignore[no-untyped-call]
         return super().forward(*inputs)
