@@ -121,6 +121,7 @@ class Loop:
     backward: bool = False
     whole_history: bool = True
     in_place: bool = False
+    may_overflow: bool = False  # and harmlessly, so with no warning
 
     def roots(self) -> list[Node]:
         # `extra` is first, as it lists the opaque calls in the order that they must run in.

@@ -54,14 +54,10 @@ class ScanNode(FunctionNode):
         ]
         self._flipped_stacks = self._for_each([len(r.stacks + r.reported) for r in self._records])
         nodes = [node for loop in loops for node in loop.nodes]
-        called = _program(self._records, self._same, off)[1]
+        self.program, called = _program(self._records, self._same, off)
         self._called: dict[int, Any] = {at: nodes[at] for at in called}
         self._traced = True  # until the first forward: an enclosing scan applies copies again
         self.steps = 0
-
-    @property
-    def program(self) -> Program:
-        return _program(self._records, self._same, self._off)[0]
 
     def _for_each(self, counts: Sequence[int]) -> list[bool]:
         return [flip for flip, n in zip(self._reverse, counts, strict=True) for _ in range(n)]

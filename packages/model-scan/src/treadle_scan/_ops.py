@@ -155,11 +155,16 @@ def pick(call: Node, i: int, shape: Shape, dtype: DType) -> Node:
     return Node("pick", (call,), shape, dtype, i)
 
 
+def sigmoid_divisor(x: Node) -> Node:
+    """`1 / sigmoid(x)`. It may overflow, which does no harm to a quotient."""
+    return add(ufunc("exp", mul(x, -1)), 1)
+
+
 def expand(node: Node) -> Node:
     """Spell out an operation that was kept whole only for the sake of its gradient."""
     match node.op, node.args:
         case "sigmoid", (x,):
-            return add(mul(ufunc("tanh", mul(x, 0.5)), 0.5), 0.5)
+            return div(1, sigmoid_divisor(x))
         case "relu", (x,):
             return ufunc("maximum", x, 0)
         case "softplus", (x,):

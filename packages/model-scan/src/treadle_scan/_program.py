@@ -95,6 +95,8 @@ class Program:
     def _finish(self, loop: Loop, earlier: Notes) -> tuple[Code, Notes]:
         notes = {name: list(lines) for name, lines in earlier.items()}
         notes["merge-loops"] = self._merged
+        loop.may_overflow = any(node.op == "sigmoid" for node in loop.nodes())
+        self._apply([("simplify", simplify.shorten_gates)], loop, notes)
         loop.rewrite(lambda old, new: expand(new))  # a copy, as the passes change the nodes
         self._apply(_EACH_LOOP, loop, notes)
         return Code(loop), notes

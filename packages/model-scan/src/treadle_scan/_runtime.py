@@ -26,11 +26,16 @@ class Code:
         self.source, self.block_size = emit(loop)
         names = _NAMES | {f"{node.dtype.name}_": node.dtype for node in loop.nodes()}
         exec(compile(self.source, "<scan>", "exec"), names)
-        self.function: Callable[[Run], list[Array]]
-        self.function = names["backward" if loop.backward else "forward"]
+        self._over: Any = "ignore" if loop.may_overflow else None
+        self._function: Callable[[Run], list[Array]]
+        self._function = names["backward" if loop.backward else "forward"]
         self.stacks = [(node.shape, node.dtype) for node in loop.stacks]
         self.in_place, self.whole_history = loop.in_place, loop.whole_history
         self.keeps, self.stops_early = bool(loop.kept), loop.until is not None
+
+    def __call__(self, run: Run) -> list[Array]:
+        with np.errstate(over=self._over):
+            return self._function(run)
 
 
 @dataclass
@@ -74,7 +79,7 @@ class Forward(Run):
         room = min(length, code.block_size) if code.stops_early else length
         whole = [np.empty((room, *shape), dtype) for shape, dtype in code.stacks]
         self.outputs = in_step_order(whole, flipped)
-        results = code.function(self)
+        results = code(self)
         if code.stops_early:
             whole = in_step_order([output[: self.length] for output in self.outputs], flipped)
         return results, whole
@@ -110,7 +115,7 @@ class Backward(Run):
         make = np.empty if len(steps) == length else np.zeros
         whole = [make((length, *shape), dtype) for shape, dtype in self.code.stacks]
         self.outputs = in_step_order(whole, flipped)
-        return self.code.function(self), whole
+        return self.code(self), whole
 
     def blocks(self) -> Iterator[tuple[Block, int, int]]:
         code, held = self.code, list[Block]()

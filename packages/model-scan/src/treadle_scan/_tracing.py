@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError, intercept, using_config
-from treadle_numpy import FunctionNode, Variable, extend
+from treadle_numpy import Variable, extend
 
-from ._translate import Operation, Record
+from ._recorder import Recorder
 from ._trees import leaves, refill
-
-_ENGINE_EFFECTS = ("Dropout", "BatchNormalization")
 
 
 @dataclass(frozen=True)
@@ -105,13 +103,12 @@ class Traced:
             self.ys = [self._variable(path, y) for path, y in leaves(self.y, "y").items()]
             stop = self._stop(nexts) if scan.until else None
         self.watched += self.trace.watched
-        self.effects = any(_has_effects(node) for node, _ in self.trace.operations)
+        self._record(Recorder(states, steps, self.trace), nexts, stop)
         if not self.effects and _random_position() != drawn:
             raise ConfigError(
                 "scan: the step drew from np.random, but it runs only once, so every step would "
                 "get the same numbers; draw them for all the steps and pass them in xs"
             )
-        self._record(states, steps, nexts, stop)
 
     def _report(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
         if self.sinks.report is not None:
@@ -152,67 +149,27 @@ class Traced:
             )
         return stop
 
-    def _record(
-        self, states: list[Variable], steps: list[Variable], nexts: list[Variable], stop: Any
-    ) -> None:
-        slots = [("input", x.shape, x.dtype, False) for x in states]
-        slots += [("sequence", x.shape, x.dtype, False) for x in steps]
-        numbers = {id(x): ~i for i, x in enumerate([*states, *steps])}
-        by_array = {id(x.data): numbers[id(x)] for x in [*states, *steps]}
-        operations: list[Operation] = []
-        self.nodes: list[tuple[FunctionNode, tuple[Variable, ...]] | None] = []
-        count, recording = 0, extend.is_recording()
-
-        def number(x: Variable) -> int:
-            nonlocal count
-            if id(x) in numbers:
-                return numbers[id(x)]
-            data = x.data
-            if id(data) in by_array:  # taken out of a traced value as `.data`
-                spec = ((data.shape, data.dtype),)
-                operations.append(Operation("StopGradient", (), (by_array[id(data)],), spec, False))
-                self.nodes.append(None)
-                numbers[id(x)], count = count, count + 1
-            else:
-                numbers[id(x)] = ~len(slots)
-                slots.append(("input", data.shape, data.dtype, not x.requires_grad))
-                self.inputs.append(x)
-                plain = type(x) is Variable and not x.requires_grad and not x.creator
-                equal = (data.dtype, data.tobytes()) if not data.ndim else id(data)
-                self.sources.append(("constant", equal) if plain else ("input", id(x)))
-            return numbers[id(x)]
-
-        for node, outputs in self.trace.operations:
-            args, kind = tuple([number(x) for x in node.inputs]), type(node)
-            own = kind.__module__.startswith("treadle_numpy.")
-            settings = tuple(
-                [(k, _frozen(v)) for k, v in extend.options(node).items()] if own else ()
-            )
-            stopped = recording and not (kind.differentiable and True in node.needs_grad)
-            stopped = stopped and any(x.requires_grad for x in node.inputs)
-            specs = tuple([(y.data.shape, y.data.dtype) for y in outputs])
-            operations.append(
-                Operation(kind.__name__ if own else None, settings, args, specs, stopped)
-            )
-            self.nodes.append((node, outputs))
-            for y in outputs:
-                numbers[id(y)] = count
-                if not any(y.data is x.data for x in node.inputs):
-                    by_array[id(y.data)] = count
-                count += 1
-
+    def _record(self, recorder: Recorder, nexts: list[Variable], stop: Variable | None) -> None:
         reported = [
             value
             for values, _, weight in self.reports
             for value in (*values.values(), weight)
-            if id(value) in numbers and value in self.trace
+            if value in recorder
         ]
-        seen = [value for value, _ in self.watched if value in self.trace]
-        self.reported, self.seen = list(map(id, reported)), list(dict.fromkeys(map(id, seen)))
-        outputs_ = [tuple(map(number, each)) for each in (nexts, self.ys, reported)]
-        until = None if stop is None else number(stop)
-        self.observed = tuple(numbers[key] for key in self.seen)
-        self.record = Record(tuple(slots), tuple(operations), *outputs_, until)  # type: ignore[call-arg, arg-type]
+        seen = {id(value): value for value, _ in self.watched if value in recorder}
+        self.reported, self.seen = list(map(id, reported)), list(seen)
+        self.observed = recorder.numbers(seen.values())
+        self.record = recorder.record(nexts, self.ys, reported, stop)
+        self.nodes, self.effects = recorder.nodes, recorder.effects
+        self.inputs += recorder.captured
+        self.sources += map(_source, recorder.captured)
+
+
+def _source(x: Variable) -> Hashable:
+    """A key that captured values share if they are sure to be equal."""
+    if type(x) is not Variable or x.requires_grad or x.creator:
+        return "input", id(x)
+    return "constant", id(x.data) if x.data.ndim else (x.data.dtype, x.data.tobytes())
 
 
 def _length(xs: dict[str, Variable], length: int | None) -> int:
@@ -233,21 +190,6 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
             "cut them, or pad them and pass a mask"
         )
     return next(iter(lengths.values()))
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, tuple | list):
-        return tuple([_frozen(item) for item in value])
-    if isinstance(value, bool):
-        return str(value)  # as an index, True must not be taken for 1
-    return value.item() if isinstance(value, np.generic | np.ndarray) else value  # type: ignore[no-any-return]
-
-
-def _has_effects(node: FunctionNode) -> bool:
-    kind = type(node)
-    return kind.__name__ in _ENGINE_EFFECTS or not kind.__module__.startswith("treadle_numpy.")
 
 
 def _random_position() -> Hashable:

@@ -94,6 +94,8 @@ def _arithmetic(name: str, options: Any, args: list[Node], result: Spec) -> Node
     if (op := _UFUNCS.get(name) or options.get("ufunc")) in UFUNCS:
         return ops.ufunc(op, *args)
     match name, args:
+        case "OneMinus", [x]:
+            return ops.sub(ops.literal(1, result[1]), x)
         case "Cast", [x]:
             return ops.cast(x, result[1])
         case "Where", [condition, a, b]:

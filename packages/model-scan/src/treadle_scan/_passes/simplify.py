@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 from copy import copy
+from itertools import product
 
 import numpy as np
 
 from .. import _ops as ops
-from .._ir import UFUNCS, Loop, Node, Place, ordered
+from .._ir import UFUNCS, Loop, Node, Place, Varies, ordered
 
 
 def run(loop: Loop) -> list[str]:
@@ -19,6 +20,50 @@ def run(loop: Loop) -> list[str]:
     _merge_and_fold(loop, {}, done)
     done["merged equal outputs"] = len(loop.stacks) - len(set(loop.stacks))
     return [f"{what}: {count}" for what, count in done.items() if count]
+
+
+def shorten_gates(loop: Loop) -> list[str]:
+    """`x * sigmoid(a)` is one division, and `(1 - z) * x + z * y` is `x + z * (y - x)`.
+
+    This comes after differentiation, as the gradient of a quotient by infinity would be NaN.
+    """
+    users, count = loop.users(), 0
+
+    def gated(gate: Node, x: Node) -> Node:
+        nonlocal count
+        count += 1
+        return ops.div(x, ops.sigmoid_divisor(gate.args[0]))
+
+    done: dict[Node, Node] = {}
+
+    def rule(old: Node, node: Node) -> Node:
+        if node.varies is Varies.WITH_STATE and all(a.dtype == node.dtype for a in node.args):
+            for gate, x in _both_ways(node, "multiply"):
+                if gate.op == "sigmoid" and gate.varies is Varies.WITH_STATE:
+                    node = gated(gate, x)
+                    break
+            if (blend := _blend(old)) and all(len(users[arg]) == 1 for arg in old.args):
+                gate, x, y = (done[each] for each in blend)
+                node = ops.add(x, gated(gate, ops.sub(y, x)))
+        done[old] = node
+        return node
+
+    loop.rewrite(rule)
+    return [f"gates shortened: {count}"] if count else []
+
+
+def _both_ways(node: Node, op: str) -> list[tuple[Node, ...]]:
+    return [node.args, node.args[::-1]] if node.op == op else []
+
+
+def _blend(node: Node) -> tuple[Node, Node, Node] | None:
+    for left, right in _both_ways(node, "add"):
+        for (rest, x), (gate, y) in product(*(_both_ways(n, "multiply") for n in (left, right))):
+            if gate.op == "sigmoid" and rest.op == "subtract" and rest.args[1] is gate:
+                one = rest.args[0]
+                if one.op == "literal" and one.param == 1 and gate.varies is Varies.WITH_STATE:
+                    return gate, x, y
+    return None
 
 
 def _drop_unused(loop: Loop, done: Counter[str]) -> None:
