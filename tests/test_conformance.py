@@ -125,6 +125,12 @@ def jax_layer(params, name, x):
 
 
 class TestJax(EngineConformance):
+    @pytest.fixture(autouse=True)
+    def quick_compiles(self):
+        jax.config.update("jax_disable_most_optimizations", True)
+        yield
+        jax.config.update("jax_disable_most_optimizations", False)
+
     def parts(self, case):
         def loss(params, running, batch, key):
             x, y, mask = batch

@@ -82,10 +82,11 @@ class JaxEngine(treadle.Engine):
         return jax.device_put(value, template.sharding if template.committed else None)
 
     def reduce(self, value: Any, how: str) -> Any:
-        return _reduce(value, how)
+        # On the CPU, NumPy reads the same memory, and compiles nothing for each new shape.
+        return super().reduce(value, how) if _on_cpu(value) else _reduce(value, how)
 
     def stack(self, values: Sequence[Any]) -> Any:
-        if not is_key(values[0]) and jax.default_backend() == "cpu":
+        if _on_cpu(values[0]):
             # Spares compiling a program for each number of values.
             return jax.device_put(np.array([np.asarray(value) for value in values]))
         return jnp.stack(values)
@@ -107,6 +108,10 @@ class JaxEngine(treadle.Engine):
             "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
             "which dump_graph takes too"
         )
+
+
+def _on_cpu(value: jax.Array) -> bool:
+    return not is_key(value) and all(device.platform == "cpu" for device in value.devices())
 
 
 def make_key(key: Any) -> jax.Array:

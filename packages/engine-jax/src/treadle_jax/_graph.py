@@ -139,14 +139,13 @@ class _Builder:
                 if given.aval.shape != var.aval.shape:
                     [inside[var]] = self._apply("slice", [inside[var]], [var], scope)
         made = self._walk(traced, body, roots, inside, names)
-        carried = eqn.outvars[: eqn.params.get("num_carry", 0)]
-        if carried:
-            carried = [var for var in carried if var in results]
-            last = self._apply("next step", made[len(results) :], carried, scope) if carried else []
-            made[: len(last)] = last
+        if eqn.primitive is not core.primitives.scan_p:
+            return made
+        carried = eqn.outvars[: eqn.params["num_carry"]]
+        last = self._apply("next step", made[len(results) :], carried, scope) if carried else []
         return [
-            place
-            if var.aval.shape == ends[var].aval.shape
-            else self._apply("stack", [place], [var], scope)[0]
+            last[carried.index(var)]
+            if var in carried
+            else self._apply("stack", [place, *last], [var], scope)[0]
             for var, place in zip(results, made, strict=False)
         ]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from treadle import ConfigError, Tag, TreadleWarning
-from treadle_jax._engine import widened
+from treadle_jax._engine import is_key, widened
 from treadle_jax._inner import inner_values
 from treadle_jax._packing import Leaves
 from treadle_jax._trace import Atom, Loss, Trace, ancestors, trace_loss
@@ -24,10 +24,18 @@ class Optimizer:
         self._transform, self.params, self._clip_norm = transform, params, clip_norm
         tree = params.changing(params.leaves)
         state = transform.init(tree)
+        try:
+            _, later = jax.eval_shape(transform.update, tree, state, tree)
+        except TypeError as error:
+            if "required keyword-only" not in str(error):
+                raise
+            raise ConfigError(
+                f"this optimizer needs more than gradients and parameters ({error}), and a step "
+                "gives it only those: choose a first-order one, such as optax.adam"
+            ) from None
         # Some widen a part of their state at the first step, which would then compile twice.
-        _, later = jax.eval_shape(transform.update, tree, state, tree)
-        widen = jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), state, later)
-        self.state = Tree(widen, "state")
+        state = jax.tree.map(lambda x, y: x if is_key(x) else jnp.asarray(x, y.dtype), state, later)
+        self.state = Tree(state, "state")
 
     def apply(self, own: Leaves, moments: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
         """The new buffers of the parameters and of the optimizer's state."""

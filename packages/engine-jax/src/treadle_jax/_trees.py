@@ -16,6 +16,12 @@ def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
+def _leaf_names(paths: Sequence[Any]) -> list[str]:
+    """A box around one array, as Flax's `Param` is, adds nothing to the array's name."""
+    children, box = Counter(path[:-1] for path in paths), (jax.tree_util.GetAttrKey("value"),)
+    return [path_name(p[:-1] if p[-1:] == box and children[p[:-1]] == 1 else p) for p in paths]
+
+
 def is_injected(path: Sequence[Any]) -> bool:
     """Whether it is the path of a value that `optax.inject_hyperparams` keeps."""
     return tuple(path[-2:-1]) == (jax.tree_util.GetAttrKey("hyperparams"),)
@@ -48,7 +54,7 @@ class Tree:
     def __init__(self, tree: Any, bare: str, *, parameters: bool = False) -> None:
         pairs, self.structure = jax.tree.flatten_with_path(tree)
         self._all = [leaf for _, leaf in pairs]
-        names = [path_name(path) or bare for path, _ in pairs]
+        names = [name or bare for name in _leaf_names([path for path, _ in pairs])]
         for name, count in Counter(names).items():
             if count > 1:
                 raise ConfigError(f"{count} leaves of one pytree are named {name!r}: rename one")
@@ -67,18 +73,26 @@ class Tree:
         self.dtypes = [leaf.dtype for leaf in leaves]
         # A schedule sets a hyperparameter at every step, which is quick only if it stands alone.
         self.layout = Layout.of(leaves, [i for i, p in enumerate(self.paths) if is_injected(p)])
-        #: What the programs take and give. The list is replaced, never changed.
         self.buffers = self.layout.pack(leaves)
-        self._unpacked: tuple[Leaves | None, Leaves] = (None, [])
         self.fixed = {names[i]: _own(self._all[i]) for i in self._fixed_places}
         for i in (*self._places, *self._fixed_places):
             self._all[i] = None
 
     @property
+    def buffers(self) -> Leaves:
+        """The leaves as programs take and give them."""
+        return self._buffers
+
+    @buffers.setter
+    def buffers(self, buffers: Leaves) -> None:
+        self._buffers = buffers
+        self._leaves: Leaves | None = None
+
+    @property
     def leaves(self) -> Leaves:
-        if self._unpacked[0] is not self.buffers:
-            self._unpacked = (self.buffers, self.layout.unpack(self.buffers))
-        return self._unpacked[1]
+        if self._leaves is None:
+            self._leaves = self.layout.unpack(self._buffers)
+        return self._leaves
 
     def whole(self, leaves: Sequence[Any]) -> Any:
         """The pytree, with these for its changing leaves."""

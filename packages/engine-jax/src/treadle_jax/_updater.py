@@ -23,7 +23,7 @@ from treadle_jax._trace import Atom, Loss, Trace
 from treadle_jax._trees import Tree, batch_of_arrays, fitted, restored, subtrees
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
-_MAX_LOSSES = 16
+_MAX_LOSSES = 8
 
 
 class JaxUpdater(treadle.Updater):
