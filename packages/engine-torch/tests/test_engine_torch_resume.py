@@ -185,6 +185,14 @@ def test_a_changed_optimizer_is_named_and_the_weights_alone_still_load():
     assert_same(model, state)
 
 
+def test_another_dtype_is_a_change_to_a_run_but_not_to_weights_to_start_from():
+    state, updater = train(standard()).updater.state_dict(), standard(network().double())
+    with pytest.raises(treadle.ConfigError, match=r"saved as float32 .* is now float64"):
+        updater.load_state_dict(state)
+    updater.load_state_dict({"model": state["model"]})
+    assert_same(updater.model.float(), state)
+
+
 def test_frozen_names_only_what_never_trained():
     model = network(noisy=True)
     model[0].requires_grad_(False)

@@ -116,7 +116,10 @@ def weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
     return {key: arrays.detach(value) for key, value in found if not is_lazy(value)}
 
 
-def check_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any], where: str) -> None:
+def check_weights(
+    roots: Mapping[str, nn.Module], saved: Mapping[str, Any], where: str, *, cast: bool
+) -> None:
+    """With `cast`, as for weights to start from, another dtype is no change."""
     own = live_weights(roots)
     for key, value in own.items():
         if key not in saved:
@@ -124,7 +127,7 @@ def check_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any], wher
                 raise ConfigError(f"the model has changed: {where}/{key} is not in the saved state")
         elif isinstance(value, Tensor) and not is_lazy(value):
             then, now = _describe(as_tensor(saved[key])), _describe(value)
-            if then[0] != now[0]:
+            if then[0] != now[0] or (then != now and not cast):
                 raise ConfigError(
                     f"the model has changed: {where}/{key} was saved as {then[1]} {then[0]}, "
                     f"and is now {now[1]} {now[0]}"

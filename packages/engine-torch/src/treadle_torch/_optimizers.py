@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
 
@@ -38,6 +39,7 @@ class Drive:
                 "torch.optim.lr_scheduler's kind, made for the same optimizer"
             )
         self.optimizer, self.scheduler, self.scaler = optimizer, scheduler, scaler
+        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
         self.accumulating = self.has_stepped = False
         self._own_zeroing = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._initial = [_numbers(group) for group in optimizer.param_groups]

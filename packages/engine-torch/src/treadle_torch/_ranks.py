@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -30,9 +31,35 @@ def join() -> treadle.World:
         if os.environ.get("WORLD_SIZE", "1") in ("", "1") or "MASTER_ADDR" not in os.environ:
             return treadle.World()
         gpus = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = _unused_part(dist.PrefixStore("treadle", store), rank, size)
+        backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_leave)
     return TorchWorld() if dist.get_world_size() > 1 else treadle.World()
+
+
+def _unused_part(store: Any, rank: int, size: int) -> Any:
+    """A part of the store that no earlier attempt has written to.
+
+    torchrun's store outlives a restart, with the addresses of the dead in it, and its count of
+    restarts can differ between nodes. So each process draws a ticket, and rank 0 answers every
+    ticket with its own until all the living have read it.
+    """
+    ticket = store.add("tickets", 1)
+    if rank:
+        ticket = int(store.get(f"answer/{ticket}"))
+        store.add(f"read/{ticket}", 1)
+    answered, deadline = 0, time.monotonic() + store.timeout.total_seconds()
+    while rank == 0 and (missing := size - 1 - store.add(f"read/{ticket}", 0)):
+        if time.monotonic() > deadline:
+            raise treadle.TreadleError(f"{missing} of {size} ranks did not join in {store.timeout}")
+        drawn = store.add("tickets", 0)
+        for number in range(answered + 1, drawn + 1):
+            store.set(f"answer/{number}", str(ticket))
+        answered = drawn
+        time.sleep(0.01)
+    return dist.PrefixStore(str(ticket), store)
 
 
 def _leave() -> None:

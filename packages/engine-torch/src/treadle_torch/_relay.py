@@ -10,6 +10,11 @@ from torch import Tensor
 import treadle
 
 
+class _Link:
+    def __init__(self, earlier: "_Link | None", report: tuple[Any, ...]) -> None:
+        self.earlier, self.report = earlier, report
+
+
 class Relay:
     """Holds such reports until the code has returned, so that the compiler never meets the trainer.
 
@@ -17,7 +22,7 @@ class Relay:
     """
 
     def __init__(self) -> None:
-        self._held: tuple[Any, ...] | None = None
+        self._held: _Link | None = None
         self._sink: Any = None
 
     @contextmanager
@@ -36,7 +41,7 @@ class Relay:
         if torch.compiler.is_compiling():
             # An attached value would join the backward pass, where zero times infinity is NaN.
             values = {key: _detached(value) for key, value in values.items()}
-            self._held = (self._held, values, observer, _detached(weight))
+            self._held = _Link(self._held, (values, observer, _detached(weight)))
         elif self._sink is not None:
             self.flush()
             self._sink(values, observer, weight)
@@ -44,8 +49,8 @@ class Relay:
     def flush(self) -> None:
         reports = []
         while self._held is not None:
-            self._held, *report = self._held
-            reports.append(report)
+            reports.append(self._held.report)
+            self._held = self._held.earlier
         if self._sink is not None:
             for report in reversed(reports):
                 self._sink(*report)

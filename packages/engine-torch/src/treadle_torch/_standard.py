@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from treadle import ConfigError, report
 from treadle_torch import _graph, _ranks
-from treadle_torch._updater import Interval, Precision, TorchUpdater, checked_loss, logger
+from treadle_torch._checks import checked_loss
+from treadle_torch._updater import Interval, Precision, TorchUpdater, logger
 
 _TARGETS = ("labels", "label", "targets", "target", "y")
 _NO_LOSS = "Have the model return its mean loss, or give the updater a loss function."
@@ -69,7 +70,7 @@ class StandardUpdater(TorchUpdater):
         self.batches_per_step, self._weight = accumulate, weight
         self._ddp_options = {"find_unused_parameters": True, **(ddp or {})}
         self._replica: _Replica | None = None
-        if not any(module.training for module in model.modules()):
+        if not any(module.training for module in model.modules()) and not _ranks.join().rank:
             logger.warning("the model trains in eval mode, as it was given: call model.train()")
 
     def update(self, batch: Any) -> None:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import treadle
 from treadle import ConfigError, config
 from treadle_torch import _devices, _graph, _loaders, _modules, _ranks, _taps, _tensors
+from treadle_torch._checks import check_parts, check_schedulers, checked_loss
 from treadle_torch._optimizers import Drive
 from treadle_torch._relay import Relay
 
@@ -47,23 +47,15 @@ class TorchUpdater(treadle.Updater):
         scheduler_metric: str | None = None,
     ) -> None:
         schedulers = schedulers or {}
-        _check_parts(modules, optimizers, schedulers)
+        check_parts(modules, optimizers)
+        check_schedulers(schedulers, optimizers, scheduler_step, scheduler_metric)
         if precision not in _HALVES:
             raise ConfigError.unknown("precision", precision, _HALVES)
-        if scheduler_step not in ("iteration", "epoch"):
-            raise ConfigError.unknown("scheduler_step", scheduler_step, ("iteration", "epoch"))
         if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
             raise ConfigError(f"clip_norm is a number above 0, not {clip_norm!r}")
-        if any(isinstance(s, ReduceLROnPlateau) for s in schedulers.values()) > bool(
-            scheduler_metric
-        ):
-            raise ConfigError(
-                "ReduceLROnPlateau needs a key of the log to follow, such as "
-                'scheduler_metric="validation/main/loss"'
-            )
         self.device = _devices.choose(device, modules.values())
         self.clip_norm, self._half = clip_norm, _HALVES[precision]
-        self._by_epoch = scheduler_step == "epoch" or scheduler_metric is not None
+        self._by_epoch = scheduler_step == "epoch"
         self._metric = scheduler_metric
         self._roots = dict(modules)
         # The parts of the state that hold weights, each with its modules by their keys' prefix.
@@ -86,7 +78,7 @@ class TorchUpdater(treadle.Updater):
         self._trace: _graph.Trace | None = None
         self._relay: Relay | None = None
         self._examples: float = 1
-        self._updating = self._has_buffers = self._shares_checked = self._said_opaque = False
+        self._updating = self._has_buffers = self._said_opaque = False
         _ranks.join()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -173,7 +165,7 @@ class TorchUpdater(treadle.Updater):
                 nn.utils.clip_grad_norm_(drive.parameters(), self.clip_norm)
             optimizer.step()
             drive.has_stepped = True
-            if drive.scheduler is not None and not self._by_epoch:
+            if drive.scheduler is not None and not (self._by_epoch or drive.follows_metric):
                 drive.scheduler.step()
         if scaler:
             scaler.update()
@@ -203,7 +195,6 @@ class TorchUpdater(treadle.Updater):
             _loaders.unpad(trainer)
 
     def begin(self) -> None:
-        self._shares_checked = False
         for drive in self._drives.values():  # a step may have been cut short
             drive.accumulating = False
         if self.trainer and self._world.size > 1:
@@ -220,11 +211,8 @@ class TorchUpdater(treadle.Updater):
     @contextmanager
     def _unusual_step(self, batch: Any) -> Iterator[None]:
         """What a step takes besides for its graph, for compiled code, or with several ranks."""
-        trainer, world = self.trainer, self._world
-        if trainer and world.size > 1:
-            if not self._shares_checked:
-                self._shares_checked = True
-                _loaders.check_shares(trainer, batch)
+        world = self._world
+        if world.size > 1:
             self._examples = sum(examples for _, examples in self.micro_batches(batch))
         with ExitStack() as stack:
             if self._relay:
@@ -240,7 +228,7 @@ class TorchUpdater(treadle.Updater):
 
     def end_epoch(self) -> None:
         for drive in self._drives.values():
-            if isinstance(drive.scheduler, ReduceLROnPlateau):
+            if drive.follows_metric:
                 drive.scheduler.step(self._latest_metric())
             elif drive.scheduler is not None and self._by_epoch:
                 drive.scheduler.step()
@@ -356,7 +344,7 @@ class TorchUpdater(treadle.Updater):
         names, saved = self._names(), state.get("optimizers", {})
         sections = {key: roots for key, roots in self._sections.items() if key in state or saved}
         for key, roots in sections.items():
-            _modules.check_weights(roots, state.get(key, {}), key)
+            _modules.check_weights(roots, state.get(key, {}), key, cast=not saved)
         if saved and set(saved) != set(self._drives):
             raise ConfigError(
                 f"the optimizers have changed: they were {sorted(saved)}, and are now "
@@ -404,32 +392,3 @@ def _relayed(evaluate: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]
             return evaluate(self, batch)
 
     return relayed
-
-
-def _check_parts(modules: Any, optimizers: Any, schedulers: Any) -> None:
-    for what, parts in (("modules", modules), ("optimizers", optimizers)):
-        if not isinstance(parts, Mapping) or not parts:
-            raise ConfigError(f'{what} is a dict of one or more by name, as in {{"main": ...}}')
-    for name, module in modules.items():
-        if not isinstance(module, nn.Module):
-            raise ConfigError(
-                f"the model {name!r} must be an instance of torch.nn.Module, "
-                f"not a {type(module).__name__}"
-            )
-    for name in schedulers:
-        if name not in optimizers:
-            raise ConfigError.unknown("optimizer for a scheduler", name, optimizers)
-
-
-def checked_loss(loss: Any, what: str, fix: str = "") -> Tensor:
-    if not isinstance(loss, Tensor):
-        got = "None" if loss is None else f"a {type(loss).__name__}"
-        raise ConfigError(f"{what} must be a scalar tensor, and is {got}. {fix}".strip())
-    if loss.dim() == 0:
-        return loss
-    if loss.numel() != 1:
-        raise ConfigError(
-            f"{what} must be a scalar, and has the shape {tuple(loss.shape)}. "
-            f"{fix or 'Take its mean.'}"
-        )
-    return loss.reshape(())

@@ -1,0 +1,65 @@
+"""The GAN and the fine-tuning example."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+import treadle
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def untimed(out):
+    return [row | {"elapsed": None} for row in treadle.read_log(out)]
+
+
+def test_the_gan_draws_samples_and_resumes(tmp_path):
+    def run(out, steps):
+        changes = [f"budget={steps} iterations", "plugins.samples.trigger=20 iterations"]
+        changes += ["plugins.monitor.trigger=5 iterations"]
+        trainer = treadle.load_config(EXAMPLES / "gan/train.toml", changes, out=tmp_path / out)
+        trainer.run()
+        return trainer.updater.state_dict()["model"]
+
+    run("broken", 25)
+    torch.testing.assert_close(run("broken", 40), run("whole", 40), rtol=0, atol=0)
+    assert untimed(tmp_path / "broken") == untimed(tmp_path / "whole")
+    assert {"generator/loss", "discriminator/loss"} <= set(untimed(tmp_path / "whole")[-1])
+    first, last = (path.read_bytes() for path in sorted(tmp_path.glob("whole/samples/*.png")))
+    assert first != last == (tmp_path / "broken/samples/000040.png").read_bytes()
+
+
+@pytest.mark.long
+def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path):
+    """It needs transformers, fetches the model, and writes about 5 GB."""
+    text = tmp_path / "input.txt"
+    text.write_text("".join(f"Loom {n % 7} weaves {n % 5} yards a day.\n" for n in range(150)))
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    command = [sys.executable, "-m", "treadle", "run", EXAMPLES / "finetune/train.toml"]
+    for change in (
+        *(f"experiment.text={text}", "experiment.block_size=16", "experiment.accumulate=2"),
+        *("budget=6 iterations", "experiment.device=cpu", "plugins.monitor.trigger=1 iteration"),
+        *("plugins.checkpoint.trigger=2 iterations", "plugins.checkpoint.keep=1"),
+    ):
+        command += ["--set", change]
+
+    subprocess.run([*command, "--out", whole], check=True)
+    with subprocess.Popen([*command, "--out", killed]) as process:
+        while process.poll() is None and not list(killed.glob("checkpoints/*02.safetensors")):
+            time.sleep(0.01)
+        process.kill()
+    assert len(untimed(killed)) < 6
+    resumed = subprocess.run(
+        [*command, "--out", killed], check=True, capture_output=True, text=True
+    )
+
+    assert "resuming at iteration" in resumed.stderr
+    assert untimed(killed) == untimed(whole)
+    assert untimed(whole)[-1]["main/loss"] < untimed(whole)[0]["main/loss"]
+    files = [max(out.rglob("*model*.safetensors")) for out in (whole, killed)]
+    torch.testing.assert_close(*map(safetensors.torch.load_file, files), rtol=0, atol=0)
