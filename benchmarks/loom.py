@@ -15,7 +15,8 @@ set. Times are per node of the parse trees, where a leaf is one node.
 
 "Scheduling" is all that happens before the first op runs: walking the trees, recording and
 checking the calls, making the schedule, and planning the batches. The last table makes the input
-ten times larger, with ops so small that Loom's own cost dominates; linear growth is a ratio of 1.
+ten times larger, with ops so small that Loom's own cost dominates; linear growth is a ratio near
+1, or below it where a fixed cost is spread over more nodes.
 """
 
 import argparse
@@ -170,11 +171,12 @@ def speed(trees, words, rng):
             "Scheduling": over(lambda b: plan(schedule_of(on_torch.loom, b)._nodes), batches),
             **({"DyNet, autobatched": over(dynet, batches)} if dynet else {}),
         }
-        times = race(contenders, rounds=9 if size > 32 else 31)
+        rounds = 9 if size > 32 else 31
+        times = race(contenders, rounds)
         by_hand, loom, numpy, scheduling, *peer = times.values()
         # A race of its own, since it is too slow for as many rounds.
         slow = over(torch_step(on_torch, False), batches)
-        recursion, beside = race({"recursion": slow, "loom": loom_turn()}, rounds=3).values()
+        recursion, beside = race({"recursion": slow, "loom": loom_turn()}, rounds // 3).values()
         times = {"Recursion, PyTorch": recursion, **times}
         columns.append(
             {name: seconds(time) for name, time in times.items()}

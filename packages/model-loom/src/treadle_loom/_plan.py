@@ -40,16 +40,16 @@ class Plan(NamedTuple):
     outputs: list[Read]
 
 
-def needed(nodes: Nodes) -> Array:
-    """The nodes that some output depends on."""
+def needed(nodes: Nodes) -> Array | None:
+    """The nodes that some output depends on, or None if that is all of them."""
     makers = nodes.makers()
     wanted = np.zeros(len(nodes.kinds), bool)
     for values in nodes.outputs:
         wanted[makers[values]] = True
     sources, used = makers[nodes.arguments], wanted.copy()
     used[sources] = True
-    if used.all():  # there are no cycles, so uses that never end lead to an output
-        return np.arange(len(used))
+    if np.count_nonzero(used) == len(used):  # with no cycles, a run of uses ends at an output
+        return None
     marks, takes, edges = wanted.tolist(), sources.tolist(), nodes.argument_edges().tolist()
     for node in range(len(marks) - 1, -1, -1):
         if marks[node]:
@@ -60,16 +60,16 @@ def needed(nodes: Nodes) -> Array:
 
 def group(nodes: Nodes) -> tuple[list[Batch], dict[int, Array]]:
     """The batches in the order they run, and each kind's needed nodes in order of depth."""
-    live = needed(nodes)
-    if not len(live):
-        return [], {}
-    levels = int(nodes.depths.max()) + 1
-    keys = nodes.kinds[live] * levels + nodes.depths[live]
+    levels = int(nodes.depths.max(initial=0)) + 1
+    keys = nodes.kinds * levels + nodes.depths
     if levels * len(nodes.signature.kinds) < 2**16:
         keys = keys.astype(np.uint16)  # which NumPy sorts by radix
-    order = keys.argsort(kind="stable")
-    live, keys = live[order], keys[order]
-    starts = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()]
+    live = needed(nodes)
+    live = keys.argsort(kind="stable") if live is None else live[keys[live].argsort(kind="stable")]
+    if not len(live):
+        return [], {}
+    keys = keys[live]
+    starts = [0, *((keys[1:] != keys[:-1]).nonzero()[0] + 1).tolist()]
     batches, firsts, lasts = [], dict[int, int](), {}
     for key, start, stop in zip(
         keys[starts].tolist(), starts, [*starts[1:], len(keys)], strict=True
@@ -100,17 +100,17 @@ def plan(nodes: Nodes) -> Plan:
     for i, values in enumerate(nodes.outputs):
         if not len(values):
             raise LoomError(f"list {i} of outputs is empty, so there is nothing to stack")
-        if (type_of[values] != type_of[values[0]]).any():
+        if np.count_nonzero(type_of[values] != type_of[values[0]]):
             raise mixed_outputs(type_of[values], signature)
     every = [*nodes.outputs, *(values for each in taken.values() for values in each)]
     shared = np.bincount(np.concatenate(every), minlength=len(row_of)) > 1
     last_seen = np.empty_like(row_of)
 
     def read(values: Array) -> Read:
-        distinct = exclusive = not shared[values].any()
+        distinct = exclusive = not np.count_nonzero(shared[values])
         if not exclusive:
             last_seen[values] = positions = np.arange(len(values))
-            distinct = bool((last_seen[values] == positions).all())
+            distinct = not np.count_nonzero(last_seen[values] != positions)
         return Read(int(type_of[values[0]]), row_of[values], distinct, exclusive)
 
     reads = {kind: [read(values) for values in each] for kind, each in taken.items()}
