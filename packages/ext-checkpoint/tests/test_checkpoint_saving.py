@@ -151,6 +151,22 @@ def test_two_instances_hold_at_most_one_copy(tmp_path, background, copies):
     assert left < big.nbytes / 4
 
 
+def test_large_arrays_are_copied_whole_into_reused_buffers(tmp_path):
+    class Growing(Holder):
+        @hookimpl
+        def after_step(self, trainer):
+            self.value["large"] += 1
+            self.value["growing"] = np.arange(200_000 * trainer.iteration)
+
+    large = np.arange(9_000_003.0).reshape(3, -1)
+    with pytest.raises(Crash):
+        state = Growing({"large": large.copy()})
+        run(tmp_path, 9, Checkpoint("1 iteration", 1), At(3, crash), holder=state)
+    back = run(tmp_path, 2, Checkpoint(), Holder()).plugins["holder"].value
+    assert np.array_equal(back["large"], large + 2)
+    assert np.array_equal(back["growing"], np.arange(400_000))
+
+
 def test_a_failed_step_and_a_failed_clean_up_leave_the_last_checkpoint_alone(tmp_path):
     cleaned = []
 

@@ -111,7 +111,7 @@ def read_weights(path: Path, engine: str) -> dict[str, Bits]:
     """The tensors of any safetensors file, as that engine's."""
     names = {code: name for name, code in (_tensors.CODES | _tensors.OTHER_CODES).items()}
     weights = {}
-    for key, tensor in safetensors.deserialize(path.read_bytes()):
+    for key, tensor in safetensors.deserialize(path.read_bytes()):  # type: ignore[no-untyped-call]
         if (dtype := names.get(tensor["dtype"])) is None:
             raise ConfigError(f"{path}: {key} has the type {tensor['dtype']}, which is not read")
         host = "uint16" if dtype == "bfloat16" else "uint8" if "float8" in dtype else dtype

@@ -13,6 +13,7 @@ from typing import IO, Any, TypeVar
 
 from treadle import ConfigError, Trainer, TreadleError
 from treadle_checkpoint import _folder, _format, _snapshot
+from treadle_checkpoint._buffers import Buffers
 from treadle_checkpoint._snapshot import Snapshot
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class Keeper:
         self._held = ExitStack()
         self._writer = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._writing: list[Future[None]] = []
-        self._buffers = _snapshot.Buffers()
+        self._buffers = Buffers()
         self._copied: tuple[tuple[int, frozenset[str]], Snapshot] | None = None
         #: Each series' newest iteration, as far as this run knows.
         self.saved: dict[str, int] = {}
@@ -139,7 +140,7 @@ class Keeper:
     def close(self) -> None:
         with self._held:
             self._writer.shutdown()
-            self._buffers, self._copied = _snapshot.Buffers(), None  # a traceback may hold on to us
+            self._buffers, self._copied = Buffers(), None  # a traceback may hold on to us
             self.wait()
 
     def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> None:

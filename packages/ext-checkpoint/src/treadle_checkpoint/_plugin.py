@@ -156,7 +156,9 @@ class Checkpoint:
             keeper.close()
 
     @hookimpl(optionalhook=True)
-    def evaluate_load(self, trainer: Trainer, path: Path | None) -> Path:
+    def evaluate_load(self, trainer: Trainer, path: Path | None) -> Path | None:
+        if path is None and not _folder.entries(trainer.out / _folder.NAME):
+            return None
         path = trainer.out if path is None else Path(path)
         try:
             contents = _loading.checkpoint_at(path)
@@ -182,11 +184,14 @@ class Checkpoint:
         def choose() -> tuple[Path | None, bool]:
             nonlocal contents
             contents = _loading.newest(keeper.folder, _own_series(trainer))
-            if foreign := contents is None and other is not None:
-                contents = _loading.checkpoint_at(other)  # type: ignore[arg-type]
-            elif other is not None:
-                logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
-            return contents and contents.path, foreign
+            if contents is not None:
+                if other is not None:
+                    logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
+                return contents.path, False
+            if other is None:
+                return None, False
+            contents = _loading.checkpoint_at(other)
+            return contents.path, True
 
         path, foreign = keeper.on_rank_zero(choose)
         if path is not None and contents is None:

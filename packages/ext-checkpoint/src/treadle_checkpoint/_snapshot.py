@@ -5,17 +5,16 @@ import json
 import platform
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 import treadle
 from treadle import ConfigError, Trainer, arrays
 from treadle.arrays import Bits
 from treadle_checkpoint import _tensors, _tree
+from treadle_checkpoint._buffers import Buffers
 
 MODEL = ("updater", "model")
 
@@ -28,25 +27,6 @@ class Snapshot:
     tensors: dict[str, Bits] = field(default_factory=dict)
     #: The tensor of each of the model's keys.
     model: dict[str, str] = field(default_factory=dict)
-
-
-class Buffers:
-    """Host memory that is kept from save to save: fresh pages cost more than the copy itself."""
-
-    def __init__(self) -> None:
-        self._arrays: dict[str, NDArray[Any]] = {}
-
-    def copy(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        buffer = self._arrays.pop(name, None)
-        if buffer is None or (buffer.shape, buffer.dtype) != (array.shape, array.dtype):
-            del buffer
-            buffer = np.empty_like(array)
-        np.copyto(buffer, array)
-        self._arrays[name] = buffer
-        return buffer
-
-    def keep_only(self, names: Mapping[str, object]) -> None:
-        self._arrays = {name: array for name, array in self._arrays.items() if name in names}
 
 
 def take(
@@ -67,13 +47,11 @@ def take(
             if where[-1] in without:
                 return name
         bits = _bits(where, value)
-        copied = buffers.copy(name, bits.array) if buffers else bits.array
-        snapshot.tensors[name] = bits._replace(array=copied)
+        snapshot.tensors[name] = bits._replace(array=copy(name, bits.array)) if copy else bits
         return name
 
-    snapshot.tree = _tree.encode(state, store)
-    if buffers:
-        buffers.keep_only(snapshot.tensors)
+    with buffers.filling() if buffers else nullcontext() as copy:
+        snapshot.tree = _tree.encode(state, store)
     snapshot.manifest = {
         "run": trainer.log.run_id,
         "iteration": trainer.iteration,

@@ -37,9 +37,8 @@ def describe_dtype(dtype: np.dtype[Any]) -> str:
 
 
 def parse_dtype(text: str) -> np.dtype[Any]:
-    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(
-        ast.literal_eval(text) if text.startswith("[") else text
-    )
+    description: Any = ast.literal_eval(text) if text.startswith("[") else text
+    dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(description)
     if dtype.hasobject:
         raise ValueError("an array of Python objects")
     return dtype

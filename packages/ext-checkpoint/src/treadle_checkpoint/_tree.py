@@ -6,6 +6,7 @@ import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -27,16 +28,45 @@ Where = tuple[Any, ...]
 
 def encode(tree: Any, store: Callable[[Where, Any], str]) -> Any:
     """JSON values that share nothing with `tree`. `store` names the tensor of each array."""
+    return _Encoder(store).node(tree, ())
 
-    def each(items: Iterable[Any], where: Where) -> list[Any]:
-        return [node(item, (*where, index)) for index, item in enumerate(items)]
 
-    def entries(mapping: dict[Any, Any], where: Where) -> Any:
+def decode(encoded: Any, fetch: Callable[[str], Any]) -> Any:
+    """The tree that `encode` was given. `fetch` gives the array of a tensor's name."""
+    return _Decoder(fetch).node(encoded)
+
+
+def branch(encoded: Any, *keys: str) -> Any:
+    """The encoded value under these keys of nested mappings, or None."""
+    for key in keys:
+        body = next(iter(encoded.values())) if isinstance(encoded, dict) else None
+        encoded = body.get(key) if isinstance(body, dict) else None
+    return encoded
+
+
+def unsavable(where: Where, why: str) -> ConfigError:
+    return ConfigError(
+        f"cannot save {'/'.join(map(str, where))}: {why}. Checkpoints hold no pickle, so have "
+        "state_dict return arrays, numbers, strings, and lists, tuples and dicts of those."
+    )
+
+
+# Classes, since closures that call each other would hold the arrays until the next collection.
+@dataclass
+class _Encoder:
+    store: Callable[[Where, Any], str]
+
+    def each(self, items: Iterable[Any], where: Where) -> list[Any]:
+        return [self.node(item, (*where, index)) for index, item in enumerate(items)]
+
+    def entries(self, mapping: dict[Any, Any], where: Where) -> Any:
         if all(type(key) is str for key in mapping):
-            return {key: node(item, (*where, key)) for key, item in mapping.items()}
-        return [[node(k, (*where, k)), node(item, (*where, k))] for k, item in mapping.items()]
+            return {key: self.node(item, (*where, key)) for key, item in mapping.items()}
+        return [
+            [self.node(k, (*where, k)), self.node(item, (*where, k))] for k, item in mapping.items()
+        ]
 
-    def node(value: Any, where: Where) -> Any:
+    def node(self, value: Any, where: Where) -> Any:
         cls = type(value)
         if cls is int:
             return value if -_EXACT <= value <= _EXACT else {"int": hex(value)}
@@ -48,11 +78,11 @@ def encode(tree: Any, store: Callable[[Where, Any], str]) -> Any:
             raise unsavable(where[:6], f"it holds itself, or is nested over {MAX_DEPTH} deep")
         name = cls.__name__
         if cls is list:
-            return each(value, where)
+            return self.each(value, where)
         if _MAPPINGS.get(name) is cls:
-            return {name: entries(value, where)}
+            return {name: self.entries(value, where)}
         if _SEQUENCES.get(name) is cls:
-            return {name: each(value, where)}
+            return {name: self.each(value, where)}
         if isinstance(value, np.ndarray | np.generic) and (
             value.dtype.hasobject or isinstance(value, np.ma.MaskedArray)
         ):
@@ -61,62 +91,54 @@ def encode(tree: Any, store: Callable[[Where, Any], str]) -> Any:
             array = np.asarray(value)
             return {"scalar": [describe_dtype(array.dtype), array.tobytes().hex()]}
         if arrays.is_array(value):
-            return {"array": store(where, value)}
+            return {"array": self.store(where, value)}
         if _BYTES.get(name) is cls:
             return {name: base64.b64encode(value).decode()}
         if isinstance(value, enum.Enum):
-            return {"enum": [cls.__module__, cls.__qualname__, node(value.value, where)]}
+            return {"enum": [cls.__module__, cls.__qualname__, self.node(value.value, where)]}
         if isinstance(value, tuple):
             if not hasattr(value, "_fields"):  # such as torch.Size
-                return {"tuple": each(value, where)}
-            fields = entries(dict(zip(value._fields, value, strict=True)), where)
+                return {"tuple": self.each(value, where)}
+            fields = self.entries(dict(zip(value._fields, value, strict=True)), where)
             return {"namedtuple": [cls.__module__, cls.__qualname__, fields]}
         if cls is defaultdict and value.default_factory in _FACTORIES.values():
-            return {"defaultdict": [value.default_factory.__name__, entries(value, where)]}
+            return {"defaultdict": [value.default_factory.__name__, self.entries(value, where)]}
         if cls is deque:
-            return {"deque": [value.maxlen, each(value, where)]}
+            return {"deque": [value.maxlen, self.each(value, where)]}
         if cls is complex:
-            return {"complex": each((value.real, value.imag), where)}
+            return {"complex": self.each((value.real, value.imag), where)}
         if cls is Fraction:
-            return {"Fraction": each(value.as_integer_ratio(), where)}
+            return {"Fraction": self.each(value.as_integer_ratio(), where)}
         if cls is range:
-            return {"range": each((value.start, value.stop, value.step), where)}
+            return {"range": self.each((value.start, value.stop, value.step), where)}
         if isinstance(value, Path):
             return {"Path": str(value)}
         raise unsavable(where, f"it is of the type {name}")
 
-    return node(tree, ())
 
+@dataclass
+class _Decoder:
+    fetch: Callable[[str], Any]
 
-def unsavable(where: Where, why: str) -> ConfigError:
-    return ConfigError(
-        f"cannot save {'/'.join(map(str, where))}: {why}. Checkpoints hold no pickle, so have "
-        "state_dict return arrays, numbers, strings, and lists, tuples and dicts of those."
-    )
-
-
-def decode(encoded: Any, fetch: Callable[[str], Any]) -> Any:
-    """The tree that `encode` was given. `fetch` gives the array of a tensor's name."""
-
-    def entries(body: Any) -> dict[Any, Any]:
+    def entries(self, body: Any) -> dict[Any, Any]:
         pairs = body.items() if isinstance(body, dict) else body
-        return {node(key): node(item) for key, item in pairs}
+        return {self.node(key): self.node(item) for key, item in pairs}
 
-    def node(value: Any) -> Any:
+    def node(self, value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(node, value))
+            return list(map(self.node, value))
         if not isinstance(value, dict):
             return value
         ((tag, body),) = value.items()
         if tag in _MAPPINGS:
-            return _MAPPINGS[tag](entries(body))
+            return _MAPPINGS[tag](self.entries(body))
         if tag in _SEQUENCES:
-            return _SEQUENCES[tag](node(body))
+            return _SEQUENCES[tag](self.node(body))
         if tag in _BYTES:
             return _BYTES[tag](base64.b64decode(body))
         match tag:
             case "array":
-                return fetch(body)
+                return self.fetch(body)
             case "scalar":
                 return np.ndarray((), parse_dtype(body[0]), bytearray.fromhex(body[1]))[()]
             case "int":
@@ -124,37 +146,28 @@ def decode(encoded: Any, fetch: Callable[[str], Any]) -> Any:
             case "float":
                 return struct.unpack(">d", bytes.fromhex(body))[0]
             case "enum":
-                cls: Any = next(_classes(enum.Enum, body[0], body[1]), None)
-                return node(body[2]) if cls is None else cls(node(body[2]))
+                cls = next(_classes(enum.Enum, body[0], body[1]), None)
+                return self.node(body[2]) if cls is None else cls(self.node(body[2]))
             case "namedtuple":
-                return _named_tuple(body[0], body[1], entries(body[2]))
+                return _named_tuple(body[0], body[1], self.entries(body[2]))
             case "defaultdict":
-                return defaultdict(_FACTORIES[body[0]], entries(body[1]))
+                return defaultdict(_FACTORIES[body[0]], self.entries(body[1]))
             case "deque":
-                return deque(node(body[1]), body[0])
+                return deque(self.node(body[1]), body[0])
             case "complex":
-                return complex(*node(body))
+                return complex(*self.node(body))
             case "Fraction":
-                return Fraction(*node(body))
+                return Fraction(*self.node(body))
             case "range":
-                return range(*node(body))
+                return range(*self.node(body))
             case "Path":
                 return Path(body)
         raise ValueError(f"unknown tag {tag!r}")
 
-    return node(encoded)
 
-
-def branch(encoded: Any, *keys: str) -> Any:
-    """The encoded value under these keys of nested mappings, or None."""
-    for key in keys:
-        body = next(iter(encoded.values())) if isinstance(encoded, dict) else None
-        encoded = body.get(key) if isinstance(body, dict) else None
-    return encoded
-
-
-def _classes(base: type, module: str, name: str) -> Iterator[type]:
+def _classes(base: type, module: str, name: str) -> Iterator[Any]:
     """The classes of that name which this process has defined already, the newest first."""
+    cls: type
     for cls in reversed(type.__subclasses__(base)):
         if (cls.__module__, cls.__qualname__) == (module, name):
             yield cls
@@ -163,8 +176,10 @@ def _classes(base: type, module: str, name: str) -> Iterator[type]:
 
 def _named_tuple(module: str, name: str, fields: dict[str, Any]) -> Any:
     same = (c for c in _classes(tuple, module, name) if getattr(c, "_fields", 0) == tuple(fields))
-    cls: Any = next(same, None)
-    if cls is None:  # the class is gone, so a stand-in has its fields
-        cls = namedtuple("Saved", list(fields), rename=True, module=module)  # type: ignore[misc]
-        cls.__name__, cls.__qualname__ = name.rpartition(".")[2], name
-    return tuple.__new__(cls, fields.values())
+    return tuple.__new__(next(same, None) or _stand_in(module, name, fields), fields.values())
+
+
+def _stand_in(module: str, name: str, fields: Iterable[str]) -> Any:
+    """For a named tuple whose class is gone."""
+    bases = (namedtuple("Saved", fields, rename=True),)
+    return type(name.rpartition(".")[2], bases, {"__module__": module, "__qualname__": name})
