@@ -81,9 +81,11 @@ def test_zero_steps_give_empty_outputs_and_change_nothing():
 
 def test_code_is_cached_by_structure_and_not_by_values_or_length():
     def run(rate, length, function=F.tanh):
-        return scan(lambda h, x: (function(h * rate + x), None), 0.0, np.full(length, rate))[
-            0
-        ].item()
+        return scan(
+            lambda h, x: (function(F.clip(h, None, 4 * rate) * rate + x), None),
+            0.0,
+            np.full(length, rate),
+        )[0].item()
 
     run(0.5, 3)
     misses = _node._program.cache_info().misses

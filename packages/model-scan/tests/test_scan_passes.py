@@ -120,6 +120,23 @@ def test_a_step_that_until_never_reaches_is_not_computed():
     assert total.item() == pytest.approx(2 * np.log(9))
 
 
+def test_regrouping_does_not_lose_an_epsilon():
+    _, ys = scan(lambda p, _: (p, F.log(1 - p * p + 1e-12)), np.float32(1), None, length=2)
+    assert ys.data == pytest.approx(np.log(1e-12))
+
+
+def test_gates_are_shortened_and_saturate_with_no_warning_or_nan():
+    def step(h, x):
+        z = F.sigmoid(h + x)
+        return (1 - z) * h + z * F.tanh(x), z
+
+    h0, xs = Variable(np.float32(0.5)), Variable(np.float32([-1e4, 1e4]))
+    assert "gates shortened" in did("simplify", step, h0, xs)
+    last, gates = scan(step, h0, xs)
+    last.backward()
+    assert (last.item(), gates.data.tolist(), xs.grad.tolist(), h0.grad) == (1, [0, 1], [0, 0], 0)
+
+
 def test_an_accumulated_product_is_taken_after_the_loop():
     step = carried(lambda s, x: s + x.T @ F.tanh(x))
     assert "products taken after the loop: 1" in did("accumulate", step, W, XS)

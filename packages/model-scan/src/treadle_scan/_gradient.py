@@ -248,9 +248,9 @@ def differentiate(
         if node.op in ("input", "sequence") and (g := sweep.collect(node)):
             (fixed if node.op == "input" else sequences).append(node.param.at)
             (back.results if node.op == "input" else back.stacks).append(g)
+    numbers = {node: i for i, node in enumerate(kept)}
     for node in back.nodes():
         if node.op == "saved":
-            if stand_ins[node] not in kept:
-                kept.append(stand_ins[node])
-            node.param = kept.index(stand_ins[node])
+            node.param = numbers.setdefault(stand_ins[node], len(numbers))
+    kept[:] = numbers
     return back, fixed, sequences

@@ -160,16 +160,21 @@ class Loop:
 
 def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all behind them, operands first. `enter` says whose operands to visit."""
-    found: dict[Node, None] = {}
-    for root in roots:
-        todo = [(root, False)]
-        while todo:
-            node, ready = todo.pop()
-            if node in found:
-                continue
-            if ready or not node.args or (enter and not enter(node)):
-                found[node] = None
-            else:
-                todo.append((node, True))
-                todo.extend([(arg, False) for arg in reversed(node.args)])
-    return list(found)
+    found: list[Node] = []
+    seen: set[Node] = set()
+    path: list[Node] = []
+    waiting = [iter(roots)]  # not recursion, as a step can be thousands of operations deep
+    while waiting:
+        for node in waiting[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.args and (enter is None or enter(node)):
+                    path.append(node)
+                    waiting.append(iter(node.args))
+                    break
+                found.append(node)
+        else:
+            waiting.pop()
+            if path:
+                found.append(path.pop())
+    return found

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle_numpy import FunctionNode, Variable, extend
 
-from ._translate import Operation, Record
+from ._translate import WITH_OPTIONS, Operation, Record
 
 
 class Recorder:
@@ -87,11 +87,11 @@ def _is_one(x: Variable) -> bool:
 
 @lru_cache(maxsize=1024)
 def _about(kind: type) -> tuple[str | None, bool, bool]:
-    """An operation's name if it is the engine's, whether it has options, and if it has effects."""
+    """An operation's name if it is the engine's, if its options matter, and if it has effects."""
     if not kind.__module__.startswith("treadle_numpy."):
         return None, False, True
-    has_options = any("__init__" in vars(base) for base in kind.__mro__[:-1])
-    return kind.__name__, has_options, kind.__name__ in ("Dropout", "BatchNormalization")
+    name = kind.__name__
+    return name, name in WITH_OPTIONS, name in ("Dropout", "BatchNormalization")
 
 
 def _frozen(value: Any) -> Any:

@@ -20,6 +20,11 @@ _UFUNCS = {
     **{name.title(): name for name in ("sin", "cos", "tanh")},
 }
 _WHOLE = {"Sigmoid": "sigmoid", "ReLU": "relu", "Softplus": "softplus"}
+# The operations whose options are read here. Those of any other are no part of the structure.
+WITH_OPTIONS = frozenset(
+    {"Compare", "Transpose", "Concatenate", "Stack", "Split", "Gather", "Embed", "GetItem"}
+    | {"Sum", "Mean", "Max", "Min", "Softmax", "LogSoftmax", "LeakyReLU"}
+)
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 

@@ -32,6 +32,8 @@ def regroup(loop: Loop, outside: Varies) -> None:
             products.add(node)
         if any(arg.dtype != node.dtype for arg in node.args):
             return node
+        if node.op in ("add", "subtract") and any(not a.varies and not a.shape for a in node.args):
+            return node  # in `1 - p + eps`, adding the numbers first would lose eps
         parts = [
             [_Term(None, (new,))] if new.varies <= outside else sums.get(arg, [_Term(new)])
             for arg, new in zip(old.args, node.args, strict=True)
