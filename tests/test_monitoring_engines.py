@@ -226,6 +226,11 @@ def test_a_skipped_step_leaves_weights_and_running_statistics(tmp_path, engine):
     np.testing.assert_equal(*found)
 
 
+def test_a_first_step_that_spoils_lazy_buffers_is_not_skipped_silently(tmp_path):
+    with pytest.raises(watch.NotFiniteError, match="iteration 1 cannot be skipped"):
+        train("numpy", tmp_path, watch.NanGuard(skip=True), data=batches_with_a_nan()[6:])
+
+
 def test_the_host_reads_a_tensor_only_when_a_row_is_written(tmp_path):
     reads = set()
     reading = {"item", "numpy", "tolist", "cpu", "__float__", "__bool__", "__array__", "__format__"}

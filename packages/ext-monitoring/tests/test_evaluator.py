@@ -12,7 +12,7 @@ from treadle_monitoring import Evaluator
 
 
 def scoring(out, streams, evaluator, *more, updater=None, budget="1 epoch"):
-    data, plugins = [np.zeros(1)], [evaluator, *more]
+    data, plugins = SerialIterator(np.arange(8.0), 8), [evaluator, *more]
     return Trainer(updater or Averager(), data, budget, out=out, eval_data=streams, plugins=plugins)
 
 

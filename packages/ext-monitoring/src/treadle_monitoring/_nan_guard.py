@@ -220,9 +220,15 @@ class _Buffers:
         self._values = {name: arrays.copy(model[name]) for name in names}
 
     def put_back(self, trainer: Trainer) -> None:
+        state = trainer.updater.state_dict()
+        model = state.get("model", {}) | self._values
+        if self._names is None and (bad := _not_finite(model)):
+            raise NotFiniteError(
+                f"iteration {trainer.iteration} cannot be skipped: {_named(list(bad))} had no "
+                "finite value before it. Give lazy modules their sizes, or mend the first batch."
+            )
         if self._values:
-            state = trainer.updater.state_dict()
-            trainer.updater.load_state_dict(state | {"model": state["model"] | self._values})
+            trainer.updater.load_state_dict(state | {"model": model})
 
 
 def _not_finite(values: Mapping[str, Any]) -> dict[str, int]:
