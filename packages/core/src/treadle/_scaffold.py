@@ -1,0 +1,79 @@
+"""`treadle new-plugin`: a whole plugin package from the files in `_template`."""
+
+import argparse
+import json
+import keyword
+import re
+from collections.abc import Sequence
+from importlib import metadata, resources, util
+from pathlib import Path
+
+from treadle import _discovery
+from treadle._errors import ConfigError
+
+_FILES = {
+    "pyproject.toml": "pyproject.toml.txt",
+    "README.md": "README.md.txt",
+    "tox.ini": "tox.ini.txt",
+    ".gitignore": "gitignore.txt",
+    "src/{module}/__init__.py": "plugin.py.txt",
+    "tests/test_{module}.py": "test.py.txt",
+}
+
+
+def new_plugin(argv: Sequence[str]) -> None:
+    """Write the package treadle-NAME, with a working plugin and its tests, in ./treadle-NAME."""
+    parser = argparse.ArgumentParser(prog="treadle new-plugin", description=new_plugin.__doc__)
+    parser.add_argument("name", metavar="NAME", help="such as smooth-loss")
+    name = parser.parse_args(argv).name
+    words = {
+        "name": name,
+        "module": "treadle_" + name.replace("-", "_"),
+        "class": "".join(map(str.capitalize, name.split("-"))),
+        "core": _core_source(),
+    }
+    folder = Path(f"treadle-{name}")
+    _check(name, words["module"], words["class"])
+    try:
+        folder.mkdir()
+    except OSError as error:
+        raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for target, source in _FILES.items():
+        text = resources.files("treadle").joinpath("_template", source).read_text("utf-8")
+        path = folder / target.format_map(words)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(re.sub(r"<<(\w+)>>", lambda match: words[match[1]], text), "utf-8")
+    (folder / "src" / words["module"] / "py.typed").touch()
+    print(
+        f"Wrote {folder}. The plugin is in {folder}/src/{words['module']}/__init__.py. Next:\n\n"
+        f'  pip install -e "./{folder}[test]"\n  pytest {folder}\n\n'
+        f"and add [plugins.{name}] to a config."
+    )
+
+
+def _check(name: str, module: str, cls: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:
+        raise ConfigError(
+            "a plugin's name is at most 40 lower-case letters, digits and single hyphens, and "
+            f"begins with a letter, such as smooth-loss; not {name!r}"
+        )
+    if name.startswith("treadle-"):
+        raise ConfigError(f"leave out the prefix: {name.removeprefix('treadle-')}")
+    if keyword.iskeyword(cls):
+        raise ConfigError(f"the class would be named {cls}, a keyword: choose another name")
+    plugins = [point.name for point in _discovery.installed(_discovery.PLUGINS)]
+    if name in plugins or util.find_spec(module):
+        raise ConfigError(f"an installed package has the name {name!r} already: choose another")
+
+
+def _core_source() -> str:
+    """Where this Treadle was installed from. The index doesn't have it, so tox must be told."""
+    origin = json.loads(metadata.distribution("treadle").read_text("direct_url.json") or "{}")
+    if "url" not in origin:
+        return "SET_TREADLE_CORE"
+    source = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        source = f"{vcs['vcs']}+{source}@{vcs['commit_id']}"
+    if "subdirectory" in origin:
+        source += f"\\#subdirectory={origin['subdirectory']}"  # a bare # begins a comment there
+    return str(source)

@@ -1,0 +1,133 @@
+"""A whole training run that needs no engine."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import treadle
+from treadle._hooks import CORE
+
+_WEIGHT, _BIAS = "main/weight", "main/bias"
+
+
+class TinyUpdater(treadle.Updater):
+    """Linear regression from 3 features, with dropout and momentum, and all of the seam.
+
+    Its start is fixed, and its dropout draws from NumPy's global generator. It reports `main/loss`
+    and tags `prediction`. `losses` holds each step's loss.
+    """
+
+    def __init__(self) -> None:
+        self._parameters = {_WEIGHT: np.array([0.5, -0.5, 0.25]), _BIAS: np.zeros(1)}
+        self._velocities = {name: np.zeros_like(p) for name, p in self._parameters.items()}
+        self._gradients: dict[str, Any] = {}
+        self._hyperparameters = {"lr": 0.05, "momentum": 0.5}
+        self.losses: list[float] = []
+
+    def _forward(self, batch: Any) -> tuple[Any, Any, float]:
+        x, y = batch
+        if treadle.config.train:
+            x = x * (np.random.random(x.shape) > 0.2) / 0.8
+        prediction = x @ self._parameters[_WEIGHT] + self._parameters[_BIAS]
+        error = treadle.tag(prediction, "prediction") - y
+        loss = float(np.mean(error**2))
+        treadle.report({"loss": loss})
+        return x, error, loss
+
+    def update(self, batch: Any) -> None:
+        x, error, loss = self._forward(batch)
+        self.losses.append(loss)
+        self._gradients = {_WEIGHT: 2 * error @ x / len(x), _BIAS: 2 * error.mean(keepdims=True)}
+        if self.gradient_hooks():
+            for name, velocity in self._velocities.items():
+                velocity *= self._hyperparameters["momentum"]
+                velocity += self._gradients[name]
+                self._parameters[name] -= self._hyperparameters["lr"] * velocity
+
+    def evaluate(self, batch: Any) -> None:
+        self._forward(batch)
+
+    def parameters(self) -> dict[str, Any]:
+        return dict(self._parameters)
+
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            self._parameters[name][...] = value
+
+    def gradients(self) -> dict[str, Any]:
+        return dict(self._gradients)
+
+    def set_gradients(self, values: Mapping[str, Any]) -> None:
+        self._gradients.update(values)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        return dict(self._hyperparameters)
+
+    def set_hyperparameter(self, name: str, value: Any) -> None:
+        if name not in self._hyperparameters:
+            raise treadle.ConfigError.unknown("hyperparameter", name, self._hyperparameters)
+        self._hyperparameters[name] = value
+
+    def graph(self, value: Any) -> treadle.Graph:
+        nodes = [
+            treadle.Node("input", "x"),
+            treadle.Node("parameter", _WEIGHT, (), (3,), "float64", "main"),
+            treadle.Node("parameter", _BIAS, (), (1,), "float64", "main"),
+            treadle.Node("operation", "SquaredError", (0, 1, 2), scope="main"),
+            treadle.Node("value", "", (3,), (), "float64", "main"),
+        ]
+        return treadle.Graph(nodes, (4,) * (len(value) if isinstance(value, list) else 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.parameters(),
+            "velocities": dict(self._velocities),
+            "hyperparameters": self.hyperparameters(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.set_parameters(state["model"])
+        self._velocities |= {name: np.array(v) for name, v in state.get("velocities", {}).items()}
+        self._hyperparameters.update(state.get("hyperparameters", {}))
+
+
+def tiny_trainer(
+    budget: str | tuple[Any, str] | None = "3 epochs",
+    *,
+    out: str | os.PathLike[str] = "result",
+    plugins: Iterable[Any] = (),
+) -> treadle.Trainer:
+    """A `TinyUpdater` with four shuffled batches an epoch, the last short, and "validation" data.
+
+    It can be a config's factory: `factory = "treadle.testing:tiny_trainer"`.
+    """
+    x = np.random.default_rng(0).normal(size=(19, 3))
+    y = x @ [1.0, 2.0, -1.0] + 0.5
+    return treadle.Trainer(
+        TinyUpdater(),
+        treadle.SerialIterator((x[:14], y[:14]), 4, shuffle=True),
+        budget,
+        out=out,
+        eval_data={"validation": treadle.SerialIterator((x[14:], y[14:]), 3)},
+        plugins=plugins,
+    )
+
+
+class HookRecorder:
+    """A plugin whose `calls` lists each of the core's hooks as called, with the iteration then."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[str, int]] = []
+
+
+def _recording(hook: str) -> Any:
+    def record(self: HookRecorder, trainer: treadle.Trainer) -> None:
+        self.calls.append((hook, trainer.iteration))
+
+    return treadle.hookimpl(record)
+
+
+for _hook in CORE:
+    setattr(HookRecorder, _hook, _recording(_hook))
