@@ -40,6 +40,8 @@ class _Writer:
         self.at = {place: [node for node in self.nodes if node.place is place] for place in Place}
         self.totals = [node for node in self.at[Place.END] if node.op in TOTALS]
         later = [arg for node in (*self.at[Place.AFTER], *self.totals) for arg in node.args]
+        self.read_last = [carry.next for carry in loop.carries.values()]  # at a step's end
+        self.read_last += [loop.until] if loop.until else []
         self.kept = set(loop.kept)
         if loop.whole_history:
             self.kept.update(node for node in self.nodes if node.op not in VIEWS)
@@ -57,6 +59,8 @@ class _Writer:
         self.outs: dict[Node, str] = {}  # where a node's result is written
         self.rows: dict[Node, str] = {}  # the list of a block's rows, where there is one
         self.buffers: set[str] = set()
+        self.owners: dict[Node, Node] = {}  # the first node in each node's block buffer
+        self.kept_owners: set[Node] = set()
 
     def one(self, node: Node) -> str:
         return f"s{node.param}" if node.op in ("state", "final") else f"x{self.number[node]}"
@@ -76,9 +80,10 @@ class _Writer:
             lines.append(f"{name} = {lease}.{taken}")
         return name
 
-    def block_buffer(self, node: Node, owner: Node) -> str:
+    def block_buffer(self, node: Node) -> str:
+        owner = self.owners.get(node, node)
         # One row more than is needed, so that the pool can swap it with a carry's.
-        name = self.buffer(f"b{self.number[owner]}", node, node in self.kept, self.size + 1)
+        name = self.buffer(f"b{self.number[owner]}", node, owner in self.kept_owners, self.size + 1)
         self.rows[node] = f"{name}.rows"
         return name
 
@@ -142,10 +147,10 @@ class _Writer:
         return housed
 
     def plan_steps(self, housed: set[Node]) -> None:
-        loop, steps = self.loop, self.at[Place.STEP]
+        steps = self.at[Place.STEP]
         for node in steps:
             if node in self.stored and node not in housed:
-                name = self.block_buffer(node, node)
+                name = self.block_buffer(node)
                 self.closing.append(f"{self.many(node)} = {name}.array[:n]")
                 if self.writes(node):
                     self.outs[node] = row = self.one(node)
@@ -154,22 +159,24 @@ class _Writer:
                     self.ending.insert(0, f"{row}[...] = {self.one(node)}")
                 self.walk(row, self.rows[node])
         own = {node for node in steps if self.writes(node) and node not in self.outs}
-        lasting = [*self.stored, *(carry.next for carry in loop.carries.values())]
-        lasting += [loop.until] if loop.until else []
-        for node, owner in share(steps, own, lasting).items():
+        for node, owner in share(steps, own, [*self.stored, *self.read_last]).items():
             self.outs[node] = self.buffer(f"u{self.number[owner]}", node, False, None)
 
-    def plan_blocks(self) -> None:
+    def share_blocks(self, housed: set[Node]) -> None:
+        """A step may store its value in the row of a hoisted one that it has done with."""
         loop = self.loop
-        read = [arg for node in self.at[Place.STEP] for arg in node.args]
-        read += [carry.next for carry in loop.carries.values()]
-        read += [loop.until] if loop.until else []
-        order = [*self.at[Place.BEFORE], *self.at[Place.AFTER]]
-        writers = [node for node in order if self.writes(node)]
-        lasting = [*read, *loop.stacks, *loop.kept, *(a for n in self.totals for a in n.args)]
-        owners = share(order, set(writers) - self.kept, lasting)
-        for node in writers:
-            self.outs[node] = f"{self.block_buffer(node, owners.get(node, node))}.array[:n]"
+        order = [*self.at[Place.BEFORE], *self.at[Place.STEP], *self.at[Place.AFTER]]
+        stored = self.stored - housed
+        own = {n for n in order if self.writes(n) and (n.place is not Place.STEP or n in stored)}
+        lasting = [*loop.stacks, *self.kept, *(arg for n in self.totals for arg in n.args)]
+        self.owners = share(order, own, [*lasting, *self.read_last])
+        self.kept_owners = {self.owners.get(node, node) for node in self.kept}
+
+    def plan_blocks(self) -> None:
+        read = [arg for node in self.at[Place.STEP] for arg in node.args] + self.read_last
+        for node in (*self.at[Place.BEFORE], *self.at[Place.AFTER]):
+            if self.writes(node):
+                self.outs[node] = f"{self.block_buffer(node)}.array[:n]"
         self.opening += map(self.line, self.at[Place.BEFORE])
         for node in dict.fromkeys(read):
             if node.place is Place.BEFORE:
@@ -186,7 +193,9 @@ class _Writer:
         self.setup += map(self.line, self.at[Place.ONCE])
         for node in self.totals:
             self.setup.append(f"{self.one(node)} = zeros({node.shape}, {node.dtype.name}_)")
-        self.plan_steps(self.plan_carries())
+        housed = self.plan_carries()
+        self.share_blocks(housed)
+        self.plan_steps(housed)
         self.plan_blocks()
 
         step = [self.line(node) for node in self.at[Place.STEP] if node.op != "state"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,11 +64,16 @@ def add_rows(total: Array, ids: Array, rows: Array) -> Array:
     return total
 
 
+@lru_cache(maxsize=32)
+def _ones(count: int, dtype: np.dtype[Any]) -> Array:
+    return np.ones(count, dtype)
+
+
 def add_steps(total: Array, x: Array) -> None:
     """Add up `x` over its first axis, and over those along which `total` has size 1."""
     if total.size > 1 and x.shape[-1] == total.shape[-1] == total.size:
         rows = x.reshape(-1, total.size)
-        total += np.ones(len(rows), x.dtype).dot(rows)  # several times as fast as a reduction
+        total += _ones(len(rows), x.dtype).dot(rows)  # several times as fast as a reduction
     else:
         axes = (0, *(i for i, size in enumerate(total.shape, 1) if size == 1))
         total += np.add.reduce(x, axes).reshape(total.shape)
@@ -76,6 +82,9 @@ def add_steps(total: Array, x: Array) -> None:
 def add_products(total: Array, a: Array, b: Array) -> None:
     """Add every `a[t] @ b[t]`, as one product whose inner axis takes in time."""
     inner, lead = len(a) * a.shape[-1], range(1, a.ndim - 2)
+    if not lead:
+        total += a.swapaxes(0, 1).reshape(len(total), inner).dot(b.reshape(inner, b.shape[-1]))
+        return
     a = a.transpose(*lead, -2, 0, -1).reshape(*total.shape[:-1], inner)
     b = b.transpose(*lead, 0, -2, -1).reshape(*total.shape[:-2], inner, total.shape[-1])
     total += a @ b

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
@@ -193,8 +194,10 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
 
 
 def _random_position() -> Hashable:
-    state = np.random.get_bit_generator().state["state"]
-    return tuple([v.tobytes() if isinstance(v, np.ndarray) else v for v in state.values()])
+    generator = np.random.get_bit_generator()
+    if type(generator) is np.random.MT19937:  # 624 words and a position; `state` takes 50 µs
+        return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
+    return repr(generator.state)
 
 
 def _described(value: Any) -> str:
