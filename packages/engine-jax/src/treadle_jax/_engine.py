@@ -121,7 +121,7 @@ def make_key(key: Any) -> jax.Array:
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return jax.random.key(key)
     if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
-        return jax.random.wrap_key_data(jnp.array(key))
+        key = jax.random.wrap_key_data(jnp.array(key))
     if not is_key(key) or key.shape:
         raise treadle.ConfigError(f"key is a seed or one key from jax.random.key, not {key!r}")
     return key.copy()  # type: ignore[no-any-return]

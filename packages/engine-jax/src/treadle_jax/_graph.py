@@ -123,25 +123,25 @@ class _Builder:
         self, traced: Trace, eqn: Any, results: list[core.Var], places: _Places, names: list[str]
     ) -> list[int]:
         """Draw the body of a checkpoint or, once, of a scan, which slices and stacks around it."""
-        [body] = core.jaxprs_in_params(eqn.params)
-        if eqn.primitive is core.primitives.scan_p:
+        body: Any = next(core.jaxprs_in_params(eqn.params))
+        if is_scan := eqn.primitive is core.primitives.scan_p:
             self._scans += 1
             names = [*names, f"scan_{self._scans}" if self._scans > 1 else "scan"]
             self._classes[traced.path(names)] = f"scan of {eqn.params['length']} steps"
         scope, ends = traced.path(names), dict(zip(eqn.outvars, body.outvars, strict=True))
         # A carried value can reach a result only in a later step, so all are drawn.
-        roots = [ends[var] for var in results] + body.outvars[: eqn.params.get("num_carry", 0)]
+        carried = [var for var, end in ends.items() if is_scan and var.aval.ndim == end.aval.ndim]
+        roots = [ends[var] for var in (*results, *carried)]
         _, needed = ancestors(body, roots)
-        inside = {}
+        inside: _Places = {}
         for given, var in zip(eqn.invars, body.invars, strict=True):
             if var in needed:
                 inside[var] = self._place(given, places)
-                if given.aval.shape != var.aval.shape:
+                if given.aval.ndim > var.aval.ndim:
                     [inside[var]] = self._apply("slice", [inside[var]], [var], scope)
         made = self._walk(traced, body, roots, inside, names)
-        if eqn.primitive is not core.primitives.scan_p:
+        if not is_scan:
             return made
-        carried = eqn.outvars[: eqn.params["num_carry"]]
         last = self._apply("next step", made[len(results) :], carried, scope) if carried else []
         return [
             last[carried.index(var)]

@@ -20,10 +20,11 @@ import treadle
 
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
 _LIBRARY = os.path.dirname(jax.__file__) + os.sep
+_INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # a flag in older versions
 
 # Part of every jit's cache key, so that a function jitted by the user is not served a trace made
 # outside a trainer, which has no marks, or one made with the other `config.train`.
-_mode = jax.make_user_context(None)
+_mode = jax.make_user_context(None)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _batched(operands: Sequence[Any], axes: Sequence[int | None], *, mark: Mark)
     return [], []
 
 
-mark_p = core.Primitive("treadle_mark")
+mark_p: Any = core.Primitive("treadle_mark")
 mark_p.multiple_results = True
 mark_p.def_impl(lambda *operands, mark: [])
 mark_p.def_abstract_eval(lambda *operands, mark: [])
@@ -108,7 +109,7 @@ def flattened(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> core.Closed
     """`closed` with the user's own jitted functions written out. JAX's, like relu, stay whole."""
     while any(map(_is_users_jit, closed.eqns)):
         eqns = [
-            eqn.replace(params=eqn.params | {"inline": True}) if _is_users_jit(eqn) else eqn
+            eqn.replace(params=eqn.params | {"inline": _INLINE}) if _is_users_jit(eqn) else eqn
             for eqn in closed.eqns
         ]
         opened = core.ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)

@@ -156,7 +156,7 @@ def _checked_loss(loss: Any) -> jax.Array:
 
 
 def _checked_state(tree: Any, state: Tree, before: Leaves) -> Leaves:
-    if (structure := jax.tree.structure(tree)) != state.structure:
+    if state.structure != (structure := jax.tree.structure(tree)):
         raise ConfigError(
             f"the loss function must return a state like the one it was given, {state.structure}, "
             f"not {structure}"

@@ -52,7 +52,8 @@ class Tree:
     """
 
     def __init__(self, tree: Any, bare: str, *, parameters: bool = False) -> None:
-        pairs, self.structure = jax.tree.flatten_with_path(tree)
+        pairs, structure = jax.tree.flatten_with_path(tree)
+        self.structure: Any = structure
         self._all = [leaf for _, leaf in pairs]
         names = [name or bare for name in _leaf_names([path for path, _ in pairs])]
         for name, count in Counter(names).items():

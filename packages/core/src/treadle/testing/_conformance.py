@@ -328,7 +328,11 @@ class EngineConformance:
 
     def test_the_graph_takes_no_second_forward_pass(self) -> None:
         def counting(calls: list[None]) -> Updater:
-            return self.standard(EngineCase(finish=lambda x: calls.append(None) or x.sum()))
+            def finish(terms: Any) -> Any:
+                calls.append(None)
+                return terms.sum()
+
+            return self.standard(EngineCase(finish=finish))
 
         plain: list[None] = []
         drawn: list[None] = []
@@ -379,4 +383,5 @@ class EngineConformance:
             updater = self.standard(EngineCase(noisy=True))
             return self._train(SerialIterator(dataset(9), 2), updater, world=world)[0]
 
-        assert_equal(*map(model_of, ref.on_ranks(2, train)))
+        first, second = ref.on_ranks(2, train)
+        assert_equal(model_of(second), model_of(first))
