@@ -55,6 +55,11 @@ def over(step, batches):
     return lambda: next(turns)()
 
 
+def run_all(step, batches):
+    for batch in batches:
+        step(batch)
+
+
 def labels_of(batch):
     return np.array([label for tree in batch for label in tree.labels])
 
@@ -163,10 +168,10 @@ def speed(trees, words, rng):
     for size, at_least in BARS.items():
         batches = [trees[i : i + size] for i in range(0, len(trees), size)]
         alike = [same_shape(trees, size, words, rng) for _ in batches]
-        loom_turn = partial(over, loom_step(on_torch, on_torch.zero_grad), batches)
+        step = loom_step(on_torch, on_torch.zero_grad)
         contenders = {
             "One shape by hand, PyTorch": over(torch_step(on_torch, True), alike),
-            "Loom, PyTorch": loom_turn(),
+            "Loom, PyTorch": over(step, batches),
             "Loom, NumPy": over(loom_step(on_numpy, on_numpy.clear_gradients), batches),
             "Scheduling": over(lambda b: plan(schedule_of(on_torch.loom, b)._nodes), batches),
             **({"DyNet, autobatched": over(dynet, batches)} if dynet else {}),
@@ -174,9 +179,13 @@ def speed(trees, words, rng):
         rounds = 9 if size > 32 else 31
         times = race(contenders, rounds)
         by_hand, loom, numpy, scheduling, *peer = times.values()
-        # A race of its own, since it is too slow for as many rounds.
-        slow = over(torch_step(on_torch, False), batches)
-        recursion, beside = race({"recursion": slow, "loom": loom_turn()}, rounds // 3).values()
+        # A race of its own, since it is too slow for as many rounds. Loom's turn is 256 trees, so
+        # that the caches which recursion has emptied don't weigh on one short step.
+        pair = {
+            "recursion": over(torch_step(on_torch, False), batches),
+            "loom": timed(partial(run_all, step, batches[: 256 // size]), nodes_in([trees[:256]])),
+        }
+        recursion, beside = race(pair, rounds // 3).values()
         times = {"Recursion, PyTorch": recursion, **times}
         columns.append(
             {name: seconds(time) for name, time in times.items()}
