@@ -1,0 +1,158 @@
+"""The `average-weights` plugin."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, arrays, hookimpl
+from treadle_schedule import _kinds, _positions
+from treadle_schedule._export import write_npz
+from treadle_schedule._positions import Written
+
+_KINDS = ("exponential", "equal")
+
+
+class AverageWeights:
+    """Keep an average of the trainable parameters, and have `evaluate` score it.
+
+    kind: "exponential" (EMA) keeps the fraction decay (0.999) of the average at each sample;
+        "equal" (SWA) weighs all samples alike.
+    trigger: when to take a sample.
+    after: take none before this point.
+    evaluate: false leaves `evaluate` to score the weights being trained.
+    export: the name of an .npz file in out, written when the run ends.
+    """
+
+    replicated = True
+
+    def __init__(
+        self,
+        kind: Literal["exponential", "equal"] = "exponential",
+        *,
+        decay: float | None = None,
+        trigger: TriggerSpec = "1 iteration",
+        after: Written | None = None,
+        evaluate: bool = True,
+        export: str | None = None,
+    ) -> None:
+        if kind not in _KINDS:
+            raise ConfigError.unknown("kind of average", kind, _KINDS)
+        if decay is not None and kind == "equal":
+            raise ConfigError("the kind 'equal' has no use for decay: drop one of the two")
+        if decay is not None and not (_kinds.is_number(decay) and 0 <= decay < 1):
+            raise ConfigError(f"decay is at least 0 and less than 1, not {decay!r}")
+        if export is not None and not _is_npz_name(export):
+            raise ConfigError(f'export names a file in out, such as "average.npz", not {export!r}')
+        self.trigger = Trigger(trigger, reads_row=False)
+        self._decay = None if kind == "equal" else 0.999 if decay is None else float(decay)
+        self._after = None if after is None else _positions.parse("after", after)
+        self._evaluate, self._export = evaluate, export
+        self._averages: dict[str, Any] = {}
+        self._samples: dict[str, int] = {}  # by name, since a parameter may be unfrozen later
+        self._loaded = False  # whether the averages have yet to go to their parameters' devices
+        self._wide: dict[str, Any] = {}
+        self._evaluation: ExitStack | None = None
+
+    @contextmanager
+    def applied(self, trainer: Trainer) -> Iterator[None]:
+        """A block in which the model has the averaged weights; before any sample, its own."""
+        updater = trainer.updater
+        own = {n: arrays.copy(p) for n, p in updater.parameters().items() if n in self._averages}
+        try:
+            updater.set_parameters({name: self._averages[name] for name in own})
+            yield
+        finally:
+            updater.set_parameters(own)
+
+    def export(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
+        """Write the averaged model, with its buffers and under its own names, on rank 0."""
+        if not self._averages and trainer.world.rank == 0:
+            _warn(f"nothing has been averaged yet, so {path} holds the weights being trained")
+        with self.applied(trainer):
+            model = trainer.updater.state_dict()["model"]
+            if trainer.world.rank == 0:
+                if others := [name for name, value in model.items() if not arrays.is_array(value)]:
+                    _warn(f"{path} holds only arrays, so it leaves out {', '.join(others)}")
+                write_npz(Path(path), {k: v for k, v in model.items() if k not in others})
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        trainer.require("parameters", "set_parameters")
+        for name, other in trainer.plugins.items():
+            if isinstance(other, AverageWeights) and other is not self:
+                both = f"the plugins {trainer.name_of(self)!r} and {name!r} both"
+                if self._evaluate and other._evaluate:
+                    raise ConfigError(f"{both} want to be scored: give one evaluate = false")
+                if self._export and self._export == other._export:
+                    raise ConfigError(f"{both} export to {self._export}: rename one file")
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        if self._after:
+            _positions.check_countable(trainer, self._after)
+
+    @hookimpl
+    def after_step(self, trainer: Trainer) -> None:
+        if self.trigger(trainer) and (not self._after or _positions.reached(trainer, self._after)):
+            self._sample(trainer.updater.parameters())
+
+    @hookimpl(optionalhook=True)
+    def evaluate_started(self, trainer: Trainer) -> None:
+        if self._evaluate:
+            self._evaluation = ExitStack()
+            self._evaluation.enter_context(self.applied(trainer))
+
+    @hookimpl(optionalhook=True)
+    def evaluate_finished(self) -> None:
+        evaluation, self._evaluation = self._evaluation, None
+        if evaluation:
+            evaluation.close()
+
+    @hookimpl
+    def after_training(self, trainer: Trainer) -> None:
+        if self._export and (self._averages or trainer.is_last):
+            self.export(trainer, trainer.out / self._export)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"averages": dict(self._averages), "samples": dict(self._samples)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._averages = {name: arrays.copy(value) for name, value in state["averages"].items()}
+        self._samples, self._loaded = dict(state["samples"]), True
+
+    def _sample(self, parameters: Mapping[str, Any]) -> None:
+        averages, samples = self._averages, self._samples
+        for name in averages.keys() - parameters.keys():  # frozen since, and so used as they are
+            del averages[name], samples[name]
+        for name, parameter in parameters.items():
+            value = self._widened(name, parameter)
+            if name not in averages:
+                averages[name], samples[name] = arrays.copy(value), 1
+                continue
+            if self._loaded:
+                averages[name] = arrays.like(averages[name], value)
+            samples[name] += 1
+            change = value - averages[name]
+            change *= 1 / samples[name] if self._decay is None else 1 - self._decay
+            averages[name] += change
+        self._loaded = False
+
+    def _widened(self, name: str, parameter: Any) -> Any:
+        """In half precision, a thousandth of a change is rounded away and the average stalls."""
+        if parameter.dtype.itemsize >= 4:
+            return parameter
+        if name not in self._wide:  # a reduction is on the same device, in a wide enough type
+            self._wide[name] = arrays.reduce(parameter, "sum")
+        return arrays.like(parameter, self._wide[name])
+
+
+def _is_npz_name(name: Any) -> bool:
+    plain = isinstance(name, str) and name.isprintable() and Path(name).name == name
+    return plain and name.endswith(".npz")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TreadleWarning, stacklevel=3)

@@ -1,0 +1,213 @@
+"""The `schedule` plugin."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any, Literal, TypeAlias
+
+from treadle import ConfigError, Duration, Trainer, TreadleError, arrays, hookimpl, printable
+from treadle_schedule import _kinds, _positions
+from treadle_schedule._curves import SMOOTH, SPANNING, Curve
+from treadle_schedule._plateau import Plateau, Tally
+from treadle_schedule._positions import Written
+
+_logger = logging.getLogger("treadle")
+
+Kind: TypeAlias = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "polynomial",
+    "exponential",
+    "inverse",
+    "step",
+    "milestones",
+    "plateau",
+]
+
+
+class Schedule:
+    """Set a hyperparameter before each step. An option that the kind doesn't use is an error.
+
+    kind: the curve, or a function from the trainer to the value.
+    start: the value after any warm-up; by default the optimizer's own.
+    end, over: linear, cosine and polynomial reach end (0) at over (the budget). The other kinds
+        go no further than end.
+    every, factor: exponential and step multiply by factor in each such period.
+    milestones: the points at which that kind multiplies by factor.
+    power: polynomial's; inverse is start / (1 + periods of every) ** power.
+    warmup, warmup_from: first rise in a straight line from warmup_from (0), for that long.
+    min or max, patience, threshold, cooldown: plateau multiplies by factor when more than
+        patience rows have not bettered that log key's best by the fraction threshold.
+    """
+
+    replicated = True
+
+    def __init__(
+        self,
+        kind: Kind | Callable[[Trainer], float],
+        hyperparameter: str = "lr",
+        *,
+        start: float | None = None,
+        end: float | None = None,
+        over: Written | None = None,
+        every: Written | None = None,
+        factor: float | None = None,
+        milestones: Sequence[Written] | None = None,
+        power: float | None = None,
+        warmup: Written | None = None,
+        warmup_from: float | None = None,
+        min: str | None = None,
+        max: str | None = None,
+        patience: int | None = None,
+        threshold: float | None = None,
+        cooldown: int | None = None,
+    ) -> None:
+        options = _kinds.settled(
+            kind,
+            {"start": start, "end": end, "over": over, "every": every, "factor": factor}
+            | {"milestones": milestones, "power": power}
+            | {"warmup": warmup, "warmup_from": warmup_from, "min": min, "max": max}
+            | {"patience": patience, "threshold": threshold, "cooldown": cooldown},
+        )
+        self.hyperparameter = hyperparameter
+        self._function = kind if callable(kind) else None
+        self._given_start: float | None = options.pop("start", None)
+        self._warmup: Duration | None = options.pop("warmup")
+        self._warmup_from: float = options.pop("warmup_from")
+        self._plateau = None
+        if kind == "plateau":
+            low, high = options.pop("min"), options.pop("max")
+            rules = [options.pop(name) for name in ("patience", "threshold", "cooldown")]
+            self._plateau = Plateau("max" if low is None else "min", low or high, *rules)
+        self._written = self._curve = Curve("constant" if callable(kind) else kind, **options)
+        self._origin = Fraction()
+        self._start = self._given_start
+        self._tally = Tally()
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        trainer.require("hyperparameters", "set_hyperparameter")
+        name = self.hyperparameter
+        for other_name, other in trainer.plugins.items():
+            if isinstance(other, Schedule) and other is not self and other.hyperparameter == name:
+                raise ConfigError(
+                    f"the plugins {trainer.name_of(self)!r} and {other_name!r} both drive "
+                    f"{name!r}: drop one. Any kind takes a warmup, and a callable gives any curve."
+                )
+        # This changes nothing, but an engine refuses it now if a scheduler of its own is there.
+        trainer.updater.set_hyperparameter(name, self._current(trainer))
+        self._curve = self._written
+        if self._curve.kind in SPANNING and self._curve.over is None:
+            if trainer.budget is None:
+                raise ConfigError(
+                    f"a {self._curve.kind} schedule must know where it ends: give the run a "
+                    'budget, or the schedule over = "20 epochs"'
+                )
+            self._curve = dataclasses.replace(self._curve, over=trainer.budget)
+        span, warmup = self._span(), self._warmup
+        if span and warmup and (span.unit == "second") != (warmup.unit == "second"):
+            raise ConfigError(
+                f"the curve is measured by {span} and begins after a warm-up of {warmup}, but "
+                "time cannot be turned into steps: write both as times, or neither"
+            )
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        curve, span, warmup = self._curve, self._span(), self._warmup
+        for point in (curve.over, curve.every, *curve.milestones):
+            if point:
+                _positions.check_countable(trainer, point)
+        if warmup and warmup.unit == "epoch":
+            _positions.epoch_length(trainer, f"a warm-up of {warmup}")
+        if warmup and span:
+            self._origin = _positions.convert(trainer, warmup, span.unit)
+        if curve.over and self._origin >= curve.over.amount:
+            raise ConfigError(
+                f"the warm-up of {warmup} leaves nothing of the {curve.over} that the schedule "
+                "spans: shorten it, or set a later over"
+            )
+        if self._start is None:
+            self._start = self._current(trainer)
+        if curve.end is not None and curve.kind not in SPANNING:
+            shrinks = curve.kind == "inverse" or curve.factor < 1
+            if abs(curve.end) > abs(self._start) if shrinks else abs(curve.end) < abs(self._start):
+                raise ConfigError(
+                    f"{self.hyperparameter!r} {'shrinks' if shrinks else 'grows'} from "
+                    f"{self._start}, so it never comes to end = {curve.end}: change either"
+                )
+
+    @hookimpl
+    def before_step(self, trainer: Trainer) -> None:
+        value = self._value(trainer)
+        if self._warmup and (done := trainer.progress(self._warmup.unit)) < self._warmup.amount:
+            value = self._warmup_from + (value - self._warmup_from) * (done / self._warmup.amount)
+        trainer.updater.set_hyperparameter(self.hyperparameter, value)
+
+    @hookimpl
+    def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
+        if (plateau := self._plateau) is None:
+            return
+        plateau.check_key(trainer)
+        if plateau.key in row and (not self._warmup or _positions.reached(trainer, self._warmup)):
+            before = self._value(trainer)
+            changed = plateau.count(self._tally, row) and self._value(trainer) != before
+            if changed and trainer.world.rank == 0:
+                _logger.info(
+                    "%s has stopped improving: %s goes from %.3g to %.3g after iteration %d",
+                    *map(printable, (plateau.key, self.hyperparameter)),
+                    *(before, self._value(trainer), trainer.iteration),
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "hyperparameter": self.hyperparameter,
+            "start": self._start,
+            "watched": self._watched(),
+            "plateau": dataclasses.asdict(self._tally),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # The options may have been edited since, and then the config wins.
+        if state["hyperparameter"] != self.hyperparameter:
+            return
+        if self._given_start is None:
+            self._start = state["start"]
+        self._tally = Tally(**state["plateau"])
+        if state["watched"] != self._watched():
+            self._tally = Tally(drops=self._tally.drops)
+
+    def _watched(self) -> str | None:
+        return f"{self._plateau.direction} {self._plateau.key}" if self._plateau else None
+
+    def _span(self) -> Duration | None:
+        """What measures a curve that begins where the warm-up ends."""
+        return (self._curve.over or self._curve.every) if self._curve.kind in SMOOTH else None
+
+    def _current(self, trainer: Trainer) -> float:
+        name, known = self.hyperparameter, trainer.updater.hyperparameters()
+        if name not in known:
+            raise ConfigError.unknown("hyperparameter", name, known)
+        if not _kinds.is_number(value := _plain(known[name])):
+            raise ConfigError(f"only a finite number can be scheduled, and {name!r} is {value!r}")
+        return float(value)
+
+    def _value(self, trainer: Trainer) -> float:
+        assert self._start is not None
+        if self._function:
+            value = _plain(self._function(trainer))
+        elif self._plateau:
+            value = self._curve.scaled(self._start, self._tally.drops)
+        else:
+            value = self._curve.value(trainer, self._start, self._origin)
+        if not _kinds.is_number(value):
+            raise TreadleError(
+                f"the schedule gives {value!r} for {self.hyperparameter!r} in iteration "
+                f"{trainer.iteration + 1}, and must give a finite number"
+            )
+        return float(value)
+
+
+def _plain(value: Any) -> Any:
+    return arrays.to_host(value).tolist() if arrays.is_array(value) else value
