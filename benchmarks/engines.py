@@ -205,8 +205,8 @@ def main(framework: str) -> None:
     ]
     close, peers = ({name: contender(f) for name, f in group.items()} for group in make())
     # The close race needs many rounds, and the slow peers can afford few.
-    times = harness.race(close, rounds=21)
-    others = harness.race({"by hand": close["by hand"], **peers}, rounds=3)
+    times = harness.race(close, rounds=15)
+    others = harness.race({"by hand": close["by hand"], **peers}, rounds=2)
     rows = [
         (name, harness.seconds(time), harness.bar(time / times["by hand"], at_most=bar))
         for (name, time), bar in zip(times.items(), (None, limit), strict=True)
