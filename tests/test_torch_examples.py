@@ -36,7 +36,7 @@ def test_the_gan_draws_samples_and_resumes(tmp_path):
 
 @pytest.mark.long
 def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path):
-    """It needs transformers, fetches the model, and writes about 5 GB."""
+    """It needs transformers, fetches the model, and needs about 4 GB of disk."""
     text = tmp_path / "input.txt"
     text.write_text("".join(f"Loom {n % 7} weaves {n % 5} yards a day.\n" for n in range(150)))
     whole, killed = tmp_path / "whole", tmp_path / "killed"

@@ -70,7 +70,7 @@ class TorchEngine(treadle.Engine):
         return value.detach() if isinstance(value, Tensor) else value
 
     def copy(self, value: Tensor) -> Tensor:
-        return value.detach().clone()
+        return (value.detach() if value.requires_grad else value).clone()
 
     def to_host(self, value: Tensor) -> NDArray[Any]:
         value = dense(value)

@@ -40,7 +40,7 @@ class Trace:
         running = [""]
 
         def begin(scope: str, inputs: list[Tensor]) -> None:
-            self._starts.append(torch.autograd._get_sequence_nr())
+            self._starts.append(torch._C._autograd._get_sequence_nr())
             self._spans.append((scope, inputs))
 
         def enter(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,7 +79,7 @@ def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)]
     devices = {p.device for p in module.parameters() if p.is_cuda}
     try:
-        with torch.random.fork_rng(devices), torch.enable_grad(), record.recording():  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng(devices), torch.enable_grad(), record.recording():
             result = module(*args, **kwargs)
         outputs = [x for _, x in arrays.fields(result) if getattr(x, "requires_grad", False)]
         named = named_parameters(roots)
@@ -150,7 +150,7 @@ def _edge(value: Any) -> Edge:
             f"this {type(value).__name__} carries no graph: it was detached, or no trainable "
             "parameter affects it. Choose a value such as the loss."
         )
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         edge = torch.autograd.graph.get_gradient_edge(value)
     return edge.node, edge.output_nr
 

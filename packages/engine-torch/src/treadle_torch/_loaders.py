@@ -17,7 +17,7 @@ def _samplers(data: Iterable[Any]) -> list[Any]:
     """The loader's sampler, after the batch sampler that holds it if there is one."""
     if not isinstance(data, loading.DataLoader):
         return []
-    outer = data.sampler if data.batch_sampler is None else data.batch_sampler
+    outer: Any = data.sampler if data.batch_sampler is None else data.batch_sampler
     return [outer, outer.sampler] if hasattr(outer, "sampler") else [outer]
 
 

@@ -31,8 +31,8 @@ def join() -> treadle.World:
         if os.environ.get("WORLD_SIZE", "1") in ("", "1") or "MASTER_ADDR" not in os.environ:
             return treadle.World()
         gpus = torch.cuda.is_available() and dist.is_nccl_available()
-        store, rank, size = next(dist.rendezvous("env://"))
-        store = _unused_part(dist.PrefixStore("treadle", store), rank, size)
+        store, rank, size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        store = _unused_part(store, rank, size)
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_leave)
@@ -46,6 +46,7 @@ def _unused_part(store: Any, rank: int, size: int) -> Any:
     restarts can differ between nodes. So each process draws a ticket, and rank 0 answers every
     ticket with its own until all the living have read it.
     """
+    store = dist.PrefixStore("treadle", store)  # type: ignore[attr-defined]
     ticket = store.add("tickets", 1)
     if rank:
         ticket = int(store.get(f"answer/{ticket}"))
@@ -59,7 +60,7 @@ def _unused_part(store: Any, rank: int, size: int) -> Any:
             store.set(f"answer/{number}", str(ticket))
         answered = drawn
         time.sleep(0.01)
-    return dist.PrefixStore(str(ticket), store)
+    return dist.PrefixStore(str(ticket), store)  # type: ignore[attr-defined]
 
 
 def _leave() -> None:
@@ -129,7 +130,9 @@ def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
         else:
             flat = world.broadcast(flat.cpu())
         if world.rank:
-            for tensor, part in zip(group, flat.split([t.numel() for t in group]), strict=True):
+            for tensor, part in zip(
+                group, torch.split(flat, [t.numel() for t in group]), strict=True
+            ):
                 tensor.copy_(part.view(tensor.shape))
 
 
@@ -141,7 +144,7 @@ def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight
         sizes = [p.numel() for p in group]
         dtype = torch.promote_types(group[0].dtype, torch.float32)
         flat = group[0].new_zeros(sum(sizes) + len(group) + 1, dtype=dtype)
-        *parts, tail = flat.split([*sizes, len(group) + 1])  # type: ignore[no-untyped-call]
+        *parts, tail = torch.split(flat, [*sizes, len(group) + 1])
         for part, grad in zip(parts, grads, strict=True):
             if grad is not None:
                 part.copy_(dense(grad).reshape(-1)).mul_(weight)

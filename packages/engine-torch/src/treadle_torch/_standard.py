@@ -102,7 +102,7 @@ class StandardUpdater(TorchUpdater):
             self._relay.flush()
         if weight != 0:
             report({"loss": result}, "main", weight)
-        return result  # type: ignore[no-any-return]
+        return result
 
     def _forward(self, model: nn.Module, batch: Any) -> Any:
         if isinstance(batch, tuple | list):

@@ -23,7 +23,6 @@ from treadle_torch._relay import Relay
 Precision = Literal["fp32", "bf16", "fp16"]
 Interval = Literal["iteration", "epoch"]
 _HALVES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ALONE = treadle.World()
 logger = logging.getLogger("treadle")
 
 
@@ -77,6 +76,7 @@ class TorchUpdater(treadle.Updater):
         self._at_hand: Drive | None = None
         self._trace: _graph.Trace | None = None
         self._relay: Relay | None = None
+        self._world = treadle.World()  # the trainer's, once a run has begun
         self._examples: float = 1
         self._updating = self._has_buffers = self._said_opaque = False
         _ranks.join()
@@ -84,9 +84,9 @@ class TorchUpdater(treadle.Updater):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if update := vars(cls).get("update"):
-            cls.update = _surrounded(update)  # type: ignore[method-assign]
+            cls.update = _surrounded(update)  # type: ignore[method-assign, assignment]
         if evaluate := vars(cls).get("evaluate"):
-            cls.evaluate = _relayed(evaluate)  # type: ignore[method-assign]
+            cls.evaluate = _relayed(evaluate)  # type: ignore[method-assign, assignment]
 
     def _move(self) -> None:
         for root in self._roots.values():
@@ -103,6 +103,12 @@ class TorchUpdater(treadle.Updater):
 
     def to_device(self, batch: Any) -> Any:
         """The batch with its tensors on `device`, and NumPy's arrays as tensors."""
+        if batch.__class__ in (tuple, list) and self._trace is None:
+            for item in batch:  # the usual batch is there already
+                if item.__class__ is not Tensor or item.device != self.device:
+                    break
+            else:
+                return batch
         batch = _tensors.to_device(batch, self.device)
         if self._trace and self._updating:
             self._trace.name_inputs(batch)
@@ -173,10 +179,6 @@ class TorchUpdater(treadle.Updater):
 
     # The run.
 
-    @property
-    def _world(self) -> treadle.World:
-        return self.trainer.world if self.trainer else _ALONE
-
     def attach(self, trainer: treadle.Trainer) -> None:
         if "_drives" not in vars(self):
             raise ConfigError(
@@ -195,9 +197,11 @@ class TorchUpdater(treadle.Updater):
             _loaders.unpad(trainer)
 
     def begin(self) -> None:
+        assert self.trainer is not None
+        self._world = self.trainer.world
         for drive in self._drives.values():  # a step may have been cut short
             drive.accumulating = False
-        if self.trainer and self._world.size > 1:
+        if self._world.size > 1:
             if lazy := [name for name, p in self._all().items() if is_lazy(p)]:
                 raise ConfigError(
                     f"{lazy[0]} is lazy, and ranks must start from the same weights: call the "
@@ -326,7 +330,7 @@ class TorchUpdater(treadle.Updater):
     def tapped(self) -> AbstractContextManager[Any]:
         places = list(_modules.walk(self._roots))
         regions = [place.path for place in places if place.compiled]
-        if regions and not self._said_opaque and self._world.rank == 0:
+        if regions and not self._said_opaque and not _ranks.join().rank:
             self._said_opaque = True
             logger.warning(
                 "a compiled region is opaque, so probes see no value inside %s", ", ".join(regions)
