@@ -1,0 +1,76 @@
+"""Every plugin of Treadle's own passes `check_plugin`."""
+
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from treadle.testing import check_plugin
+
+OURS = {
+    name
+    for path in Path(__file__).parents[1].glob("packages/*/pyproject.toml")
+    for name in tomllib.loads(path.read_text())["project"]
+    .get("entry-points", {})
+    .get("treadle.plugins", ())
+}
+OFTEN = {"trigger": "3 iterations"}
+
+
+def factory(name, /, **options):
+    return lambda: metadata.entry_points(group="treadle.plugins")[name].load()(**options)
+
+
+MONITORED = {"beside": [factory("monitor", **OFTEN), factory("evaluate")]}
+SCORE = "validation/main/loss"
+#: For each plugin: its options, and check_plugin's.
+CASES = {
+    "finish-after": [
+        ({"trigger": "7 iterations"}, {}),
+        ({"trigger": {"max": "main/loss", "patience": 2}}, MONITORED),
+    ],
+    "dump-graph": [({"root": "main/loss"}, {})],
+    "checkpoint": [
+        (OFTEN | {"save_separately": ["model", "log"]}, MONITORED),
+        ({"trigger": {"min": SCORE}, "keep": 1, "background": False}, MONITORED),
+    ],
+    "monitor": [({"trigger": "5 iterations"}, {})],
+    "evaluate": [(OFTEN | {"before_training": True, "at_end": True}, {})],
+    "probe": [(OFTEN | {"roles": ["tagged", "weight"]}, {})],
+    "statistics": [(OFTEN, {})],
+    "nan-guard": [({}, {}), ({"skip": True}, {})],
+    "timing": [(OFTEN, {"ignore": ["time/*"]})],
+    "print": [({}, MONITORED)],
+    "progress": [({}, MONITORED)],
+    "plot": [({"keys": "main/loss"}, MONITORED)],
+    "tensorboard": [({}, MONITORED)],
+    "schedule": [
+        ({"kind": "cosine", "warmup": "2 iterations"}, {"observer": False}),
+        ({"kind": "plateau", "max": SCORE, "patience": 0}, MONITORED | {"observer": False}),
+    ],
+    "average-weights": [({"decay": 0.5, "export": "average.npz"}, MONITORED)],
+    "mpi": [({}, {})],
+}
+
+
+def check(name):
+    for options, how in CASES[name]:
+        check_plugin(factory(name, **options), **how)
+
+
+def test_every_plugin_has_a_case():
+    assert set(CASES) == OURS
+
+
+@pytest.mark.parametrize("name", sorted(OURS - {"mpi"}))
+def test_the_plugin_keeps_treadles_promises(name):
+    check(name)
+
+
+def test_mpi_keeps_treadles_promises():
+    # MPI starts once in a process and stays, which would disturb the tests that run mpiexec.
+    code = "import test_every_plugin; test_every_plugin.check('mpi')"
+    subprocess.run([sys.executable, "-Werror", "-c", code], cwd=Path(__file__).parent, check=True)
