@@ -20,13 +20,16 @@ _FIX = "use treadle.SerialIterator or a DistributedSampler, or shard the data by
 class Consensus:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._world = trainer, trainer.world
-        lengths = self._world.gather(trainer.epoch_length)
+        self.begin_together()
+        self.agree(trainer.elapsed)
+
+    def begin_together(self) -> None:
+        lengths = self._world.gather(self._trainer.epoch_length)
         if len(set(lengths)) > 1:
             raise ConfigError(
                 f"the ranks have {lengths} batches an epoch, and must take equally many steps: "
                 f"{_FIX} into equal parts, or give the Trainer an epoch_length"
             )
-        self.agree(trainer.elapsed)
 
     def agree(self, elapsed: float) -> None:
         """The one exchange a step, which shares rank 0's clock and anyone's wish to stop."""

@@ -108,16 +108,16 @@ class Feed:
                     f"the data has more batches than its length, {self.length}: mend its "
                     "__len__, or give the Trainer an epoch_length"
                 )
-        elif iterator is None:
-            self._end_epoch()
-        else:
+            return
+        if iterator is not None:
             self._ahead = {"random": self._trainer._generators.get(), "data": self._data_state()}
             self._read_ahead(iterator)
+        if self._ran_out:
+            self._end_epoch()
 
     def _read_ahead(self, iterator: Iterator[Any]) -> None:
         if (batch := next(iterator, _END)) is _END:
-            self._close()
-            self._end_epoch()
+            self._end_early()
         else:
             self.taken += 1
             self.pending.append(batch)
@@ -150,7 +150,8 @@ class Feed:
         self.passes, self.taken = self.passes + 1, 0
 
     def _end_early(self) -> None:
-        if self._epoch_length is None and self.length is not None:
+        # Between epochs, this is a whole pass that a failure kept from being closed.
+        if self._epoch_length is None and self.length is not None and (self.index or self.pending):
             raise ConfigError(
                 f"the data ended after {self.taken} batches, but its length is {self.length}"
             )
@@ -239,10 +240,7 @@ class Feed:
                     if ahead := saved["ahead"]:
                         generators.set(ahead["random"])
                         self._read_ahead(self._iterator)
-                        if not self.pending or ahead["next"] not in (
-                            None,
-                            checksum(self.pending[0]),
-                        ):
+                        if ahead["next"] not in (None, *map(checksum, self.pending)):
                             _warn_inexact()
             finally:
                 generators.set(now)
@@ -269,7 +267,13 @@ class Feed:
         return iterator
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._iterator is self.data:  # it is pickled at its position, and has no way back
+            return vars(self)
         return vars(self) | {"_iterator": None, "_saved": self.state_dict(), "pending": []}
+
+    def unpickled(self) -> None:
+        if self._saved is not None:
+            self.load_state_dict(self.state_dict())
 
 
 def _warn_inexact() -> None:
@@ -279,10 +283,14 @@ def _warn_inexact() -> None:
     )
 
 
-def checksum(batch: Any) -> int:
-    checksum = zlib.crc32(repr(batch).encode()) if isinstance(batch, int | float | str) else 0
-    for _, array in arrays.fields(batch):
-        host = arrays.to_bits(array).array
-        if not host.dtype.hasobject:
-            checksum = zlib.crc32(host.tobytes(), checksum)
-    return checksum
+def checksum(batch: Any, total: int = 0) -> int:
+    """Of the arrays, numbers and text in a nest of tuples, lists and mappings; 0 without any."""
+    if isinstance(batch, int | float | str | bytes):
+        return zlib.crc32(repr(batch).encode(), total)
+    if arrays.is_array(batch):
+        host = arrays.to_bits(batch).array
+        return total if host.dtype.hasobject else zlib.crc32(host.tobytes(), total)
+    if isinstance(batch, Mapping | tuple | list):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            total = checksum(item, total)
+    return total

@@ -91,17 +91,19 @@ class SerialIterator:
         return np.random.default_rng(seed).permutation(count) if self.shuffle else np.arange(count)
 
     def _batches(self, order: NDArray[Any], start: int, training: bool) -> Iterator[Any]:
-        world = context.world
+        world, number = context.world, self._passes
         stride = self.batch_size * world.size
         for first in range(start, len(self) * stride, stride):
             indices = order[first + world.rank : first + stride : world.size]
-            if training:
-                self._position = first + stride
             if len(indices):
-                yield self._batch(indices)
+                batch = self._batch(indices)
             elif training:  # every rank must take the step
-                context.filler = self._batch(order[: self.batch_size])
-                yield context.filler
+                batch = context.filler = self._batch(order[: self.batch_size])
+            else:
+                continue
+            if training:  # only now, as the read may fail; and another pass may have been opened
+                self._passes, self._position = number, first + stride
+            yield batch
         if training:
             self._position = 0
 

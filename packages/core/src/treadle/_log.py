@@ -25,6 +25,7 @@ class Log:
         self._trainer = trainer
         self._file: IO[bytes] | None = None
         self._source: Path | None = None
+        self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
         self._reset()
 
     def _reset(self) -> None:
@@ -101,7 +102,8 @@ class Log:
         if trainer.iteration == 0:
             self._reset()
             self.run_id = world.broadcast(self.run_id)
-        self._open, self._closed = {}, trainer.iteration or None
+        self._open = self._open if trainer._cut_short else {}
+        self._closed = trainer.iteration or None
         source, self._source = self._source, None
         if world.rank > 0:
             return
@@ -134,7 +136,7 @@ class Log:
                     line = line[self._file.write(line) :]
             except OSError as error:
                 raise TreadleError(f"cannot write {self.path}: {error.strerror}") from error
-        return self._newest
+        return dict(self._newest)
 
     def _end(self) -> None:
         if self._file is not None:
@@ -161,11 +163,13 @@ class Log:
 
     def _state(self) -> dict[str, Any]:
         best = {key: list(values) for key, values in self._best.items()}
-        return {"run": self.run_id, "last": dict(self.last), "best": best, "row": self._newest}
+        state = {"run": self.run_id, "last": dict(self.last), "best": best, "row": self._newest}
+        return state | {"early": dict(self._early)} if self._early else state
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self.run_id, self.last, self._newest = state["run"], dict(state["last"]), dict(state["row"])
         self._best = {key: list(values) for key, values in state["best"].items()}
+        self._early = dict(state.get("early", {}))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}

@@ -1,18 +1,28 @@
 """Every random generator that a run draws from."""
 
+import functools
 import random
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from treadle._engines import Engine, engines
 from treadle._errors import ConfigError
+from treadle._iterator import SerialIterator
 
 # The search for generators stays clear of the examples themselves.
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 10, 256
+_INNER: dict[type, tuple[str, ...]] = {
+    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    functools.partial: ("func", "args", "keywords"),
+    MethodType: ("__self__",),
+    BuiltinMethodType: ("__self__",),
+}
 
 
 def seed(seed: int) -> None:
@@ -58,21 +68,35 @@ class _Builtin(Engine):
             generator.set_state(state)
 
 
+class _Shuffles(Engine):
+    """A SerialIterator inside other data, which is replayed: it is a generator of orders."""
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        return generator._seed, generator._passes
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        generator._seed, generator._passes = state
+
+
 def _sources() -> dict[str, Engine]:
     return {"builtin": _Builtin(), **engines()}
 
 
 class Generators:
-    """The global generators, and those that `owners` hold in their attributes."""
+    """The global generators, and those that `owners` hold, or their functions and modules do."""
 
     def __init__(self, owners: Mapping[str, object], skip: object) -> None:
         kinds = {kind: source for source in _sources().values() for kind in source.generator_types}
-        self._held = {
+        found = dict(_walk(owners, skip))
+        self._held: dict[str, tuple[Engine, Any]] = {
             path: (source, value)
-            for path, value in _walk(owners, skip)
+            for path, value in (found | _globals_of(found.values())).items()
             for kind, source in kinds.items()
-            if isinstance(value, kind) and not isinstance(value, random.SystemRandom)
+            if issubclass(type(value), kind) and not isinstance(value, random.SystemRandom)
         }
+        for path, value in found.items():
+            if isinstance(value, SerialIterator) and path.startswith("/data/"):
+                self._held[path] = (_Shuffles(), value)
 
     def get(self) -> dict[str, Any]:
         states = {name: source.get_random_state() for name, source in _sources().items()}
@@ -101,12 +125,28 @@ def _walk(owners: Mapping[str, object], skip: object) -> Iterator[tuple[str, obj
                     queue.append((f"{path}/{name}", child, depth + 1))
 
 
+def _globals_of(values: Iterable[object]) -> dict[str, object]:
+    """The variables of the modules that define these objects' classes, and these functions."""
+    names = {(v if isinstance(v, FunctionType) else type(v)).__module__ for v in values}
+    libraries = {*sys.stdlib_module_names, "numpy", *engines()}
+    return {
+        f"/globals/{name}/{variable}": value
+        for name in sorted(filter(None, names))
+        if name in sys.modules and name.partition(".")[0] not in libraries
+        for variable, value in vars(sys.modules[name]).items()
+    }
+
+
 def _children(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         return list(enumerate(value)) if len(value) <= _MAX_ITEMS else []
     if isinstance(value, dict):
         small = len(value) <= _MAX_ITEMS
         return [item for item in value.items() if isinstance(item[0], str)] if small else []
+    if isinstance(value, CellType):
+        with suppress(ValueError):  # a variable that has no value yet
+            return [("value", value.cell_contents)]
     if isinstance(value, type | ModuleType):
         return []
-    return list(getattr(value, "__dict__", {}).items())
+    inner = [(name, getattr(value, name, None)) for name in _INNER.get(type(value), ())]
+    return [*getattr(value, "__dict__", {}).items(), *inner]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from treadle._errors import logger, warn
+from treadle._errors import ConfigError, logger, warn
 from treadle._random import diverge
 
 if TYPE_CHECKING:
@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 
 
 def save(trainer: Trainer) -> dict[str, Any]:
-    world = trainer.world
+    world, updater = trainer.world, trainer.updater
+    weights = updater.state_dict()
+    if not updater.offers("load_state_dict") and weights.keys() - {"model"}:
+        raise ConfigError(
+            f"the updater {type(updater).__name__} has state_dict but no load_state_dict, so a "
+            "resume would lose its state: define it"
+        )
     own = {
         "data": trainer._feed.state_dict(),
         "random": trainer._unpickled_random or trainer._generators.get(),
@@ -28,7 +34,7 @@ def save(trainer: Trainer) -> dict[str, Any]:
         "iteration": trainer.iteration,
         "elapsed": trainer.elapsed,
         "elapsed_before": trainer._elapsed_before,
-        "updater": trainer.updater.state_dict(),
+        "updater": weights,
         "log": trainer.log._state(),
         "ranks": world.gather(own if world.rank else None)[1:],
     }

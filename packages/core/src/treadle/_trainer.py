@@ -70,6 +70,8 @@ class Trainer:
         self._turn: int | None = None  # the iteration under way, before and after its update
         self._claims: dict[tuple[str, str], tuple[int | None, str]] = {}
         self._active = self._restored = self._saw_gradients = False
+        self._cut_short = False  # the weights have this iteration's update, and its row is not done
+        self._read_failed = False
         self._skip: bool | None = None
         self._stopwatch: Stopwatch | None = None
         self._config: Path | None = None
@@ -139,7 +141,7 @@ class Trainer:
                 _out.move_aside(self.out, self._config)
             self.world.barrier()
             if self._unpickled_random:
-                self._feed.load_state_dict(self._feed.state_dict())
+                self._feed.unpickled()
                 self._generators.set(self._unpickled_random)
                 self._unpickled_random = None
             if self.iteration == 0:
@@ -277,8 +279,14 @@ class Trainer:
         return _state.save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._turn is not None:
+            raise TreadleError(
+                "load_state_dict is for the restore hook, or between runs: to go back, "
+                "request_stop, load the state, and call run() again"
+            )
         _state.load(self, state)
         self._restored, self._unpickled_random = True, None
+        self._cut_short = self._read_failed = False
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
