@@ -10,7 +10,18 @@ import numpy.typing as npt
 
 from ._context import mistake
 from ._memory import ones
-from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable, constant
+from ._tape import (
+    SEQUENCES,
+    Array,
+    Arrays,
+    Gradients,
+    Operand,
+    Operation,
+    Variable,
+    as_variable,
+    check_constants,
+    constant,
+)
 
 
 def unbroadcast(grad: Array, shape: tuple[int, ...]) -> Array:
@@ -30,6 +41,10 @@ def alike(a: Operand, b: Operand) -> tuple[Variable, Variable]:
         a = constant(a)
     dtype = a.data.dtype
     if not isinstance(b, Variable):
+        if b is None:  # which NumPy would turn into NaN
+            raise mistake(f"cannot combine {dtype} {a.shape} with None")
+        if isinstance(b, SEQUENCES):
+            check_constants(b)
         if dtype.kind == "f":
             return a, constant(np.asarray(b, dtype))
         b = constant(np.float32(b) if type(b) is float else b)

@@ -23,8 +23,10 @@ Gradients: TypeAlias = Sequence[Array | None]
 Operand: TypeAlias = "Variable | npt.ArrayLike"
 Axes: TypeAlias = int | tuple[int, ...] | None
 
+SEQUENCES = (list, tuple)
+
 # Counts down, so that a min-heap yields the latest node first: a valid backward order.
-_next_order = itertools.count(-1, -1).__next__
+next_order = itertools.count(-1, -1).__next__
 
 
 class Variable:
@@ -40,7 +42,11 @@ class Variable:
     def __init__(
         self, data: npt.ArrayLike, name: str | None = None, requires_grad: bool = True
     ) -> None:
-        self.data: Array = data if type(data) is np.ndarray else np.asarray(data)
+        if type(data) is not np.ndarray:
+            if isinstance(data, SEQUENCES):
+                check_constants(data)
+            data = np.asarray(data)
+        self.data: Array = data
         self.grad: Array | None = None
         self.creator: FunctionNode | None = None
         self.index = 0
@@ -234,6 +240,18 @@ class Variable:
     __hash__ = object.__hash__
 
 
+def check_constants(items: Sequence[Any]) -> None:
+    """NumPy would join a list of variables into one array, and so drop their gradients."""
+    for item in items:
+        if isinstance(item, SEQUENCES):
+            check_constants(item)
+        elif isinstance(item, Variable) and item.requires_grad:
+            raise mistake(
+                f"one value is needed, but this is a {type(items).__name__} of {len(items)} with "
+                "variables in it; join them with functions.stack or concatenate, or pick one"
+            )
+
+
 def _one_sequence(arguments: tuple[Any, ...]) -> tuple[int, ...]:
     spread = len(arguments) != 1 or not isinstance(arguments[0], tuple | list)
     return arguments if spread else tuple(arguments[0])
@@ -332,7 +350,7 @@ class FunctionNode:
                 y.index = index
         if wanted or trace is not None or (recording and config.keep_graph_on_report):
             self.inputs, self._arrays = tuple(variables), given
-            self._order = _next_order()
+            self._order = next_order()
             self._frame = state.frame
             for y in outputs:
                 y.creator = self
