@@ -195,3 +195,14 @@ def test_a_jax_loop_without_scopes_is_drawn_as_one_step():
         drawing = dump_graph(graph)
     assert drawing.unused == ("main/spare",)
     assert "200 × step 36 shared parameters" in text_of(drawing._repr_svg_())
+
+
+def test_a_numpy_layer_that_is_never_called_and_so_has_no_size_is_unused(tmp_path):
+    model, labels = tn.Classifier(tn.Linear(2)), np.zeros(len(X), int)
+    model.spare = tn.Linear(3)
+    trainer = Trainer(tn.StandardUpdater(model, tn.SGD()), [(X, labels)], "1 epoch", out=tmp_path)
+    trainer.extend(DumpGraph("main/loss", format="none"))
+    with pytest.warns(TreadleWarning, match="main/spare/weight, main/spare/bias"):
+        trainer.run()
+    drawing = dump_graph(model(X, labels), warn_unused=False)
+    assert drawing.unused == ("main/spare/weight", "main/spare/bias")

@@ -26,7 +26,12 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
                 f"this {type(value).__name__} has no graph. It must be a Variable computed "
                 "outside no_grad(), from a parameter or while keep_graph_on_report was on."
             )
-    operations = _operations(values)
+    operations = operations_behind(values)
+    if any(operation.needs_grad and not operation.inputs for operation in operations):
+        raise ConfigError(
+            "backward() has freed this value's graph: ask for the graph first, or pass "
+            "retain_graph=True"
+        )
     alone, fields = model is None, {id(array): name for name, array in arrays.fields(batch)}
     model = (model or _outermost(operations)).current()
     nodes: list[Node] = []
@@ -63,24 +68,20 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
         places[operation] = len(nodes)
         nodes.append(Node("operation", operation.label, inputs, None, None, scope))
     roots = tuple(place(value, "") for value in values)
-    for p in model.parameters.values() if alone else ():
-        if p.requires_grad and p.sized:
+    for path, p in model.parameters.items():
+        if p.requires_grad and not p.sized:  # never called, so not among the updater's either
+            nodes.append(Node("parameter", path, (), None, None, _owner(path, model)))
+        elif p.requires_grad and alone:
             place(p, "")
     return Graph(nodes, roots, {path: type(m).__name__ for path, m in model.modules.items()})
 
 
-def _operations(values: Sequence[Variable]) -> list[FunctionNode]:
+def operations_behind(values: Sequence[Variable]) -> list[FunctionNode]:
     """Every operation behind the values, in the order they ran."""
     todo = [x.creator for x in values if x.creator]
     found = set(todo)
     while todo:
-        operation = todo.pop()
-        if not operation.inputs and operation.needs_grad:
-            raise ConfigError(
-                "backward() has freed this value's graph: ask for the graph first, or pass "
-                "retain_graph=True"
-            )
-        for x in operation.inputs:
+        for x in todo.pop().inputs:
             if x.creator and x.creator not in found:
                 found.add(x.creator)
                 todo.append(x.creator)

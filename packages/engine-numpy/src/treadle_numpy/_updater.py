@@ -20,7 +20,8 @@ from ._module import Module, load
 from ._optimizer import Optimizer
 from ._parameter import Parameter
 from ._rules import joint_norm
-from ._tape import Array, Variable
+from ._stale import check_fresh
+from ._tape import Array, Variable, next_order
 
 
 def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -40,6 +41,7 @@ def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             update(self, batch)
         finally:
             state.model, model.updating, self._batch = outer, False, None
+            self._changed.clear()
 
     return wrapped
 
@@ -85,6 +87,7 @@ class NumpyUpdater(Updater):
         self._stepping: dict[str, Parameter] | None = None
         self._averagers: dict[str, _replicas.Averager] = {}
         self._proven: set[str] = set()  # optimizers whose loss has reached a parameter
+        self._changed: dict[int, tuple[int, str]] = {}  # in this update, while any is unproven
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -127,6 +130,9 @@ class NumpyUpdater(Updater):
             if norm > self.clip_norm:
                 _scale(parameters, self.clip_norm / norm)
         self.optimizers[name].update(parameters)
+        if model.updating and len(self._proven) < len(self.optimizers):
+            order, moved = next_order(), parameters.items()
+            self._changed |= {id(p.data): (order, n) for n, p in moved if p.grad is not None}
 
     def _accumulate(self, name: str, loss: Any, retain_graph: bool) -> float:
         """Leave the sum of the weighted gradients, and return the sum of the weights."""
@@ -161,6 +167,8 @@ class NumpyUpdater(Updater):
                     "the loss depends on no trainable parameter: they are all frozen, or the "
                     "graph is cut by no_grad(), detach() or .data"
                 )
+            if self._changed:
+                check_fresh(name, loss, self._model.under(name), self._changed)
             self._proven.add(name)
         return loss  # type: ignore[no-any-return]
 
