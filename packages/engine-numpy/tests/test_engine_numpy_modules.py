@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import treadle_numpy as tn
-from treadle import ConfigError, using_config
+from treadle import ConfigError, TreadleWarning, intercept, report, using_config
 from treadle_numpy import Linear, Module, Parameter, Sequential, ShapeError, rules
 from treadle_numpy import functions as F
 from treadle_numpy.initializers import Constant, Gaussian, Glorot, He, Orthogonal, Uniform
@@ -259,3 +259,69 @@ def test_a_saved_optimizer_restores_changed_rates_and_respects_edited_ones():
     assert (edited.lr, edited.hyperparameters()["eps"]) == (0.2, 0.5)
     with pytest.raises(ConfigError, match="same step rules"):
         tn.SGD(0.1, 0.9).load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda v: F.sum([v, v]),
+        lambda v: F.relu([[v], [v]]),
+        lambda v: v + [v, v],  # noqa: RUF005
+        lambda v: F.squared_error([v, v], np.ones((2, 4, 3))),
+        lambda v: Sequential(tn.LSTMCell(2), Linear(2))(v),
+    ],
+)
+def test_a_list_of_variables_never_loses_its_gradients_silently(use):
+    with pytest.raises(ShapeError, match=r"of [12] with variables in it.*stack"):
+        use(tn.Variable(X))
+
+
+def test_a_list_of_constants_is_an_array_and_none_is_not_nan():
+    v = tn.Variable(X)
+    assert F.sum([v.detach(), X]).item() == pytest.approx(2 * X.sum(), abs=1e-6)
+    with pytest.raises(ShapeError, match="with None"):
+        v + None
+
+
+def test_initialisers_reach_a_layer_that_a_child_makes_at_first_use():
+    class Late(Module):
+        def forward(self, x):
+            self.layer = Linear(2)
+            return self.layer(x)
+
+    model = Sequential(Late(), weight_init=Constant(3))
+    model(X)
+    assert (model[0].layer.weight.data == 3).all()
+
+
+def test_adding_and_first_using_layers_does_not_walk_the_model_for_each():
+    walks = []
+
+    class First(Module):
+        def members(self):
+            walks.append(self)
+            return super().members()
+
+    class Chain(Module):
+        def forward(self, x):
+            for number in range(50):
+                x = getattr(self, f"layer{number}")(x)
+                report({"mean": x.mean()}, getattr(self, f"layer{number}"))
+            return x.mean()
+
+    model = Chain(weight_init=Constant(0))
+    model.first = First()
+    for number in range(50):
+        setattr(model, f"layer{number}", Linear(2))
+    assert len(walks) == 1
+    updater = tn.StandardUpdater(model, tn.SGD())
+    with intercept(report=lambda values, observer, weight: updater.path_of(observer)):
+        updater.update(X)
+    assert len(walks) < 10
+
+
+@pytest.mark.parametrize("globs", [{"exclude": "*bais"}, {"to": ["*weight", "*bais"]}])
+def test_a_restriction_warns_of_a_glob_that_matches_nothing(globs):
+    optimizer = tn.Optimizer(rules.Restrict(rules.WeightDecay(0.1), **globs), rules.Scale(0.1))
+    with pytest.warns(TreadleWarning, match=r"'\*bais'.*main/gain"):
+        train(Net(), optimizer)

@@ -390,3 +390,26 @@ def test_ranks_stay_equal_in_buffers_and_in_a_branch_that_only_one_takes_late():
     state = on_two_ranks(build, data=(X, np.arange(22))).updater.state_dict()
     assert state["optimizers"]["main"]["parameters"]["main/rare/bias"]["count"] == 2
     assert state["model"]["usual/1/running_mean"].any()
+
+
+def test_a_classifier_says_that_it_takes_no_dict():
+    with pytest.raises(ConfigError, match=r"named fields x, y; give the data as a tuple"):
+        trained(StandardUpdater(classifier(), tn.SGD()), data={"x": X, "y": Y})
+
+
+@pytest.mark.parametrize("head", [lambda m, h: m(h), lambda m, h: h @ m.weight.T])
+def test_a_loss_computed_before_another_step_changed_its_weights_is_refused(head):
+    class Both(tn.NumpyUpdater):
+        def update(self, order):
+            parts = self.modules()
+            loss = F.square(head(parts["head"], parts["body"](X.astype("f")))).mean()
+            for name in order:
+                self.step(name, loss, retain_graph=True)
+
+    def both():
+        modules = {"body": Linear(2), "head": Linear(1, in_size=2)}
+        return Both(modules, {"body": tn.SGD(), "head": tn.SGD()})
+
+    both().update(["body", "head"])  # the head's gradient needs none of the body's weights
+    with pytest.raises(ConfigError, match="for 'body' was computed with head/weight"):
+        both().update(["head", "body"])

@@ -35,10 +35,12 @@ def members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator[
                 yield from members_of(f"{name}/{key}", item, (*inside, id(value)))
 
 
-def walk(roots: Iterable[tuple[str, Module | Parameter]]) -> dict[str, Module | Parameter]:
+def walk(
+    roots: Iterable[tuple[str, Module | Parameter]], parent: Module | None = None
+) -> dict[str, Module | Parameter]:
     """Everything under the roots by path, depth first. What is shared keeps its first path."""
     found: dict[str, Module | Parameter] = {}
-    seen: set[int] = set()
+    seen = {id(parent)}  # a member may refer back to it
     todo = list(roots)[::-1]
     while todo:
         path, member = todo.pop()
@@ -103,9 +105,16 @@ class Module:
             check_initializer(value)
         before = self.__dict__.get(name)
         object.__setattr__(self, name, value)
-        if is_init or any(members_of(name, value)) or any(members_of(name, before)):
+        added = list(members_of(name, value))
+        if is_init or added or any(members_of(name, before)):
             structure.changed()
+        if is_init:
             self._hand_down()
+        elif added and (passed := self._initializers()):
+            # To the new members alone, so that adding n of them takes linear time.
+            for _, member in added:
+                member._inherit_from(passed)
+            walk(added, self)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
@@ -257,10 +266,11 @@ class Classifier(Module):
         self.weight = None if weight is None else np.asarray(weight)
         self.ignore_label = ignore_label
 
-    def forward(self, *batch: Operand) -> Variable:
-        if len(batch) < 2:
+    def forward(self, *batch: Operand, **fields: Any) -> Variable:
+        if fields or len(batch) < 2:
+            got = f"the named fields {', '.join(fields)}" if fields else f"{len(batch)} array"
             raise ConfigError(
-                f"a Classifier takes inputs and labels, but got {len(batch)} array; "
+                f"a Classifier takes inputs and then labels, but got {got}; "
                 "give the data as a tuple, as in SerialIterator((x, y), batch_size=32)"
             )
         scores, labels, ignored = self.predictor(*batch[:-1]), batch[-1], self.ignore_label

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError
+from treadle import ConfigError, TreadleWarning
 
 from ._module import Module, matches
 from ._parameter import Parameter
@@ -36,12 +37,24 @@ class _Link:
     keys: tuple[str, ...]  # the names under which its state is saved
 
     def covers(self, name: str) -> bool:
-        paths = (name, name.partition("/")[2])  # with the model's own name in front, or without
-        return all(
-            any(matches(path, r.to) for path in paths)
-            and not any(matches(path, r.exclude) for path in paths)
-            for r in self.restrictions
-        )
+        return all(_takes(name, r.to) and not _takes(name, r.exclude) for r in self.restrictions)
+
+    def check(self, names: Collection[str]) -> None:
+        if not any(map(self.covers, names)):
+            wanted = ", ".join(glob for r in self.restrictions for glob in r.to)
+            raise ConfigError(
+                f"{self.rule!r} is restricted to {wanted}, which leaves no parameter; "
+                f"there are {', '.join(names)}"
+            )
+        for glob in (glob for r in self.restrictions for glob in (*r.to, *r.exclude)):
+            if not any(_takes(name, [glob]) for name in names):
+                error = ConfigError.unknown("parameter path", glob, names)
+                warnings.warn(f"Restrict: {error}", TreadleWarning, stacklevel=2)
+
+
+def _takes(name: str, globs: Sequence[str]) -> bool:
+    """A glob may have the model's own name in front, or not."""
+    return matches(name, globs) or matches(name.partition("/")[2], globs)
 
 
 def _unnested(
@@ -162,15 +175,11 @@ class Optimizer:
 
     def _plan(self, parameters: Mapping[str, Parameter], names: list[str]) -> None:
         """Group the parameters that every rule treats alike, and lay their state end to end."""
+        for link in self._links if self._active is None and parameters else ():
+            if link.restrictions:
+                link.check(parameters)
         self._counts = self._all_counts()
         self._forget_plan()
-        for link in self._links:
-            if link.restrictions and parameters and not any(map(link.covers, parameters)):
-                wanted = ", ".join(glob for r in link.restrictions for glob in r.to)
-                raise ConfigError(
-                    f"{link.rule!r} is restricted to {wanted}, which leaves no parameter; "
-                    f"there are {', '.join(parameters)}"
-                )
         groups: dict[tuple[Any, ...], list[str]] = {}
         for name in names:
             data = parameters[name].data

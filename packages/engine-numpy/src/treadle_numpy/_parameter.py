@@ -47,6 +47,7 @@ class Parameter(Variable):
         if (data is None) == (shape is None):
             raise ConfigError(f"a {type(self).__name__} takes either data or a shape")
         check_initializer(init)
+        structure.changed()  # it may be bound for a list, which nothing else would notice
         self.grad, self.creator, self.index, self.name = None, None, 0, name
         self.requires_grad = not isinstance(self, Buffer)
         self._init, self._inherit, self._dtype, self._seed = init, inherit, dtype, 0
@@ -62,7 +63,6 @@ class Parameter(Variable):
         # Drawn now and used later, so that the values don't depend on when or in what order
         # parameters are first used, and filling one leaves the global generator alone.
         self._seed = int(np.random.randint(2**63, dtype=np.int64))
-        structure.changed()
 
     @property
     def allocated(self) -> bool:
@@ -135,7 +135,6 @@ class Parameter(Variable):
         if array.dtype.kind != "f" and not isinstance(self, Buffer):
             raise mistake(f"a parameter holds floats, but got {array.dtype} {array.shape}")
         self.data = array
-        structure.changed()
 
     @functools.cached_property
     def data(self) -> Array:  # type: ignore[override]
