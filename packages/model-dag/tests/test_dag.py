@@ -267,3 +267,16 @@ def test_a_wrong_edit_is_refused_and_changes_nothing():
         with pytest.raises(ConfigError, match=said):
             edit()
     assert str(dag) == before
+
+
+def test_named_arguments_are_a_dict_as_an_updater_passes_one():
+    dag, (a, b, c) = DAG(), nodes("abc")
+    dag.connect(a, c).connect(b, c).set_input({"x": a, "y": b}).set_output(c)
+    assert dag(y=2, x=1) == dag({"x": 1, "y": 2}) == "c([a(1), b(2)])"
+
+
+def test_a_function_that_two_branches_share_by_mistake_is_named():
+    dag, left, right = DAG(), Linear(2), Linear(2)
+    dag.connect(left, F.relu).connect(right, F.relu).set_input([left, right]).set_output(F.relu)
+    with pytest.raises(TreadleError, match=r"node \(1: relu\).*a list of 2"):
+        dag(X, X)

@@ -71,8 +71,10 @@ class Wired:
         """Write the wiring in the DOT language. It need not be valid yet, so faults can be seen."""
         Path(path).write_bytes(dot(self._wiring).encode())
 
-    def forward(self, *inputs: Any) -> Any:
-        """Run each node once. Several arguments count as one tuple."""
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run each node once. Several arguments count as one tuple, and named ones as one dict."""
+        if named:
+            inputs = (*inputs, named)
         wiring = self._wiring
         steps = wiring.steps()
         values: list[Any] = [None] * len(steps)

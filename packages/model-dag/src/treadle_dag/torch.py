@@ -14,8 +14,8 @@ class DAG(Wired, nn.Module):
 
     _module_type = nn.Module
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if compiler.is_compiling() and not self._wiring.is_ordered:
             # Sorting cannot be traced.
             compiler.disable(self._wiring.steps)()  # type: ignore[no-untyped-call]
-        return super().forward(*inputs)
+        return super().forward(*inputs, **named)
