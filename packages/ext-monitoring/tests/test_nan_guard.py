@@ -107,3 +107,33 @@ def test_a_fault_on_one_rank_stops_all_and_names_it(tmp_path):
         assert "iteration 2" in str(error)
         assert "field 'x' of the batch holds 2 non-finite values on rank 1" in str(error)
     assert (tmp_path / "nan-guard" / "batch-2-rank-1.npz").exists()
+
+
+def test_a_buffer_that_is_infinite_by_design_does_not_stop_a_skip(tmp_path):
+    class Masked(Line):
+        def state_dict(self):
+            return {"model": super().state_dict()["model"] | {"mask": np.array([0, -np.inf])}}
+
+    trainer = fit(tmp_path, NanGuard(skip=True), updater=Masked(), data=spoilt(0))
+    assert run(trainer)[-1]["nan-guard/skipped"] == 2
+
+
+@pytest.mark.parametrize("example", [12, 20])
+def test_a_buffer_that_is_made_at_a_later_step_is_guarded_too(tmp_path, example):
+    class Growing(Line):
+        def update(self, batch):
+            if self.trainer.iteration >= 3:
+                self.late = getattr(self, "late", 0) + batch["x"].mean(0)
+            super().update(batch)
+
+        def state_dict(self):
+            late = {"late": self.late} if hasattr(self, "late") else {}
+            return {"model": super().state_dict()["model"] | late}
+
+    trainer = fit(tmp_path, NanGuard(skip=True), updater=Growing(), data=spoilt(example))
+    if example == 12:
+        with pytest.raises(NotFiniteError, match="iteration 4 cannot be skipped: late"):
+            trainer.run()
+    else:
+        trainer.run()
+        assert np.isfinite(trainer.updater.late).all()

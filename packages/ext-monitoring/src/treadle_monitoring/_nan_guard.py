@@ -200,32 +200,33 @@ class _Buffers:
     """What a forward pass changes by itself, such as batch norm's running mean."""
 
     def __init__(self) -> None:
-        self._names: list[str] | None = None
+        self._count: int | None = None  # of parameters, which rises as lazy modules get sizes
+        self._known: set[str] = set()
         self._values: dict[str, Any] = {}
 
     def remember(self, trainer: Trainer) -> None:
-        if self._names == []:
-            return
         updater = trainer.updater
-        model = updater.state_dict().get("model", {})
-        names = self._names
-        if names is None:
+        parameters = updater.parameters() if updater.offers("parameters") else {}
+        settled = self._count == len(parameters)
+        if settled and not self._values:
+            return
+        model, names = updater.state_dict().get("model", {}), list(self._values)
+        if not settled or len(model) != len(self._known):
             # A saved name is the end of a parameter's path, with the framework's own separator.
-            paths = [tuple(re.split("[./]", name)) for name in updater.parameters()]
+            paths = [tuple(re.split("[./]", name)) for name in parameters]
             ends = {path[start:] for path in paths for start in range(len(path))}
             names = [name for name in model if tuple(re.split("[./]", name)) not in ends]
             names = sorted(set(names).difference(updater.frozen()))
-            if trainer.iteration:  # lazy modules have their sizes by now
-                self._names = names
+            self._count, self._known = len(parameters) if trainer.iteration else None, set(model)
         self._values = {name: arrays.copy(model[name]) for name in names}
 
     def put_back(self, trainer: Trainer) -> None:
         state = trainer.updater.state_dict()
         model = state.get("model", {}) | self._values
-        if self._names is None and (bad := _not_finite(model)):
+        if bad := _not_finite({k: v for k, v in model.items() if k not in self._known}):
             raise NotFiniteError(
                 f"iteration {trainer.iteration} cannot be skipped: {_named(list(bad))} had no "
-                "finite value before it. Give lazy modules their sizes, or mend the first batch."
+                "finite value before it. Give lazy modules their sizes, or mend this batch."
             )
         if self._values:
             trainer.updater.load_state_dict(state | {"model": model})
