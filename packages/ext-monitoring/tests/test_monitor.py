@@ -237,3 +237,14 @@ def test_importing_the_package_loads_no_drawing_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "treadle_monitoring" in loaded
     assert not {"rich", "matplotlib", "tensorboard"} & set(loaded)
+
+
+def test_a_window_that_keeps_its_values_does_not_change_a_state_it_gave_out(tmp_path):
+    monitor = Monitor(aggregate="concatenate", trigger="9 iterations")
+    trainer = echo(tmp_path, [{"a": 1.0}] * 9, monitor, budget="2 iterations")
+    trainer.run()
+    state = monitor.state_dict()
+    before = pickle.dumps(state)
+    trainer.budget = "9 iterations"
+    assert run(trainer)[-1]["main/a"] == [1.0] * 9
+    assert pickle.dumps(state) == before

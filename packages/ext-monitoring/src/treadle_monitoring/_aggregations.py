@@ -26,7 +26,7 @@ class Aggregation:
     keeps_values = False
 
     def fold(self, state: Any, values: Array, weights: Array) -> Any:
-        """`state`, at first None, with these steps added. It is not changed in place."""
+        """`state`, at first None, with these steps added. A list may grow; no array changes."""
         raise NotImplementedError
 
     def read(self, states: Sequence[Any]) -> Any:
@@ -139,11 +139,17 @@ class Last(Aggregation):
         return Mean().read([Mean().fold(None, np.array(values), np.array(weights))])
 
 
+def _grown(blocks: list[Any] | None, block: Any) -> list[Any]:
+    blocks = blocks or []
+    blocks.append(block)
+    return blocks
+
+
 class Concatenate(Aggregation):
     name, ragged, keeps_values = "concatenate", True, True
 
     def fold(self, state: Any, values: Array, weights: Array) -> Any:
-        return [*(state or ()), np.concatenate(values) if values.ndim > 1 else values]
+        return _grown(state, np.concatenate(values) if values.ndim > 1 else values)
 
     def read(self, states: Sequence[Any]) -> Any:
         return np.concatenate([block for state in states for block in state])
@@ -156,7 +162,7 @@ class Own(Aggregation):
         self._function = function
 
     def fold(self, state: Any, values: Array, weights: Array) -> Any:
-        return [*(state or ()), [values, weights]]
+        return _grown(state, [values, weights])
 
     def read(self, states: Sequence[Any]) -> Any:
         blocks = [block for state in states for block in state]
