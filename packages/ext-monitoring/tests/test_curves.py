@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from monitoring_parts import Saver, echo, fit, rows
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from treadle import ConfigError
+from treadle import ConfigError, TreadleWarning
 from treadle_monitoring import Evaluator, Plot, TensorBoard
 from treadle_monitoring import TrainingDataMonitoring as Monitor
 from treadle_monitoring._commands import report
@@ -207,3 +207,8 @@ def test_a_report_names_what_is_wrong(tmp_path):
     (tmp_path / "run.json").write_text("{")
     with pytest.raises(ConfigError, match=r"run\.json is damaged"):
         report([folder])
+
+
+def test_a_log_scale_for_no_key_draws_a_warning(tmp_path):
+    with pytest.warns(TreadleWarning, match="'loss'. Did you mean 'main/loss'"):
+        fit(tmp_path, Monitor(), Plot(out_name="c.svg", log_scale="loss")).run()

@@ -6,7 +6,7 @@ import pytest
 from monitoring_parts import Echo, Line, fit, points, run, together
 
 import treadle
-from treadle import ConfigError, SerialIterator, Tag, Trainer
+from treadle import ConfigError, SerialIterator, Tag, Trainer, TreadleWarning
 from treadle_monitoring import Evaluator, Probe, Statistics, Timing, VariableFilter
 
 TAGS = {
@@ -26,6 +26,8 @@ TAGS = {
         ({"modules": "main/a*"}, "in out w"),
         ({"modules": [dict, "main/c"]}, "in p"),
         ({"modules": "int"}, "out w"),
+        ({"modules": ["main/*", "!main/a*"]}, "p"),
+        ({"modules": "!bool"}, "in p t"),
         ({"roles": "parameter"}, "w p"),
         ({"roles": ["weight", "tagged"]}, "w t"),
         ({"name": "att*"}, "t"),
@@ -84,6 +86,13 @@ def test_a_filter_that_matches_nothing_lists_what_there_is_at_the_first_step(tmp
     with pytest.raises(ConfigError, match=r"(?s)name='gues'.*main: tagged 'guess', weight 'w'"):
         trainer.run()
     assert trainer.iteration == 1
+
+
+@pytest.mark.parametrize("entry", ["mian", "!mian"])
+def test_one_module_of_several_that_is_not_there_draws_a_warning(tmp_path, entry):
+    with pytest.warns(TreadleWarning, match="unknown module 'mian'.*main") as caught:
+        fit(tmp_path, Probe(modules=["main", entry])).run()
+    assert len(caught) == 1
 
 
 def test_a_failed_step_leaves_no_watch_open(tmp_path):

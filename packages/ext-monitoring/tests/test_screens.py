@@ -153,3 +153,15 @@ def test_a_notebook_gets_one_output_that_is_updated(tmp_path, monkeypatch):
     assert '<progress value="1.0000">' in updates[-1]["text/html"]
     text = "".join(m["content"]["text"] for m in messages if m["msg_type"] == "stream")
     assert [line.split()[0] for line in text.splitlines()[1:]] == ["iteration", "10", "20", "30"]
+
+
+def test_the_position_alone_can_be_printed(tmp_path, capsys):
+    fit(tmp_path, Monitor(), Print(["epoch", "elapsed"])).run()
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1] for line in lines] == ["epoch", "1", "2"]
+
+
+def test_a_table_that_stays_empty_says_why(tmp_path, caplog):
+    with caplog.at_level("INFO", "treadle"):
+        fit(tmp_path, Print()).run()
+    assert "nothing to print: add `monitor`" in caplog.text

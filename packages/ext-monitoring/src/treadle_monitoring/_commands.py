@@ -35,7 +35,7 @@ def evaluate(argv: Sequence[str]) -> None:
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
-    covered = {stream for evaluator in evaluators for stream in evaluator.streams(trainer)}
+    covered = {stream for evaluator in evaluators for stream in evaluator._streams_of(trainer)}
     rest = [stream for stream in trainer.eval_data if stream not in covered]
     if rest or not evaluators:
         evaluators.append(trainer.extend(Evaluator(streams=rest), "treadle evaluate"))

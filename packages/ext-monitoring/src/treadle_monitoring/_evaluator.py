@@ -66,7 +66,7 @@ class Evaluator:
             if not callable(metric):
                 raise ConfigError(f"the metric {name!r} must be a function, not {metric!r}")
 
-    def streams(self, trainer: Trainer) -> list[str]:
+    def _streams_of(self, trainer: Trainer) -> list[str]:
         """The names of the streams that it evaluates."""
         return list(self._streams or trainer.eval_data)
 
@@ -77,7 +77,7 @@ class Evaluator:
             raise ConfigError(
                 'there is nothing to evaluate: give the Trainer eval_data={"validation": data}'
             )
-        for stream in self.streams(trainer):
+        for stream in self._streams_of(trainer):
             if stream not in trainer.eval_data:
                 raise ConfigError.unknown("stream", stream, trainer.eval_data)
             data = trainer.eval_data[stream]
@@ -110,7 +110,7 @@ class Evaluator:
         with trainer.isolated():
             try:
                 trainer.hook.evaluate_started(trainer=trainer)
-                for stream in self.streams(trainer):
+                for stream in self._streams_of(trainer):
                     summary = self._score(trainer, stream)
                     seen |= summary.seen
                     values |= {f"{stream}/{key}": value for key, value in summary.values.items()}

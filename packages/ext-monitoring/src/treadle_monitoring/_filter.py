@@ -1,6 +1,6 @@
 """Choosing among a model's inner values."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from treadle import ConfigError, Tag
@@ -15,11 +15,18 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _names(entry: str | type, path: str, module: Any) -> bool:
+    if isinstance(entry, type):
+        return isinstance(module, entry)
+    classes = () if module is None else type(module).__mro__
+    return matches(path, entry) or any(cls.__name__ == entry for cls in classes)
+
+
 class VariableFilter:
     """Accepts a `Tag` that meets every criterion given; a criterion may list alternatives.
 
     `modules` holds globs of paths, classes, or names of classes. The role "parameter" takes in
-    "weight" and "bias". `name` and `method` are globs.
+    "weight" and "bias". `name` and `method` are globs. In those three, "!" leaves matches out.
     """
 
     def __init__(
@@ -30,10 +37,15 @@ class VariableFilter:
         method: Globs | None = None,
     ) -> None:
         self._given = {"modules": modules, "roles": roles, "name": name, "method": method}
-        self._modules, self._roles = _listed(modules), set(_listed(roles))
-        self._name, self._method = Keys(name), Keys(method)
-        for module in self._modules:
-            if not isinstance(module, str | type):
+        self._name, self._method, self._roles = Keys(name), Keys(method), set(_listed(roles))
+        self._modules: list[str | type] = []
+        self._left_out: list[str] = []
+        for module in _listed(modules):
+            if isinstance(module, str) and module.startswith("!"):
+                self._left_out.append(module[1:])
+            elif isinstance(module, str | type):
+                self._modules.append(module)
+            else:
                 raise ConfigError(
                     f"modules takes globs of paths and classes, not a {type(module).__name__}: "
                     'give its path, such as "main/predictor/0"'
@@ -52,13 +64,16 @@ class VariableFilter:
         )
 
     def _takes(self, path: str, module: Any) -> bool:
-        classes = () if module is None else type(module).__mro__
-        return not self._modules or any(
-            isinstance(module, each)
-            if isinstance(each, type)
-            else matches(path, each) or any(cls.__name__ == each for cls in classes)
-            for each in self._modules
-        )
+        wanted = not self._modules or any(_names(each, path, module) for each in self._modules)
+        return wanted and not any(_names(each, path, module) for each in self._left_out)
+
+    def _idle(self, modules: Mapping[str, Any]) -> list[str]:
+        """The entries of `modules=` that name none of these."""
+        return [
+            each if isinstance(each, str) else each.__name__
+            for each in (*self._modules, *self._left_out)
+            if not any(_names(each, path, module) for path, module in modules.items())
+        ]
 
     def __repr__(self) -> str:
         given = (f"{key}={value!r}" for key, value in self._given.items() if value is not None)

@@ -77,7 +77,8 @@ class Plot:
     def after_training(self, trainer: Trainer) -> None:
         self._draw(trainer)
         if trainer.world.rank == 0 and trainer.is_last:
-            warn_of_unmatched(trainer.name_of(self), self._keys.wanted, trainer.log.last)
+            globs = [*self._keys.wanted, *(self._log_scale.wanted if self._log_scale else ())]
+            warn_of_unmatched(trainer.name_of(self), globs, trainer.log.last)
 
     @hookimpl
     def on_error(self, trainer: Trainer, error: BaseException) -> None:

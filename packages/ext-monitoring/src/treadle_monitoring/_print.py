@@ -1,5 +1,6 @@
 """`print`: the log as a table."""
 
+import logging
 import os
 import shutil
 import sys
@@ -11,6 +12,7 @@ from treadle import ConfigError, Trainer, hookimpl, printable
 from treadle_monitoring._keys import POSITION, Globs, Keys, check_globs, warn_of_unmatched
 from treadle_monitoring._text import clock, is_terminal, say, short
 
+_logger = logging.getLogger("treadle")
 _NUMBER, _TEXT, _GAP = 9, 24, "  "
 _WIDE = 160  # for a file or a notebook
 
@@ -56,8 +58,9 @@ class Print:
             self._fitted = (len(known), width)
             check_globs(self._keys.wanted, [*POSITION, *known], sure=False)
             self._lay_out(known, width, terminal)
-        columns = [column for line in self._lines for column in line]
-        if not any(column.key in row and column.key not in POSITION for column in columns):
+        keys = [c.key for line in self._lines for c in line if c.key and c.key not in POSITION]
+        only_position = self._keys.wanted and set(self._keys.wanted) <= set(POSITION)
+        if not (only_position or any(key in row for key in keys)):
             return
         if self._since_header is None or self._since_header >= max(size.lines - 8, 10):
             say(*self._header(width))
@@ -69,6 +72,8 @@ class Print:
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
         if trainer.world.rank == 0 and trainer.is_last:
+            if not trainer.log.last:
+                _logger.info("nothing was logged, so there was nothing to print: add `monitor`")
             known = [*POSITION, *trainer.log.last]
             warn_of_unmatched(trainer.name_of(self), self._keys.wanted, known)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import ConfigError, Tag, Trainer, Trigger, TriggerSpec, hookimpl
 from treadle_monitoring._filter import PARAMETERS, Modules, VariableFilter
-from treadle_monitoring._keys import Globs, prefixed
+from treadle_monitoring._keys import Globs, prefixed, warn
 from treadle_monitoring._moments import (
     STATISTICS,
     Moments,
@@ -48,7 +48,9 @@ class Probe:
         self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
         self._filter = filter or VariableFilter(*criteria)
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
-        for statistic in self._statistics or [""]:
+        if not self._statistics:
+            raise ConfigError(f"statistics needs one or more of {', '.join(STATISTICS)}")
+        for statistic in self._statistics:
             if statistic not in STATISTICS:
                 raise ConfigError.unknown("statistic", statistic, STATISTICS)
         self._watch: ExitStack | None = None
@@ -97,6 +99,12 @@ class Probe:
     def _check(self, trainer: Trainer, offered: Mapping[Tag, bool]) -> None:
         self._has_matched = any(trainer.world.gather(any(offered.values())))
         if self._has_matched:
+            if trainer.world.rank == 0 and isinstance(self._filter, VariableFilter):
+                known = {tag.path: tag.module for tag in offered} | {**trainer.updater.modules()}
+                kinds = {type(module).__name__ for module in known.values() if module is not None}
+                for entry in self._filter._idle(known):
+                    error = ConfigError.unknown("module", entry, [*known, *kinds])
+                    warn(f"plugin {trainer.name_of(self)!r}: {error}")
             return
         ran = {tag.path for tag in offered if tag.role not in PARAMETERS}
         if ran and isinstance(self._filter, VariableFilter) and self._filter._modules:
