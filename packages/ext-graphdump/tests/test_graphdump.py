@@ -481,6 +481,8 @@ def test_a_renderer_that_hangs_or_fails_costs_only_the_picture(tmp_path, monkeyp
     [
         ({"root": []}, "root is a reported key"),
         ({"out_name": ""}, "needs a file name"),
+        ({"out_name": "cg.JPG"}, "would hold DOT text"),
+        ({"out_name": "log.jsonl"}, "would hold DOT text"),
         ({"format": "jpeg"}, "none, pdf, png, svg"),
         ({"rankdir": "up"}, "BT, LR, RL, TB"),
         ({"depth": -1}, "depth is a whole number"),
@@ -502,3 +504,10 @@ def test_a_wrong_option_is_refused_at_once(options, said):
 def test_dump_graph_says_why_it_cannot_draw(value, said):
     with pytest.raises(ConfigError, match=said):
         dump_graph(value)
+
+
+def test_a_style_that_graphviz_does_not_know_draws_one_warning():
+    with pytest.warns(TreadleWarning, match="styles.*glod") as caught:
+        picture = Picture(small().graph(), styles={"parameter": {"fillcolor": "glod"}})
+    assert len(caught) == 1
+    assert "weight" in picture.text

@@ -101,7 +101,14 @@ class Drawing:
         return source(Fitter(scene, self._options, lambda v: renderer.measure(source(v))).view())
 
     def _render(self, format: str) -> bytes:
-        return Renderer(self._options.timeout).render(self._picture, format)
+        renderer = Renderer(self._options.timeout)
+        picture = renderer.render(self._picture, format)
+        # Its other remarks, on fonts and layout, are nothing that the user can mend.
+        own = {str(value) for style in self._options.styles.values() for value in style.values()}
+        for line in renderer.complaints:
+            if own.intersection(line.replace(",", " ").split()):
+                _warn(f"Graphviz ignored a value in styles: {printable(line)}")
+        return picture
 
     def _totals(self) -> str:
         operations, weights = len(self._flow.operations), self._flow.size

@@ -7,11 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import graphviz
+
 from treadle import ConfigError
 
 Format = Literal["svg", "png", "pdf", "none"]
 Rankdir = Literal["TB", "BT", "LR", "RL"]
 Styles = Mapping[str, Mapping[str, str | float | bool]]
+
+# Other kinds of picture, and the run's own log and settings.
+_NOT_DOT = (graphviz.FORMATS - {"dot", "gv"}) | {"json", "jsonl"}
 
 STYLES: dict[str, dict[str, str]] = {
     "operation": {"style": "filled,rounded", "fillcolor": "#dbeafe", "color": "#6b9bd8"},
@@ -60,4 +65,8 @@ class Options:
             raise ConfigError(f'a graph needs a file name, such as "cg.dot", not {str(path)!r}')
         if path.suffix.lower() in (".svg", ".png", ".pdf"):
             return path.with_suffix(".dot"), path
+        if path.suffix[1:].lower() in _NOT_DOT:
+            raise ConfigError(
+                f"{path.name!r} would hold DOT text: end the name in .dot, .svg, .png or .pdf"
+            )
         return path, None if self.format == "none" else path.with_suffix(f".{self.format}")

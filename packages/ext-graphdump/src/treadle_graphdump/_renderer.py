@@ -20,6 +20,8 @@ class Renderer:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = self._left = timeout
+        #: What dot complained of in the last picture that it drew all the same.
+        self.complaints: list[str] = []
 
     def render(self, source: str, format: str) -> bytes:
         command = ["dot", f"-T{format}", *(["-Gdpi=144"] if format == "png" else [])]
@@ -38,6 +40,7 @@ class Renderer:
         if done.returncode or not done.stdout:
             said = printable(done.stderr.decode(errors="replace").strip()[:300])
             raise RenderError(f"dot failed with exit code {done.returncode}: {said}")
+        self.complaints = list(dict.fromkeys(done.stderr.decode(errors="replace").splitlines()))
         return done.stdout
 
     def measure(self, source: str) -> tuple[float, float]:
