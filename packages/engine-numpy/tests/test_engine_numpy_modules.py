@@ -325,3 +325,10 @@ def test_a_restriction_warns_of_a_glob_that_matches_nothing(globs):
     optimizer = tn.Optimizer(rules.Restrict(rules.WeightDecay(0.1), **globs), rules.Scale(0.1))
     with pytest.warns(TreadleWarning, match=r"'\*bais'.*main/gain"):
         train(Net(), optimizer)
+
+
+def test_the_checker_takes_a_modules_parameters_and_passes_over_frozen_ones():
+    model = Sequential(Linear(2), F.tanh, Linear(1)).freeze("0/bias")
+    tn.check_gradients(model, X, parameters=model.parameters())
+    with pytest.raises(AssertionError, match="parameter 2/weight is wrong"):
+        tn.check_gradients(lambda: model[2].weight.detach(), parameters=model.parameters("2"))

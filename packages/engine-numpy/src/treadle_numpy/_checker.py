@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ._tape import Array, Variable, as_array, as_variable
 def check_gradients(
     function: Callable[..., Any],
     *inputs: npt.ArrayLike,
-    parameters: Iterable[Parameter] = (),
+    parameters: Iterable[Parameter] | Mapping[str, Parameter] = (),
     eps: float = 1e-6,
     rtol: float = 1e-4,
     atol: float = 1e-6,
@@ -44,7 +44,8 @@ def check_gradients(
         return sum(parts[1:], parts[0])
 
     checked = {f"input {i}": x for i, x in enumerate(variables) if x.requires_grad}
-    checked |= {f"parameter {i}": p for i, p in enumerate(parameters)}
+    named = parameters.items() if isinstance(parameters, Mapping) else enumerate(parameters)
+    checked |= {f"parameter {name}": p for name, p in named if p.requires_grad}
     if not checked:
         raise ConfigError("there is nothing to check: give a float input or some parameters")
     earlier = [x.grad for x in checked.values()]
