@@ -11,7 +11,7 @@ import pytest
 
 from treadle import ConfigError, TreadleError
 from treadle_dag.numpy import DAG
-from treadle_numpy import Linear, Module
+from treadle_numpy import SGD, Linear, Module, StandardUpdater
 from treadle_numpy import functions as F
 
 X = np.ones((2, 3), np.float32)
@@ -280,3 +280,18 @@ def test_a_function_that_two_branches_share_by_mistake_is_named():
     dag.connect(left, F.relu).connect(right, F.relu).set_input([left, right]).set_output(F.relu)
     with pytest.raises(TreadleError, match=r"node \(1: relu\).*a list of 2"):
         dag(X, X)
+
+
+def test_a_probe_sees_a_method_that_is_a_node():
+    class Coder(Module):
+        def encode(self, x):
+            return x + 1
+
+    dag, coder = DAG(), Coder()
+    dag.connect(coder.encode, F.tanh).set_input(coder.encode).set_output(F.tanh)
+    with StandardUpdater(dag, SGD()).watch(lambda tag: tag.method == "encode") as found:
+        dag(X)
+    assert [(tag.path, tag.name, x.max()) for tag, x in found] == [
+        ("main/0", "x", 1),
+        ("main/0", "output", 2),
+    ]

@@ -92,8 +92,10 @@ class Wired:
                 given = [values[source] for source in sources]
             else:
                 given = values[sources[0] if sources else index]
-            # By name, so that tools which swap or replicate submodules are obeyed.
+            # By name, so that probes, and tools which swap or replicate submodules, are obeyed.
             function = getattr(self, node.name) if node.is_module else node.function
+            if node.method:
+                function = getattr(getattr(self, node.name), node.method)
             try:
                 values[index] = function(given)
             except Exception as error:
@@ -132,9 +134,12 @@ class Wired:
         name = name or str(len(self._wiring.nodes))
         is_module = isinstance(function, self._module_type)
         owner = function if is_module else getattr(function, "__self__", None)
+        node = Node(function, name, is_module)
         if isinstance(owner, self._module_type) and owner is not self:
             setattr(self, name, owner)  # a module's method brings the module's parameters along
-        return self._wiring.add(Node(function, name, is_module))
+            if not is_module and getattr(owner, node.kind, None) == function:
+                node.method = node.kind
+        return self._wiring.add(node)
 
 
 def _blame(error: Exception, node: Node) -> None:

@@ -18,6 +18,8 @@ class Node:
     function: Function
     name: str
     is_module: bool
+    #: For a method of the module that the DAG holds under `name`: the method's name.
+    method: str = ""
     label: str = ""
     #: Indices of the predecessors, in the order connected.
     sources: list[int] = field(default_factory=list)
