@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from core_parts import rows
 
@@ -191,3 +192,49 @@ def test_a_signal_gives_its_exit_code(config, number, code):
             time.sleep(0.02)
         os.kill(process.pid, number)
     assert process.returncode == code
+
+
+def test_the_seed_covers_what_a_module_draws_as_it_is_imported(config):
+    Path("job/model.py").write_text(MODEL + "Model.drawn = np.random.rand()\n")
+    assert load_config(config).updater.drawn == np.random.RandomState(1).rand()
+
+
+def options_from(config, signature, table, *overrides):
+    Path("job/model.py").write_text(
+        "from __future__ import annotations\n"
+        "from typing import TYPE_CHECKING, Literal\n"
+        "import pathlib, treadle\n"
+        "if TYPE_CHECKING:\n    from pathlib import Path\n"
+        "class Model(treadle.Updater):\n    update = print\n"
+        f"def build({signature}):\n"
+        "    model = Model()\n    model.x = x\n    return treadle.Trainer(model, [1])\n"
+    )
+    config.write_text(f'[experiment]\nfactory = "model:build"\n{table}')
+    return load_config(config, overrides).updater.x
+
+
+@pytest.mark.parametrize(
+    ("signature", "table", "expected"),
+    [
+        ("x: float | int", "x = 1", 1),
+        ("x: pathlib.Path | Literal['auto']", "x = 'auto'", "auto"),
+        ("x: dict[int, float]", "x = { 10 = 1 }", {10: 1.0}),
+        ("x: Path", "x = 'a'", Path("job/a")),
+        ("x: pathlib.Path = pathlib.Path('a')", "", Path("job/a")),
+    ],
+)
+def test_an_option_arrives_as_its_annotation_says(config, signature, table, expected):
+    expected = expected.absolute() if isinstance(expected, Path) else expected
+    assert repr(options_from(config, signature, table)) == repr(expected)
+
+
+def test_a_path_set_inside_a_table_is_relative_to_the_working_directory(config):
+    paths = options_from(config, "x: dict[str, pathlib.Path]", "x.a = 'a'", "experiment.x.b=b")
+    assert paths == {"a": Path.cwd() / "job/a", "b": Path.cwd() / "b"}
+
+
+@pytest.mark.parametrize("out", ["dangling", "x" * 300])
+def test_an_out_that_cannot_be_made_is_one_message(config, capsys, out):
+    Path("dangling").symlink_to("nowhere")
+    assert main(["run", str(config), "--out", out]) == 2
+    assert "Traceback" not in capsys.readouterr().err

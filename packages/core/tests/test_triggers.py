@@ -138,3 +138,20 @@ def test_durations_as_people_write_them(written, amount, unit):
 def test_a_wrong_trigger_says_why(spec, message):
     with pytest.raises(ConfigError, match=message):
         Trigger(spec)
+
+
+def test_a_key_that_comes_at_the_epochs_end_is_not_taken_for_a_misspelling():
+    write = plugin(
+        after_step=lambda trainer: trainer.log.record({"main/top1": 1}),
+        after_epoch=lambda trainer: trainer.log.record({"main/top5": 1}),
+    )
+    stop = FinishAfter({"max": "main/top5"})
+    trainer = Trainer(Noting(), range(3), "2 epochs", plugins=[write, stop])
+    trainer.run()
+    assert trainer.iteration == 3
+
+
+def test_an_epoch_trigger_asked_before_the_end_of_a_stream_can_be_known_warns():
+    ask = plugin(after_step=lambda trainer: Trigger("1 epoch")(trainer))
+    with pytest.warns(TreadleWarning, match="'plugin'.* never fires.*epoch_length"):
+        Trainer(Noting(), iter(range(3)), "1 epoch", plugins=[ask]).run()

@@ -11,7 +11,7 @@ from treadle import _discovery, _random
 from treadle._durations import Duration
 from treadle._engines import engines
 from treadle._errors import ConfigError
-from treadle._options import arguments_for, at, convert, options_of, resolve
+from treadle._options import Base, arguments_for, at, convert, options_of, resolve
 from treadle._trainer import Trainer
 
 _KEYS = ("seed", "budget", "out", "experiment", "plugins")
@@ -40,8 +40,13 @@ def load_config(
         with at("budget"):
             budget = Duration.parse(settings["budget"]) if "budget" in settings else None
         with at("out"):
-            folder = convert(settings["out"], Path, base("out")) if "out" in settings else None
+            folder = (
+                convert(settings["out"], Path, lambda _: base("out")) if "out" in settings else None
+            )
         _import_from(path.absolute().parent)
+        if "seed" in settings:  # a module may draw its data as it is imported
+            with at("seed"):
+                _random.seed(settings["seed"])
         # Plugins are checked first, as the factory may take minutes to load its data.
         tables = copy.deepcopy(settings)
         makers = {
@@ -88,12 +93,10 @@ def _import_from(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
-def _plugin_maker(
-    name: str, table: dict[str, Any], base: Callable[[str], Path]
-) -> Callable[[], Any]:
+def _plugin_maker(name: str, table: dict[str, Any], base: Base) -> Callable[[], Any]:
     where = f"plugins.{name}"
     with at(f"{where}.use" if "use" in table else where):
-        use = convert(table.pop("use", name), str, Path())
+        use = convert(table.pop("use", name), str, base)
         cls = resolve(use) if ":" in use else _discovery.load(_discovery.PLUGINS, use)
         if not callable(cls):
             raise ConfigError(f"{use} is not a class but a {type(cls).__name__}")
@@ -108,15 +111,14 @@ def _plugin_maker(
     return make
 
 
-def _build(table: dict[str, Any], seed: int | None, base: Callable[[str], Path]) -> Trainer:
+def _build(table: dict[str, Any], seed: int | None, base: Base) -> Trainer:
     with at("experiment.factory"):
         reference = table.pop("factory")
         factory = resolve(reference)
         if not callable(factory):
             raise ConfigError(f"{reference} is not a function but a {type(factory).__name__}")
     if seed is not None:
-        with at("seed"):
-            _random.seed(seed)
+        _random.seed(seed)
         if "seed" in table:
             raise ConfigError("experiment.seed: the seed is set at the top too; keep that one")
         if "seed" in options_of(factory):

@@ -151,7 +151,8 @@ class Log:
         trainer = self._trainer
         measuring = {*trainer.hook.on_report.plugins, *trainer.hook.after_epoch.plugins}
         timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
-        if timed <= self._writers and (
+        waiting = timed - self._writers or (trainer.hook.after_epoch and not trainer.epoch)
+        if not waiting and (
             (trainer.epoch and timed and self._writers <= timed == measuring)
             or difflib.get_close_matches(key, self.last, cutoff=0.85)
         ):

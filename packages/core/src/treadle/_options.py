@@ -16,8 +16,9 @@ from types import NoneType, SimpleNamespace, UnionType
 from typing import Any
 
 from treadle._errors import ConfigError
-from treadle._triggers import Trigger
+from treadle._triggers import Trigger, TriggerSpec
 
+Base = Callable[[str], Path]  # the folder of the relative paths under a dotted key
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 _WORDS = {
     bool: "true or false",
@@ -30,6 +31,8 @@ _WORDS = {
     type: '"module:Class"',
 }
 _LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection)
+# What a module may import for type checkers alone.
+_USUAL = {**vars(typing), **vars(abc), "Path": Path, "TriggerSpec": TriggerSpec}
 
 
 class _Mismatch(Exception):
@@ -70,7 +73,7 @@ def resolve(reference: Any) -> Any:
 def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """The parameters that a table can give, with their annotations evaluated."""
     owner = inspect.unwrap(target.__init__ if isinstance(target, type) else target)  # type: ignore[misc]
-    scope = getattr(sys.modules.get(getattr(owner, "__module__", "")), "__dict__", {})
+    scope = _USUAL | getattr(sys.modules.get(getattr(owner, "__module__", "")), "__dict__", {})
     options = {}
     for name, parameter in inspect.signature(target).parameters.items():
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
@@ -84,9 +87,9 @@ def options_of(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def arguments_for(
-    target: Callable[..., Any], table: Mapping[str, Any], where: str, base: Callable[[str], Path]
+    target: Callable[..., Any], table: Mapping[str, Any], where: str, base: Base
 ) -> dict[str, Any]:
-    """`table` as checked keyword arguments. `base` gives the folder of a key's relative paths."""
+    """`table` as checked keyword arguments."""
     options = options_of(target)
     rest = next((p for p in options.values() if p.kind is p.VAR_KEYWORD), None)
     named = {name: option for name, option in options.items() if option is not rest}
@@ -95,14 +98,22 @@ def arguments_for(
         with at(f"{where}.{key}"):
             if (option := named.get(key, rest)) is None:
                 raise ConfigError.unknown("option", key, named)
-            arguments[key] = convert(value, option.annotation, base(f"{where}.{key}"))
+            arguments[key] = convert(value, option.annotation, _below(base, f"{where}.{key}"))
     for name, option in named.items():
-        if option.default is option.empty and name not in table:
+        if name in table:
+            continue
+        if option.default is option.empty:
             raise ConfigError(f"{where}.{name} is missing: give {in_words(option.annotation)}")
+        if isinstance(option.default, Path) and Path in _members(option.annotation):
+            arguments[name] = base("") / option.default.expanduser()
     return arguments
 
 
-def convert(value: Any, hint: Any, base: Path) -> Any:
+def _below(base: Base, key: str) -> Base:
+    return lambda inner: base(f"{key}.{inner}")
+
+
+def convert(value: Any, hint: Any, base: Base) -> Any:
     try:
         return _convert(value, hint, base)
     except _Mismatch:
@@ -118,13 +129,14 @@ def _kind(hint: Any) -> Any:
     return typing.get_origin(hint) or hint
 
 
-def _convert(value: Any, hint: Any, base: Path) -> Any:
+def _convert(value: Any, hint: Any, base: Base) -> Any:
     members = _members(hint)
     if Trigger in members:
         return _trigger(value, members)
+    first: tuple[Any, ...] = (type(value),)  # `float | int` keeps a whole number whole
     if isinstance(value, str):  # `str | Path` means a path, and `str | Callable` may mean either
-        special = (Path, PathLike, *((abc.Callable, type) if _REFERENCE.fullmatch(value) else ()))
-        members.sort(key=lambda member: _kind(member) not in special)
+        first = (Path, PathLike, *((abc.Callable, type) if _REFERENCE.fullmatch(value) else ()))
+    members.sort(key=lambda each: (_kind(each) is not typing.Literal, _kind(each) not in first))
     for member in members:
         try:
             return _convert_one(value, member, base)
@@ -143,7 +155,7 @@ def _trigger(value: Any, members: list[Any]) -> Any:
     return spec if str in members else trigger
 
 
-def _convert_one(value: Any, hint: Any, base: Path) -> Any:
+def _convert_one(value: Any, hint: Any, base: Base) -> Any:
     kind, args = _kind(hint), typing.get_args(hint)
     if kind is typing.Literal:
         if any(value == choice and type(value) is type(choice) for choice in args):
@@ -153,7 +165,7 @@ def _convert_one(value: Any, hint: Any, base: Path) -> Any:
             return kind(value)
     elif kind in (Path, PathLike):
         if isinstance(value, str) and value and "\0" not in value:
-            return base / Path(value).expanduser()
+            return base("") / Path(value).expanduser()
     elif kind in (abc.Callable, type):
         if isinstance(value, str) and ":" in value:
             return resolve(value)
@@ -165,7 +177,11 @@ def _convert_one(value: Any, hint: Any, base: Path) -> Any:
             return kind(items) if kind in (tuple, set, frozenset) else items
     elif kind in (dict, abc.Mapping):
         if isinstance(value, dict):
-            return {k: _convert(item, args[1] if args else Any, base) for k, item in value.items()}
+            keys, each = args or (str, Any)
+            return {
+                _key(key, keys): _convert(item, each, _below(base, key))
+                for key, item in value.items()
+            }
     elif isinstance(kind, enum.EnumType):
         for member in list(kind):  # type: ignore[var-annotated]
             if value == member.value:
@@ -173,6 +189,14 @@ def _convert_one(value: Any, hint: Any, base: Path) -> Any:
     else:  # a type that TOML cannot spell is left to the code that declared it
         return value
     raise _Mismatch
+
+
+def _key(key: str, hint: Any) -> Any:
+    """TOML's keys are all strings, also where numbers are meant."""
+    try:
+        return hint(key) if hint in (int, float) else key
+    except ValueError:
+        raise ConfigError(f"expected {in_words(hint)} as a key, not {key!r}") from None
 
 
 def in_words(hint: Any) -> str:

@@ -1,15 +1,27 @@
 """The run's folder."""
 
 import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle._errors import ConfigError, logger
 
 
 def check_out(out: Path) -> None:
-    nearest = next(path for path in (out, *out.parents) if path.exists())
+    nearest = next(path for path in (out, *out.parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        raise ConfigError(f"out must be a folder, and {nearest} is a file")
+        what = "a file" if nearest.exists() else "a link to nothing"
+        raise ConfigError(f"out must be a folder, and {nearest} is {what}")
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write to {out}: {error.strerror}. Choose another out.") from None
 
 
 def move_aside(out: Path, config: Path | None) -> None:

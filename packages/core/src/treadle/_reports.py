@@ -120,6 +120,10 @@ class Collector:
         self.batch: Any = None
         self.weight: int | None = None  # the batch's, worked out at the first report
 
+    @property
+    def is_open(self) -> bool:
+        return self.observation is not None
+
     def add(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
         trainer, observation = self._trainer, self.observation
         if observation is None:

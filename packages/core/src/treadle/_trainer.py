@@ -138,7 +138,8 @@ class Trainer:
             hook = self.hook
             hook.claim_out._call(self)
             if restart and self.world.rank == 0:
-                _out.move_aside(self.out, self._config)
+                with _out.writing_to(self.out):
+                    _out.move_aside(self.out, self._config)
             self.world.barrier()
             if self._unpickled_random:
                 self._feed.unpickled()
@@ -148,7 +149,8 @@ class Trainer:
                 diverge(self.world.rank)
                 hook.restore._call(self)
             self.updater.begin()
-            self.log._begin()
+            with _out.writing_to(self.out):
+                self.log._begin()
             self._turn = first = self.iteration
             hook.before_training._call(self)
             self.log._closed = self._turn

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from treadle._durations import Duration, is_pair
-from treadle._errors import ConfigError
+from treadle._errors import ConfigError, warn
 from treadle._hookspecs import hookimpl
 
 if TYPE_CHECKING:
@@ -96,6 +96,12 @@ class _Iterations(_Crossing):
 class _Epochs(_Crossing):
     def fires(self, trainer: Trainer) -> bool:
         feed = trainer._feed
+        if feed.length is None and trainer._cut_short and trainer._collector.is_open:
+            warn(
+                f"plugin {trainer.hook._running!r}: its trigger ({self}) never fires, as the end "
+                "of data without a length is not known in after_step. Count iterations, or give "
+                "the Trainer an epoch_length."
+            )
         if self._scale == 1:
             return not feed.index and feed.epoch > 0 and self._crosses(feed.epoch - 1, feed.epoch)
         length = feed.length_for(self.duration)
