@@ -219,3 +219,27 @@ def test_state_cannot_be_loaded_in_the_middle_of_a_run():
     back = plugin(after_iteration=lambda trainer: trainer.load_state_dict(keep.states[0]))
     with pytest.raises(TreadleError, match="restore hook, or between runs"):
         Trainer(Noting(), range(3), "1 iteration", plugins=[keep, back]).run()
+
+
+def test_what_a_plugin_does_before_training_is_not_repeated_in_a_resumed_run():
+    def run(state=None):
+        treadle.seed(0)
+        name = plugin(before_training=lambda trainer: trainer.log.record({"id": np.random.rand()}))
+        trainer = Trainer(Noting(), range(3), "1 epoch", plugins=[name, Recording()])
+        keep = trainer.extend(Keeping(state))
+        trainer.run()
+        return keep.states, rows()
+
+    states, reference = run()
+    with pytest.warns(TreadleWarning, match=r"\['id'\] is not recorded"):
+        assert run(states[0])[1] == reference
+
+
+def test_data_whose_len_is_not_implemented_has_no_length():
+    class Abstract(Unsized):
+        def __len__(self):
+            raise NotImplementedError
+
+    trainer = Trainer(Noting(), Abstract(Fuse(0)), "1 epoch")
+    trainer.run()
+    assert (trainer.iteration, trainer.epoch_length) == (3, None)

@@ -51,7 +51,7 @@ class Feed:
         if self._epoch_length is None:
             try:
                 self.length = len(self.data)  # type: ignore[arg-type]
-            except TypeError:  # also what a DataLoader over a stream raises
+            except (TypeError, NotImplementedError):  # as a DataLoader over a stream raises
                 self.length = None
         if self.length == 0:
             raise self._empty()

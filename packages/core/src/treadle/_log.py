@@ -37,6 +37,7 @@ class Log:
         self._newest: dict[str, Any] = {}
         self._open: dict[str, Any] = {}
         self._closed: int | None = None  # the turn whose row takes no more
+        self._going_on = False  # in a before_training that is not the first
         self._writers: set[str | None] = set()
         self._missed: set[str] = set()
 
@@ -59,6 +60,9 @@ class Log:
                 f"{list(values)} was recorded when no row is open. Record from before_epoch to "
                 "after_epoch, or in before_training at iteration 0."
             )
+        if self._going_on:  # an error here would show only when it is too late, on a resume
+            warn(f"{list(values)} is not recorded: before_training has a row only at iteration 0")
+            return
         for key, value in values.items():
             if not isinstance(key, str) or key in _POSITION:
                 raise ConfigError(f"a log key is a string other than {_POSITION}, not {key!r}")
@@ -103,7 +107,7 @@ class Log:
             self._reset()
             self.run_id = world.broadcast(self.run_id)
         self._open = self._open if trainer._cut_short else {}
-        self._closed = trainer.iteration or None
+        self._closed, self._going_on = None, trainer.iteration > 0
         source, self._source = self._source, None
         if world.rank > 0:
             return

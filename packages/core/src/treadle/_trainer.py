@@ -148,18 +148,8 @@ class Trainer:
             if self.iteration == 0:
                 diverge(self.world.rank)
                 hook.restore._call(self)
-            self.updater.begin()
-            with _out.writing_to(self.out):
-                self.log._begin()
-            self._turn = first = self.iteration
-            hook.before_training._call(self)
-            self.log._closed = self._turn
-            if self.log._open:
-                hook.on_log._call(self, self.log._complete())
-            if self._restored:
-                self._restored = False
-                for reason in hook.should_stop._call(self):
-                    self._stop_for(reason)
+            first = self.iteration
+            _loop.begin(self)
             _loop.train(self)
             self._turn = self._collector.observation = None
             if self.stop_signal is not None:
