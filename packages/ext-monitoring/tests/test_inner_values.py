@@ -6,7 +6,7 @@ import pytest
 from monitoring_parts import Echo, Line, fit, points, run, together
 
 import treadle
-from treadle import ConfigError, SerialIterator, Tag, Trainer, TreadleWarning
+from treadle import ConfigError, SerialIterator, Tag, Trainer
 from treadle_monitoring import Evaluator, Probe, Statistics, Timing, VariableFilter
 
 TAGS = {
@@ -89,10 +89,9 @@ def test_a_filter_that_matches_nothing_lists_what_there_is_at_the_first_step(tmp
 
 
 @pytest.mark.parametrize("entry", ["mian", "!mian"])
-def test_one_module_of_several_that_is_not_there_draws_a_warning(tmp_path, entry):
-    with pytest.warns(TreadleWarning, match="unknown module 'mian'.*main") as caught:
-        fit(tmp_path, Probe(modules=["main", entry])).run()
-    assert len(caught) == 1
+def test_one_module_of_several_that_is_not_there_draws_a_notice(tmp_path, caplog, entry):
+    fit(tmp_path, Probe(modules=["main", entry])).run()
+    assert caplog.text.count("unknown module 'mian'") == 1
 
 
 def test_a_failed_step_leaves_no_watch_open(tmp_path):

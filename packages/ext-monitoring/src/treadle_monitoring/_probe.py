@@ -1,12 +1,13 @@
 """`probe`: statistics of values inside the model."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from treadle import ConfigError, Tag, Trainer, Trigger, TriggerSpec, hookimpl
 from treadle_monitoring._filter import PARAMETERS, Modules, VariableFilter
-from treadle_monitoring._keys import Globs, prefixed, warn
+from treadle_monitoring._keys import Globs, prefixed
 from treadle_monitoring._moments import (
     STATISTICS,
     Moments,
@@ -17,6 +18,7 @@ from treadle_monitoring._moments import (
     real_batches,
 )
 
+_logger = logging.getLogger("treadle")
 _MAX_LISTED = 40
 
 
@@ -104,7 +106,8 @@ class Probe:
                 kinds = {type(module).__name__ for module in known.values() if module is not None}
                 for entry in self._filter._idle(known):
                     error = ConfigError.unknown("module", entry, [*known, *kinds])
-                    warn(f"plugin {trainer.name_of(self)!r}: {error}")
+                    # Only a notice, as one list may be meant for several models.
+                    _logger.warning("plugin %r: %s", trainer.name_of(self), error)
             return
         ran = {tag.path for tag in offered if tag.role not in PARAMETERS}
         if ran and isinstance(self._filter, VariableFilter) and self._filter._modules:
