@@ -172,9 +172,10 @@ def test_inspect_shows_a_checkpoint_and_its_damage(tmp_path, saved, capsys):
         *lines
     }
     assert lines[-1].startswith(f"{saved} is sound")
-    saved.write_bytes(saved.read_bytes()[:-1] + b"!")
+    table = load_file(saved)["state/updater/model/table"].tobytes()
+    saved.write_bytes(saved.read_bytes().replace(table, table[::-1]))
     assert inspect([str(saved)]) == 1
-    assert "is damaged: tree does not match" in capsys.readouterr().out
+    assert "is damaged: state/updater/model/table does not match" in capsys.readouterr().out
 
 
 def test_inspect_refuses_what_is_no_checkpoint(tmp_path, saved):

@@ -12,7 +12,7 @@ from checkpoint_parts import At, files, make, name, outcome, path, run
 import treadle
 from treadle_checkpoint import Checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")  # of threads that other tests have left
 forking = multiprocessing.get_context("fork")
 
 

@@ -21,6 +21,7 @@ from checkpoint_parts import (
     run,
     stop,
 )
+from safetensors.numpy import load_file
 
 import treadle
 from treadle import ConfigError, FinishAfter, SerialIterator, Trainer, TreadleWarning, hookimpl
@@ -340,7 +341,8 @@ def test_frozen_weights_that_came_from_init_from_are_found_there_again(tmp_path)
     for steps in (4, 9):
         trainer = run(tmp_path / "run", steps, Checkpoint(init_from=base.out, frozen=False))
     assert outcome(trainer) == outcome(reference)
-    assert path(trainer.out, 9).stat().st_size < trainer.updater.model["table"].nbytes
+    assert "state/updater/model/table" in load_file(path(reference.out, 9))
+    assert "state/updater/model/table" not in load_file(path(trainer.out, 9))
 
 
 def test_a_trainer_pickled_in_mid_run_sets_later_files_aside(tmp_path, caplog):
