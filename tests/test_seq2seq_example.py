@@ -76,7 +76,7 @@ def test_no_held_out_line_occurs_in_training(tmp_path):
 def test_a_file_with_a_bom_crlf_and_trees_reads_as_plain_sentences(tmp_path):
     text = "\ufeffIt’s  Café\r\n(3 (2 -LRB-) (4 (1 8\xa01/2) (4 !)))\r\n"
     (tmp_path / "a.txt").write_bytes(text.encode())
-    assert list(lines["sentences"](tmp_path)) == ["it's cafe", "( 8 1/2 !"]
+    assert list(lines["sentences"](tmp_path)) == ["it's cafe", "(8 1/2!"]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ END = 0  # the newline
 _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _TREE = re.compile(r"\(\d .*\)")
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")"}
+_SPLIT = re.compile(r" (?=[,.!?;:)']|n't)|(?<=[(`]) ")  # spaces that a treebank adds
 
 
 def clean(text: str) -> str:
@@ -56,6 +57,7 @@ def sentences(data: Path) -> Iterator[str]:
         for line in text.splitlines():
             if _TREE.fullmatch(line.strip()):
                 line = " ".join(_BRACKETS.get(w, w) for w in re.findall(r" ([^()]+)\)", line))
+                line = _SPLIT.sub("", line)
             yield clean(line)
 
 

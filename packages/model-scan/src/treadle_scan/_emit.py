@@ -13,7 +13,7 @@ from ._expressions import expression, shape_text
 from ._ir import TOTALS, UFUNCS, VIEWS, Loop, Node, Place, ordered
 from ._passes.in_place import share, writes
 
-_BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 65_536, 8, 128
+_BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 131_072, 8, 128
 _ADDERS = {"total": "add_steps", "total_product": "add_products", "total_rows": "add_rows"}
 
 
@@ -96,7 +96,8 @@ class _Writer:
         if node.op == "input":
             return f"{self.one(node)} = run.arrays[{node.param.at}]"
         if node.op == "sequence":
-            return f"{self.many(node)} = run.arrays[{node.param.at}][start : start + n]"
+            steps = f"run.arrays[{node.param.at}][start : start + n]"
+            return f"{self.many(node)} = ascontiguousarray({steps})"
         if node.op == "saved":
             self.rows[node] = f"r{self.number[node]}"
             return f"{self.many(node)}, {self.rows[node]} = block.values[{node.param}]"

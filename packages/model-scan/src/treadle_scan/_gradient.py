@@ -192,7 +192,9 @@ def differentiate(
     active = _active(loop, wanted)
     nodes, values, stand_ins = loop.nodes(), dict[Node, Node](), dict[Node, Node]()
     for node in nodes:
-        if node.varies is Varies.NEVER or node.op in VIEWS or node.op == "sequence":
+        # A gate's `1 - z` is computed again, as the gate's own gradient needs it anyway.
+        cheap = node.op in VIEWS or (node.op == "subtract" and node.args[0].op == "literal")
+        if node.varies is Varies.NEVER or cheap or node.op == "sequence":
             values[node] = node.with_args([values[arg] for arg in node.args])
         else:
             values[node] = Node("saved", (), node.shape, node.dtype)

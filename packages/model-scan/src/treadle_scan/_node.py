@@ -66,7 +66,9 @@ class ScanNode(FunctionNode):
         traced, self._traced = self._traced, False
         watching = any(self._observed)
         logs = {at: list[Applied]() for at in self._called if watching}
-        calls = {at: Call(*each, traced, logs.get(at)) for at, each in self._called.items()}
+        calls = {
+            at: Call(node, ys, traced, logs.get(at)) for at, (node, ys) in self._called.items()
+        }
         wanted = frozenset([i for i, needed in enumerate(self.needs_grad) if needed])
         program, arrays = self.program, in_step_order(inputs, self._flipped)
         run = Forward(program.forward(wanted).code, arrays, calls)

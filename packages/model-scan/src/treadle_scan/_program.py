@@ -74,7 +74,7 @@ class Program:
         """`wanted` are the slots whose gradients may be asked for."""
         if wanted not in self._forward:
             loop = copy(self._loop)
-            loop.kept = kept = []
+            loop.kept = kept = list[Node]()
             if wanted:
                 differentiate(self._loop, wanted, [True] * self.outputs, self._slots, kept)
             self._kept[wanted] = kept

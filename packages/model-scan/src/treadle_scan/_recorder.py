@@ -32,7 +32,7 @@ class Recorder:
         recording = extend.is_recording()
         for traced in trace.operations:
             node, outputs = traced
-            name, has_options, effects = _about(type(node))
+            name, has_options, effects = _about(type(node))  # type: ignore[arg-type]
             self.effects |= effects
             inputs, specs = node.inputs, []
             if name == "Sub" and _is_one(inputs[0]) and inputs[0] not in self:

@@ -16,7 +16,8 @@ from ._ir import UFUNCS, Loop
 from ._kernels import Array
 
 _NUMPY = [*UFUNCS, "array", "zeros", "where", "matmul", "concatenate", "broadcast_to", "s_"]
-_NAMES = {**vars(_kernels), **{name: getattr(np, name) for name in [*_NUMPY, "inf", "nan"]}}
+_NUMPY += ["ascontiguousarray", "inf", "nan"]
+_NAMES = {**vars(_kernels), **{name: getattr(np, name) for name in _NUMPY}}
 
 
 class Code:
@@ -24,7 +25,9 @@ class Code:
 
     def __init__(self, loop: Loop) -> None:
         self.source, self.block_size = emit(loop)
-        names = _NAMES | {f"{node.dtype.name}_": node.dtype for node in loop.nodes()}
+        names: dict[str, Any] = _NAMES | {
+            f"{node.dtype.name}_": node.dtype for node in loop.nodes()
+        }
         exec(compile(self.source, "<scan>", "exec"), names)
         self._over: Any = "ignore" if loop.may_overflow else None
         self._function: Callable[[Run], list[Array]]

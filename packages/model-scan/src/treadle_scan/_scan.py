@@ -128,7 +128,7 @@ def explain(*arguments: Any, **options: Any) -> str:
     The backward loop shown is the one for a loss that uses every output.
     """
     several = bool(arguments) and isinstance(arguments[0], Scan) and not options
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     drawn = generator.state
     loops = _traced(arguments if several else [Scan(*arguments, **options)])
     generator.state = drawn

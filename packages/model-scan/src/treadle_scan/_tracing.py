@@ -194,7 +194,7 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
 
 
 def _random_position() -> Hashable:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is np.random.MT19937:  # 624 words and a position; `state` takes 50 µs
         return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
     return repr(generator.state)

@@ -68,15 +68,9 @@ class SequenceGenerator(Module):
     def forward(self, *arguments: Any, **options: Any) -> Variable:
         return self.cost(*arguments, **options)
 
-    def cost(
-        self,
-        targets: Operand,
-        mask: Operand | None = None,
-        annotations: Operand | None = None,
-        annotation_mask: Operand | None = None,
-    ) -> Variable:
-        """The mean over the batch of each sequence's summed `costs`."""
-        return self.costs(targets, mask, annotations, annotation_mask).sum(1).mean()
+    def cost(self, *arguments: Any, **options: Any) -> Variable:
+        """The mean over the batch of each sequence's summed `costs`, whose arguments it takes."""
+        return self.costs(*arguments, **options).sum(1).mean()
 
     def costs(
         self,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import _ops as ops
 from .._ir import ELEMENTWISE, Carry, Loop, Node, Varies, ordered
 
-_SMALL = 2048  # past this many elements, the calls saved are worth less than the copies added
+_SMALL = 512  # past this many elements, the calls saved are worth less than the copies added
 _BROADCASTING = ELEMENTWISE | {"broadcast"}
 _AS_THEY_ARE = {"sigmoid", "relu", "softplus", "stop", "reshape", "concat", "matmul"}
 _AS_THEY_ARE |= {"sum", "max", "min", "softmax", "log_softmax", "state"}
