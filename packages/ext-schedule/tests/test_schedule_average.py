@@ -79,6 +79,18 @@ def test_it_keeps_treadles_promises(kind):
     check_plugin(lambda: AverageWeights(kind, export="average.npz"), beside=[Evaluate])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_data_without_a_length_is_sampled_at_each_epochs_end(tmp_path, order):
+    class Stream:
+        def __iter__(self):
+            return iter(range(2))
+
+    plugins = [AverageWeights("equal", trigger="1 epoch", after="1 epoch"), Evaluate()][::order]
+    trainer = treadle.Trainer(Counting(), Stream(), "2 epochs", out=tmp_path, plugins=plugins)
+    trainer.run()
+    assert [row["sum"] / 3 for row in trainer.log] == [1, 2, 2, 3]
+
+
 def test_an_average_of_half_precision_weights_does_not_stall(tmp_path):
     average = AverageWeights(decay=0.9999)
     run(tmp_path, average, dtype="float16")

@@ -243,3 +243,11 @@ def test_a_config_can_name_a_function_and_list_milestones(tmp_path):
     trainer = treadle.load_config(tmp_path / "train.toml")
     trainer.run()
     assert trainer.updater.hyperparameters() == {"lr": 0.02, "momentum": 0.125}
+    with pytest.raises(ConfigError, match="warmup: expected a number and a unit, such as"):
+        treadle.load_config(tmp_path / "train.toml", ["plugins.slow.warmup=500"])
+
+
+def test_a_warm_up_past_the_budget_is_caught_without_training():
+    trainer = tiny_trainer("3 epochs", plugins=[Schedule("cosine", warmup="5 epochs")])
+    with pytest.raises(ConfigError, match="leaves nothing of the 3 epochs"), trainer.prepared():
+        pass

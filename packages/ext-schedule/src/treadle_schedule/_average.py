@@ -53,12 +53,14 @@ class AverageWeights:
         self._averages: dict[str, Any] = {}
         self._samples: dict[str, int] = {}  # by name, since a parameter may be unfrozen later
         self._loaded = False  # whether the averages have yet to go to their parameters' devices
+        self._behind = False  # whether the last step may still be due a sample
         self._wide: dict[str, Any] = {}
         self._evaluation: ExitStack | None = None
 
     @contextmanager
     def applied(self, trainer: Trainer) -> Iterator[None]:
         """A block in which the model has the averaged weights; before any sample, its own."""
+        self._catch_up(trainer)
         updater = trainer.updater
         own = {n: arrays.copy(p) for n, p in updater.parameters().items() if n in self._averages}
         try:
@@ -95,9 +97,13 @@ class AverageWeights:
             _positions.check_countable(trainer, self._after)
 
     @hookimpl
-    def after_step(self, trainer: Trainer) -> None:
-        if self.trigger(trainer) and (not self._after or _positions.reached(trainer, self._after)):
-            self._sample(trainer.updater.parameters())
+    def after_step(self) -> None:
+        # Too early to ask the trigger: in data without a length, an epoch's end isn't known yet.
+        self._behind = True
+
+    @hookimpl
+    def on_report(self, trainer: Trainer) -> None:
+        self._catch_up(trainer)
 
     @hookimpl(optionalhook=True)
     def evaluate_started(self, trainer: Trainer) -> None:
@@ -121,7 +127,14 @@ class AverageWeights:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._averages = {name: arrays.copy(value) for name, value in state["averages"].items()}
-        self._samples, self._loaded = dict(state["samples"]), True
+        self._samples, self._loaded, self._behind = dict(state["samples"]), True, False
+
+    def _catch_up(self, trainer: Trainer) -> None:
+        """Once a step: in `on_report`, or sooner if `evaluate` comes first in that phase."""
+        behind, self._behind = self._behind, False
+        begun = not self._after or _positions.reached(trainer, self._after)
+        if behind and self.trigger(trainer) and begun:
+            self._sample(trainer.updater.parameters())
 
     def _sample(self, parameters: Mapping[str, Any]) -> None:
         averages, samples = self._averages, self._samples

@@ -2,11 +2,11 @@
 
 import math
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from treadle import ConfigError, Duration, Trainer
 
-Written: TypeAlias = str | tuple[Any, str]
+Written: TypeAlias = str | tuple[float, str] | Duration
 
 
 def parse(option: str, written: Written) -> Duration:

@@ -112,6 +112,8 @@ class Schedule:
                 f"the curve is measured by {span} and begins after a warm-up of {warmup}, but "
                 "time cannot be turned into steps: write both as times, or neither"
             )
+        if span and warmup and span.unit == warmup.unit:  # else it needs the epoch's length
+            self._begin_after(trainer, warmup, span)
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -122,12 +124,7 @@ class Schedule:
         if warmup and warmup.unit == "epoch":
             _positions.epoch_length(trainer, f"a warm-up of {warmup}")
         if warmup and span:
-            self._origin = _positions.convert(trainer, warmup, span.unit)
-        if curve.over and self._origin >= curve.over.amount:
-            raise ConfigError(
-                f"the warm-up of {warmup} leaves nothing of the {curve.over} that the schedule "
-                "spans: shorten it, or set a later over"
-            )
+            self._begin_after(trainer, warmup, span)
         if self._start is None:
             self._start = self._current(trainer)
         if curve.end is not None and curve.kind not in SPANNING:
@@ -184,6 +181,14 @@ class Schedule:
     def _span(self) -> Duration | None:
         """What measures a curve that begins where the warm-up ends."""
         return (self._curve.over or self._curve.every) if self._curve.kind in SMOOTH else None
+
+    def _begin_after(self, trainer: Trainer, warmup: Duration, span: Duration) -> None:
+        self._origin = _positions.convert(trainer, warmup, span.unit)
+        if self._curve.over and self._origin >= span.amount:
+            raise ConfigError(
+                f"the warm-up of {warmup} leaves nothing of the {span} that the schedule spans: "
+                "shorten it, or set a later over"
+            )
 
     def _current(self, trainer: Trainer) -> float:
         name, known = self.hyperparameter, trainer.updater.hyperparameters()
