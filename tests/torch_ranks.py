@@ -77,6 +77,11 @@ def accumulated(out):
     return finish(out, standard(network(), accumulate=3, clip_norm=0.1), shared(examples(33), 8))
 
 
+def sampled(out):
+    loader = shards(examples(38), 8 // join().size, shuffle=False)
+    return finish(out, standard(network(), accumulate=2), loader)
+
+
 def per_token(out):
     x, y = examples(41)
     y[torch.arange(41) % 5 > 0] = -100  # so that many a batch has no token at all

@@ -61,6 +61,18 @@ def unpad(trainer: treadle.Trainer) -> None:
                 sampler.num_samples = len(range(sampler.rank, size, sampler.num_replicas))
 
 
+def equal_share(data: Iterable[Any]) -> tuple[int, int | None] | None:
+    """For a stock loader with a DistributedSampler, what decides the size of its every batch."""
+    if (
+        isinstance(data, loading.DataLoader)
+        and type(data.sampler) is loading.DistributedSampler
+        and data.collate_fn is loading.default_collate
+        and data.batch_size
+    ):
+        return len(data.sampler), data.batch_size
+    return None
+
+
 def sample_of(data: Iterable[Any]) -> list[Any] | None:
     """Ranks shuffle and augment differently, so their batches would hide that the data is one."""
     if not any(isinstance(sampler, _UNSHARDED) for sampler in _samplers(data)):

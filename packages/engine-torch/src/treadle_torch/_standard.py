@@ -13,11 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from treadle import ConfigError, report
-from treadle_torch import _graph, _ranks
+from treadle_torch import _graph, _loaders, _ranks
 from treadle_torch._checks import checked_loss
 from treadle_torch._updater import Interval, Precision, TorchUpdater, logger
 
 _TARGETS = ("labels", "label", "targets", "target", "y")
+_DDP = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
 _NO_LOSS = "Have the model return its mean loss, or give the updater a loss function."
 
 
@@ -68,10 +69,18 @@ class StandardUpdater(TorchUpdater):
         self._sections = {"model" if n == "main" else n: {"": m} for n, m in modules.items()}
         self.model, self.optimizer, self.loss, self.scheduler = model, optimizer, loss, scheduler
         self.batches_per_step, self._weight = accumulate, weight
-        self._ddp_options = {"find_unused_parameters": True, **(ddp or {})}
+        self._ddp_options = {**_DDP, **(ddp or {})}
         self._replica: _Replica | None = None
+        self._equal_weights = False
         if not any(module.training for module in model.modules()) and not _ranks.join().rank:
             logger.warning("the model trains in eval mode, as it was given: call model.train()")
+
+    def begin(self) -> None:
+        super().begin()
+        assert self.trainer is not None
+        # Where all ranks' batches are sure to weigh the same, a step needs one exchange less.
+        share = None if self._weight else _loaders.equal_share(self.trainer.data)
+        self._equal_weights = set(self._world.gather(share)) == {share} and share is not None
 
     def update(self, batch: Any) -> None:
         drive = self._drives["main"]
@@ -153,8 +162,9 @@ class StandardUpdater(TorchUpdater):
         total: float | None = sum(weights)
         replica = pending = None
         if isinstance(world, _ranks.TorchWorld):
-            # The other ranks' weights arrive during the forward pass.
-            replica, pending, total = self._replicated(), world.start_sum(sum(weights)), None
+            replica = self._replicated()
+            if not self._equal_weights:  # the others' arrive during the forward pass
+                pending, total = world.start_sum(sum(weights)), None
         for number, (part, examples) in enumerate(self.micro_batches(batch)):
             weight, last = weights[number], number == len(weights) - 1
             own_weight = weight if self._weight else None
