@@ -243,3 +243,13 @@ def test_data_whose_len_is_not_implemented_has_no_length():
     trainer = Trainer(Noting(), Abstract(Fuse(0)), "1 epoch")
     trainer.run()
     assert (trainer.iteration, trainer.epoch_length) == (3, None)
+
+
+def test_the_search_for_generators_passes_over_proxies():
+    class Proxy:
+        __module__ = property(lambda self: "elsewhere")
+
+    trainer = Trainer(Noting(), [1], "1 epoch")
+    trainer.updater.helper = Proxy()
+    trainer.run()
+    assert trainer.iteration == 1

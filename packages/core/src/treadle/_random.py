@@ -131,7 +131,7 @@ def _globals_of(values: Iterable[object]) -> dict[str, object]:
     libraries = {*sys.stdlib_module_names, "numpy", *engines()}
     return {
         f"/globals/{name}/{variable}": value
-        for name in sorted(filter(None, names))
+        for name in sorted(name for name in names if isinstance(name, str))  # a proxy's may not be
         if name in sys.modules and name.partition(".")[0] not in libraries
         for variable, value in vars(sys.modules[name]).items()
     }
