@@ -12,6 +12,7 @@ import torch
 import treadle_numpy
 from treadle_loom import Loom, LoomError, LoomOp, Schedule, TypeShape
 from treadle_numpy import functions as F
+from treadle_scan import scan
 
 VECTOR, MEMORY = TypeShape("float64", (3,)), TypeShape("float64", (3,), "memory")
 MATRIX, SCALAR = TypeShape("float64", (2, 3)), TypeShape("float32", ())
@@ -287,3 +288,46 @@ def test_a_wrong_torch_result_names_the_op_and_the_output(function, message):
     weaver = Loom({"bad": LoomOp(function, [VECTOR], [VECTOR])}, engine="torch").weaver()
     with pytest.raises(LoomError, match=message):
         weaver.run([weaver.bad(weaver.constant(np.ones(3)))])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_loom_runs_in_a_scans_step(seed):
+    rng = np.random.default_rng(seed)
+    model = Model("numpy", rng)
+    weaver = model.loom.weaver()
+    nodes = [weaver.unpair(weaver.batch_input("rows", i))[i % 2] for i in range(5)]
+    for _ in range(12):
+        nodes.append(weaver.join(*(nodes[i] for i in rng.integers(len(nodes), size=2))))
+    schedule = weaver.schedule([weaver.pair(weaver.blank, node) for node in nodes[-5:]])
+
+    def step(rows, _):
+        for _ in range(2):
+            rows = model.loom.run(schedule, batch_inputs={"rows": rows}) + rows / 2
+        return rows, rows
+
+    rows, steps = model.leaves["rows"], []
+    for _ in range(4):
+        rows, y = step(rows, None)
+        steps.append(y)
+    wanted, (_, got) = F.stack(steps), scan(step, model.leaves["rows"], None, length=4)
+    np.testing.assert_allclose(got.data, wanted.data)
+    weights = [rng.normal(size=got.shape)]
+    ours, theirs = (model.gradients([each], weights) for each in (got, wanted))
+    for key in theirs:
+        np.testing.assert_allclose(ours[key], theirs[key], err_msg=key)
+
+
+@on_both
+def test_a_constant_that_wants_a_gradient_is_refused(name):
+    engine = ENGINES[name]
+    weaver = Model(name, np.random.default_rng(0)).loom.weaver()
+    with pytest.raises(LoomError, match=r"requires a gradient.*tensors=.*detach"):
+        weaver.constant(engine.leaf(np.ones(3)))
+    result = weaver.run([weaver.constant(engine.leaf(np.ones(3)).detach())])
+    assert engine.host(result).tolist() == [[1, 1, 1]]
+
+
+def test_a_torch_module_on_the_default_engine_is_told_of_the_engine():
+    weaver = Loom({"up": LoomOp(torch.nn.Tanh(), [VECTOR], [VECTOR])}).weaver()
+    with pytest.raises(TypeError, match='given 1 rows at depth 1, with engine="numpy"'):
+        weaver.run([weaver.up(weaver.constant(np.ones(3)))])

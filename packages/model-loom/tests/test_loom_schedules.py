@@ -141,3 +141,26 @@ def test_a_large_drawing_is_folded_and_says_what_it_leaves_out():
 def test_a_name_is_drawn_literally(name):
     weaver = Loom({name: OPS["neg"]}).weaver()
     assert name in drawn(weaver.schedule([weaver.op(name, weaver.constant(1.0))]))[0]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda s: Schedule.merge(s, s), "in one list"),
+        (lambda s: Schedule.merge([s, s], np.array([0, 2])), "offsets must be a dict"),
+        (lambda s: Schedule.merge([s, s], {"xs": 2}), "must be 2 whole numbers"),
+        (lambda s: Schedule.from_arrays("first.npz"), r"np\.load\(path\), must be a dict"),
+    ],
+)
+def test_a_slip_with_schedules_names_its_own_fix(mistake, message):
+    with pytest.raises(LoomError, match=message):
+        mistake(example(1.0))
+
+
+def test_a_drawing_labels_the_needed_constants_and_rows():
+    weaver = LOOM.weaver()
+    constants = [weaver.constant(value) for value in (1.5, 2.5, 3.5)]
+    rows = [weaver.batch_input(name, row) for name, row in [("ids", 4), ("xs", 5), ("xs", 6)]]
+    dot = weaver.schedule([weaver.add(constants[1], rows[2])]).to_dot()
+    assert 'n1 [label="2.5"]' in dot
+    assert 'n5 [label="row 6"]' in dot

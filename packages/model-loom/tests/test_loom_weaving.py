@@ -59,7 +59,7 @@ def test_a_wrong_type_names_the_op_the_argument_and_both_types(weaver):
         weaver.add(weaver.constant(ONE, "other"), weaver.start)
 
 
-@pytest.mark.parametrize("thing", [0, np.int64(0), None, "abc", ONE, np.ones(3), (0, 0, 0)])
+@pytest.mark.parametrize("thing", [0, np.int64(0), "abc", ONE, np.ones(3), (0, 0, 0)])
 def test_a_value_that_is_no_handle_is_refused(weaver, thing):
     with pytest.raises(LoomError, match=r"argument 1 of op 'add' must be a handle.*constant"):
         weaver.add(weaver.start, thing)
@@ -186,3 +186,31 @@ loom.run(schedule)
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout == "<Schedule: 2 calls, 1 deep, 2 outputs>\n"
     assert "install treadle-torch" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda w: w.add(w.start + w.start, w.start), "argument 0 .* no arithmetic"),
+        (lambda w: w.schedule([w.start * 2]), "output 0 .* no arithmetic"),
+        (lambda w: w.schedule([w.start[0]]), "output 0 .* no parts"),
+        (lambda w: w.add(w.start, None), "argument 1 .* returns its handle"),
+        (lambda w: w.constant([[1], [1, 2]]), "cannot be made a NumPy array"),
+        (lambda w: w.run([w.start], {"rows": ONE}), "by keyword, as batch_inputs="),
+        (lambda w: w.run([w.start], batch_inputs=ONE), "batch_inputs must be a dict"),
+    ],
+)
+def test_a_slip_in_weaving_names_its_own_fix(weaver, mistake, message):
+    with pytest.raises(LoomError, match=message):
+        mistake(weaver)
+
+
+@pytest.mark.parametrize("name", ["tensors", "batch_inputs"])
+def test_an_array_in_place_of_a_dict_is_refused(name):
+    with pytest.raises(ConfigError, match=f"{name} must be a dict by name, not a ndarray"):
+        Loom(OPS, **{name: ONE})
+
+
+def test_bfloat16_is_refused_on_numpy():
+    with pytest.raises(ConfigError, match="NumPy has no bfloat16"):
+        Loom(OPS, batch_inputs={"rows": TypeShape("bfloat16", ())})

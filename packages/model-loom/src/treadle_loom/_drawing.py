@@ -56,15 +56,13 @@ def _caption(nodes: Nodes, batch: Batch) -> tuple[str, str]:
     return label, _FILLS[(batch.kind - min(signature.numbers["op"].values())) % len(_FILLS)]
 
 
-def _node_label(nodes: Nodes, node: int) -> str:
-    kind = int(nodes.kinds[node])
+def _node_labels(nodes: Nodes, kind: int, own: Array) -> list[str]:
     role, name, _, _ = nodes.signature.kinds[kind]
     if role == "batch input":
-        return f"row {nodes.rows[nodes.signature.is_batch_input[nodes.kinds[:node]].sum()]}"
+        return [f"row {row}" for row in nodes.rows_of(own)]
     if role == "constant":
-        value = nodes.constants[kind][np.count_nonzero(nodes.kinds[:node] == kind)]
-        return str(value) if value.size <= 3 else "[…]"
-    return name
+        return [str(value) if value.size <= 3 else "[…]" for value in nodes.constants_of(kind, own)]
+    return [name] * len(own)
 
 
 def _each_node(nodes: Nodes, groups: list[tuple[Batch, Array]]) -> Iterator[str]:
@@ -74,9 +72,9 @@ def _each_node(nodes: Nodes, groups: list[tuple[Batch, Array]]) -> Iterator[str]
         label, fill = _caption(nodes, batch)
         yield f"subgraph cluster_{number} {{"
         yield f'label={label}; labeljust=l; labelloc=b; style="rounded,filled"; color="{fill}";'
-        for node in own.tolist():
+        for node, text in zip(own.tolist(), _node_labels(nodes, batch.kind, own), strict=True):
             ring = ", peripheries=2" if node in outputs else ""
-            yield f"n{node} [label={_quoted(_node_label(nodes, node))}{ring}];"
+            yield f"n{node} [label={_quoted(text)}{ring}];"
         yield "}"
         for node in own.tolist():
             values = nodes.arguments[argument_edges[node] : argument_edges[node + 1]]

@@ -25,6 +25,7 @@ class Write(NamedTuple):
 class Executor:
     """One run of one schedule."""
 
+    engine: ClassVar[str]
     array_types: ClassVar[tuple[type, ...]]
     array_name: ClassVar[str]
 
@@ -87,10 +88,7 @@ class Executor:
         nodes, members = self.nodes, self.plan.members[kind]
         role, name, _, (t,) = nodes.signature.kinds[kind]
         if role == "constant":
-            values = nodes.constants[t]
-            if len(members) < len(values):
-                values = values[np.flatnonzero(nodes.kinds == kind).searchsorted(members)]
-            return self.from_host(values)
+            return self.from_host(nodes.constants_of(kind, members))
         if role == "tensor":
             tensor = self.tensors[name]
             self._check(f"tensor {name!r}", tensor, t, ())
@@ -103,8 +101,7 @@ class Executor:
         self._check(
             f"batch input {name!r}", array, t, tuple(getattr(array, "shape", ())[:1]) or (1,)
         )
-        inputs = np.flatnonzero(nodes.signature.is_batch_input[nodes.kinds])
-        rows = nodes.rows[inputs.searchsorted(members)]
+        rows = nodes.rows_of(members)
         if rows.max() >= len(array):
             raise LoomError(
                 f"the schedule reads row {rows.max()} of batch input {name!r}, which has "
@@ -118,7 +115,10 @@ class Executor:
         try:
             result = self.functions[name](*arguments)
         except Exception as error:
-            error.add_note(f"in the loom's op {name!r}, given {rows} rows at depth {batch.depth}")
+            error.add_note(
+                f"in the loom's op {name!r}, given {rows} rows at depth {batch.depth}, with "
+                f'engine="{self.engine}"'
+            )
             raise
         results = list(result) if isinstance(result, tuple | list) else [result]
         if len(results) != len(outputs):

@@ -8,7 +8,7 @@ from treadle import ConfigError
 from treadle_loom._executor import Executor
 from treadle_loom._schedule import Schedule
 from treadle_loom._signature import declare
-from treadle_loom._types import LoomError, LoomOp, TypeShape, unknown
+from treadle_loom._types import LoomError, LoomOp, TypeShape, by_name, unknown
 from treadle_loom._weaver import Weaver
 
 _ENGINES = {"numpy": "treadle_numpy", "torch": "torch"}
@@ -43,7 +43,7 @@ class Loom:
         if not self._ops:
             raise ConfigError('a loom needs an op, as in {"add": LoomOp(add, [x, x], [x])}')
         self._tensors, types = {}, {}
-        for name, given in _named("tensors", tensors or {}, object).items():
+        for name, given in _named("tensors", tensors, object).items():
             tensor, tag = given if isinstance(given, tuple) and len(given) == 2 else (given, "")
             if not (hasattr(tensor, "dtype") and hasattr(tensor, "shape")):
                 raise ConfigError(
@@ -56,8 +56,10 @@ class Loom:
                     f"ops and tensors become attributes of the weaver, where the name {name!r} is "
                     "taken or private; choose another"
                 )
-        rows = _named("batch_inputs", batch_inputs or {}, TypeShape)
+        rows = _named("batch_inputs", batch_inputs, TypeShape)
         self._signature = declare(self._ops, types, rows)
+        if engine == "numpy" and any(t.dtype == "bfloat16" for t in self._signature.types):
+            raise ConfigError('NumPy has no bfloat16; declare another dtype, or engine="torch"')
 
     def weaver(self) -> Weaver:
         """A new, empty graph."""
@@ -76,20 +78,20 @@ class Loom:
                 "the schedule and the loom have different declarations: "
                 f"{made_for.difference(signature)}. Make the schedule again"
             )
-        for name in batch_inputs or ():
+        batch_inputs = by_name("batch_inputs", batch_inputs)
+        for name in batch_inputs:
             if name not in signature.numbers["batch input"]:
                 raise LoomError(unknown("batch input", name, signature.numbers["batch input"]))
         functions = {name: op.function for name, op in self._ops.items()}
         executor = _executor(self._engine)(
-            schedule._nodes, functions, self._tensors, batch_inputs or {}, self._device
+            schedule._nodes, functions, self._tensors, batch_inputs, self._device
         )
         results = executor.run()
         return results[0] if len(results) == 1 else tuple(results)
 
 
 def _named(what: str, given: Any, cls: type) -> dict[str, Any]:
-    if not isinstance(given, Mapping):
-        raise ConfigError(f"{what} must be a dict by name, not a {type(given).__name__}")
+    given = by_name(what, given, ConfigError)
     for name, value in given.items():
         if not isinstance(name, str):
             raise ConfigError(f"the names of {what} are strings, not {name!r}")

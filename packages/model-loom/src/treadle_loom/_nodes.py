@@ -30,6 +30,18 @@ class Nodes(NamedTuple):
         """The node that makes each value."""
         return np.arange(len(self.kinds)).repeat(self.signature.output_counts[self.kinds])
 
+    def rows_of(self, members: Array) -> Array:
+        """The rows that these nodes, all batch inputs, stand for."""
+        inputs = np.flatnonzero(self.signature.is_batch_input[self.kinds])
+        return self.rows[inputs.searchsorted(members)]
+
+    def constants_of(self, kind: int, members: Array) -> Array:
+        """The values of these nodes, which are constants of one type, in the order made."""
+        values = self.constants[kind]
+        if len(members) == len(values):
+            return values
+        return values[np.flatnonzero(self.kinds == kind).searchsorted(members)]
+
     def value_types(self) -> Array:
         return _spread([kind.outputs for kind in self.signature.kinds], self.kinds)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,14 @@ _NO, _YES = np.zeros((), np.float32), np.ones((), np.float32)
 
 
 class NumpyExecutor(Executor):
+    engine = "numpy"
     array_types = (Variable, np.ndarray, np.generic)
     array_name = "a treadle_numpy.Variable or a NumPy array"
+
+    @cached_property
+    def later_pools(self) -> dict[int, Array]:
+        """For when the exchanges are applied again, in order, as at a scan's later steps."""
+        return {}
 
     def dtype(self, name: str) -> Any:
         return np.dtype(name)
@@ -40,10 +47,10 @@ class LoomExchange(FunctionNode):
     def __init__(self, run: NumpyExecutor, writes: list[Write], reads: list[Read]) -> None:
         self.writes, self.reads = writes, reads
         self.shapes, self.tracked, self.gradients = run.shapes, run.tracked, run.gradients
-        self.pools = run.pools
+        self.pools, self.later_pools = run.pools, run.later_pools
 
     def forward(self, inputs: tuple[Array, ...]) -> Sequence[Array]:
-        pools = vars(self).pop("pools")  # the tape must not keep them alive
+        pools = vars(self).pop("pools", self.later_pools)  # the tape must not keep them alive
         for (t, rows), value, needed in zip(
             self.writes, inputs[1:], self.needs_grad[1:], strict=True
         ):

@@ -1,7 +1,7 @@
 """What a weaver has recorded. This is the hot path: it runs once for every node.
 
 A handle is `(key, value, depth)`. The key is an object that stands for one type in one weaver,
-so one comparison checks both. Such a tuple is the cheapest thing to make that refuses arithmetic,
+so one comparison checks both. Such a tuple is cheap to make, no sum of them passes for a handle,
 and the garbage collector stops tracking it on first sight; instances of a class would be walked
 again and again.
 """
@@ -62,6 +62,18 @@ def _is_handle(thing: Any) -> bool:
     return type(thing) is tuple and len(thing) == 3 and type(thing[0]) is object
 
 
+def _fix_for(thing: Any) -> str:
+    """The likely fix, where `thing` was given for a handle."""
+    items = thing if isinstance(thing, tuple | list) else [thing]
+    if any(map(_is_handle, items)):
+        return "an op with several outputs returns a tuple of handles, so unpack it"
+    if any(type(item) is object for item in items):  # a key: `+`, `*` or `[0]` met a handle's tuple
+        return "a handle has no arithmetic and no parts, so compute with ops and pass it whole"
+    if thing is None:
+        return "check that the function which weaves it returns its handle"
+    return "bring a value in with weaver.constant(value)"
+
+
 class Record:
     """The graph so far, in flat lists of integers."""
 
@@ -94,7 +106,15 @@ class Record:
     def _typed(self, value: Any, tag: str) -> tuple[int, Array]:
         if _is_handle(value):
             raise LoomError("the constant is a handle already; pass it to an op as it is")
-        array = np.asarray(value).copy()  # the caller may use its buffer again
+        if getattr(value, "requires_grad", False):
+            raise LoomError(
+                "the constant requires a gradient, and would get none; declare it in the loom's "
+                "tensors= or batch_inputs=, or pass value.detach()"
+            )
+        try:
+            array = np.asarray(value).copy()  # the caller may use its buffer again
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise LoomError(f"the constant cannot be made a NumPy array: {error}") from None
         t = self.signature.type_numbers.get((_DTYPE_NAMES.get(array.dtype, ""), array.shape, tag))
         if t is None:
             tagged = f" tagged {tag!r}" if tag else ""
@@ -132,12 +152,8 @@ class Record:
 
     def type_of(self, handle: Any, what: str) -> int:
         if not _is_handle(handle):
-            fix = (
-                "an op with several outputs returns a tuple of handles, so unpack it"
-                if isinstance(handle, tuple | list) and any(map(_is_handle, handle))
-                else "bring a value in with weaver.constant(value)"
-            )
-            raise LoomError(f"{what} must be a handle, not of type {type(handle).__name__}; {fix}")
+            given = type(handle).__name__
+            raise LoomError(f"{what} must be a handle, not of type {given}; {_fix_for(handle)}")
         if handle[0] not in self.keys:
             raise LoomError(
                 f"{what} is a handle from another weaver; use one weaver for a whole graph, and "
@@ -157,6 +173,11 @@ class Record:
         return Nodes(self.signature, kinds, depths, arguments, rows, constants, values)
 
     def _values(self, outputs: Iterable[Any]) -> Array:
+        if isinstance(outputs, dict):
+            raise LoomError(
+                "outputs are handles in a list, not a dict; give arrays to run by keyword, as "
+                "batch_inputs={name: array}"
+            )
         if _is_handle(outputs) or not isinstance(outputs, Iterable):
             raise LoomError("outputs are handles in a list, even when there is one: write [root]")
         handles = list(outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import count, takewhile
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from treadle_loom._drawing import to_dot
 from treadle_loom._nodes import Nodes, edges, fault
 from treadle_loom._signature import parse
-from treadle_loom._types import Array, LoomError, is_whole, unknown
+from treadle_loom._types import Array, LoomError, by_name, is_whole, unknown
 
 _TABLES = ("kinds", "depths", "arguments", "rows")
 
@@ -44,7 +44,7 @@ class Schedule:
         Rows of a batch input stay as they are, unless `offsets` has, under the input's name, a
         number for each schedule to add to its rows.
         """
-        parts = _alike(list(schedules))
+        parts = _alike(schedules)
         signature = parts[0].signature
         kinds = np.concatenate([part.kinds for part in parts])
         first_nodes = edges(np.array([len(part.kinds) for part in parts]))[:-1]
@@ -56,10 +56,11 @@ class Schedule:
             return joined
 
         rows = np.concatenate([part.rows for part in parts])
-        for name, shifts in (offsets or {}).items():
+        for name, shifts in by_name("offsets", offsets).items():
             if name not in (names := signature.numbers["batch input"]):
                 raise LoomError(unknown("batch input", name, names))
-            if len(shifts) != len(parts) or not all(is_whole(n) and n >= 0 for n in shifts):
+            fits = isinstance(shifts, Sized) and len(shifts) == len(parts)
+            if not fits or not all(is_whole(n) and n >= 0 for n in shifts):
                 raise LoomError(
                     f"the offsets of {name!r} must be {len(parts)} whole numbers, 0 or more: one "
                     "for each schedule"
@@ -90,6 +91,7 @@ class Schedule:
     @staticmethod
     def from_arrays(arrays: Mapping[str, Any]) -> Schedule:
         """The schedule that `to_arrays` described. The arrays are checked."""
+        arrays = by_name("a schedule's arrays, as from np.load(path),", arrays)
 
         def integers(name: str) -> Array:
             array = np.asarray(arrays[name])
@@ -128,9 +130,9 @@ class Schedule:
         return to_dot(self._nodes, max_nodes)
 
 
-def _alike(schedules: list[Schedule]) -> list[Nodes]:
-    if not schedules:
-        raise LoomError("there are no schedules to merge")
+def _alike(schedules: Iterable[Schedule]) -> list[Nodes]:
+    if isinstance(schedules, Schedule):
+        raise LoomError("merge takes the schedules in one list: write Schedule.merge([a, b])")
     parts: list[Nodes] = []
     for i, schedule in enumerate(schedules):
         if not isinstance(schedule, Schedule):
@@ -150,4 +152,6 @@ def _alike(schedules: list[Schedule]) -> list[Nodes]:
                 f"schedules 0 and {i} have {len(first.outputs)} and {len(part.outputs)} lists of "
                 "outputs; give each the same lists, empty if need be"
             )
+    if not parts:
+        raise LoomError("there are no schedules to merge")
     return parts

@@ -13,6 +13,7 @@ from treadle_loom._types import Array
 
 
 class TorchExecutor(Executor):
+    engine = "torch"
     array_types = (Tensor,)
     array_name = "a torch.Tensor"
 

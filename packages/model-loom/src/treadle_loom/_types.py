@@ -1,6 +1,6 @@
 """What a user declares: the types of values, and the ops between them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NewType, TypeAlias
 
@@ -21,6 +21,13 @@ class LoomError(TreadleError, ValueError):
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return str(ConfigError.unknown(kind, name, known))
+
+
+def by_name(what: str, given: Any, error: type[TreadleError] = LoomError) -> Mapping[str, Any]:
+    """An argument that is a dict, or None for an empty one."""
+    if given is not None and not isinstance(given, Mapping):
+        raise error(f"{what} must be a dict by name, not a {type(given).__name__}")
+    return given or {}
 
 
 def is_whole(value: object) -> bool:
