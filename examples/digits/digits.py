@@ -1,6 +1,7 @@
 """A small network on the digits, with the NumPy engine."""
 
 from data import load
+
 from treadle import SerialIterator, Trainer
 from treadle_numpy import Adam, Classifier, Linear, Sequential, StandardUpdater
 from treadle_numpy import functions as F
