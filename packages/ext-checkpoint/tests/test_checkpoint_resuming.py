@@ -385,3 +385,39 @@ def test_a_state_made_in_before_training_may_follow_the_checkpoint_plugin(tmp_pa
         Descent(), data, "1 epoch", out=tmp_path, plugins=[Checkpoint(), Late(), Record()]
     ).run()
     assert files(tmp_path) == [name(2)]
+
+
+def test_a_copy_named_after_a_date_is_not_taken_for_the_newest(tmp_path):
+    run(tmp_path, 12, Checkpoint("4 iterations"))
+    shutil.copy(path(tmp_path, 4), path(tmp_path, 20240131, "backup"))
+    before = files(tmp_path)
+    assert run(tmp_path, 12, Checkpoint("4 iterations")).updater.seen == []
+    assert files(tmp_path) == before
+
+
+class Rated(Descent):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+
+    def hyperparameters(self):
+        return {"lr": self.rate}
+
+    def state_dict(self):
+        return super().state_dict() | {"rate": self.rate}
+
+    def load_state_dict(self, state):
+        self.rate = state["rate"]
+
+
+def test_an_allowed_change_that_the_saved_optimizer_undoes_is_said_to_have_no_effect(tmp_path):
+    def go(**experiment):
+        plugins = [Checkpoint(allow_changes=list(experiment))]
+        trainer = Trainer(Rated(experiment["rate"]), [(np.ones(2),)], "1 epoch", plugins=plugins)
+        trainer.out, trainer.settings = tmp_path, {"experiment": experiment}
+        trainer.run()
+
+    go(rate=0.1, workers=2)
+    go(rate=0.1, workers=4)
+    with pytest.warns(TreadleWarning, match="rate was 0.1 and is now 0.5, but .* as it was saved"):
+        go(rate=0.5, workers=2)

@@ -39,6 +39,15 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(found, reverse=True)
 
 
+def by_content(folder: Path) -> list[Entry]:
+    """`entries` at the iterations that the files hold: a copy may be named after a date."""
+    found = [
+        entry._replace(iteration=manifest_of(entry.path).get("iteration", entry.iteration))
+        for entry in entries(folder)
+    ]
+    return sorted(found, reverse=True)
+
+
 def manifest_of(path: Path) -> dict[str, Any]:
     """The file's manifest, or {} if it has none to be trusted."""
     try:

@@ -23,7 +23,7 @@ def inspect(argv: Sequence[str]) -> int:
     )
     path = Path(parser.parse_args(argv).file)
     if path.is_dir():
-        if not (found := _folder.entries(_loading.folder_in(path))):
+        if not (found := _folder.by_content(_loading.folder_in(path))):
             raise ConfigError(f"there is no checkpoint in {path}")
         path = found[0].path
     manifest = _format.read_manifest(path)

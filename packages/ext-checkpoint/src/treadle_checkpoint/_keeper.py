@@ -93,7 +93,10 @@ class Keeper:
         for iteration, series, path in _folder.entries(self.folder):
             if iteration < trainer.iteration:
                 break
-            run = _folder.manifest_of(path).get("run")
+            manifest = _folder.manifest_of(path)
+            if series not in own and manifest.get("iteration", iteration) != iteration:
+                continue  # the user's copy, under a name that no instance will write
+            run = manifest.get("run")
             here = (run, iteration) == (trainer.log.run_id, trainer.iteration)
             if here and (path == loaded or _is_sound(path)):
                 saved[series] = iteration

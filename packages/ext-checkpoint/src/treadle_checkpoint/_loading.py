@@ -18,7 +18,7 @@ logger = logging.getLogger("treadle")
 def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
     """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
     lost = []
-    for entry in _folder.entries(folder):
+    for entry in _folder.by_content(folder):
         try:
             return _format.read(entry.path)
         except _format.Unsound as error:
@@ -112,6 +112,30 @@ def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]
                 "%s was %s and is now %s: the resume is exact only if they compute alike",
                 *(name, saved[name], version),
             )
+
+
+@contextmanager
+def noting_lost_edits(trainer: Trainer, contents: Contents) -> Iterator[None]:
+    """Around a load: warn of an edited key whose value the optimizer had, and then has not."""
+    edited = changes(trainer, contents, ())
+    built = _hyperparameters(trainer) if edited and not trainer.world.rank else {}
+    yield
+    settings = dict(flat(_snapshot.settings_of(trainer).get("experiment", {})))
+    for name, value in (_hyperparameters(trainer) if built else {}).items():
+        for key in edited:
+            if key in settings and settings[key] == built.get(name) != value:
+                warn(
+                    f"{edited[key]}, but the optimizer's {name} comes back as it was saved, "
+                    f"{value}: to change it, give a schedule plugin start = {settings[key]}"
+                )
+
+
+def _hyperparameters(trainer: Trainer) -> dict[str, float]:
+    try:
+        values = trainer.updater.hyperparameters()
+    except ConfigError:  # it shows none
+        return {}
+    return {name: value for name, value in values.items() if isinstance(value, float)}
 
 
 def warn(message: str) -> None:

@@ -101,7 +101,8 @@ class Checkpoint:
         pretrained = {} if all(each.frozen for each in instances) else _frozen_digests(trainer)
         if contents is not None:
             _loading.check_changes(trainer, contents, _allowed(trainer))
-            _loading.load_state(trainer, contents, base)
+            with _loading.noting_lost_edits(trainer, contents):
+                _loading.load_state(trainer, contents, base)
             _say(trainer, "resuming at iteration %d from %s", trainer.iteration, contents.path)
             pretrained |= {e["key"]: e["sha256"] for e in contents.manifest["frozen"].values()}
             self._loaded = contents.path
