@@ -394,3 +394,17 @@ def test_the_reductions_for_accelerators_agree_with_the_cpus(how):
 
 def test_half_precision_is_reduced_in_single():
     assert arrays.reduce(jnp.full(1000, 300, jnp.float16), "sum") == 300_000
+
+
+def test_a_changed_dtype_is_refused_on_a_resume_and_cast_in_weights_to_start_from():
+    def make(dtype, optimizer):
+        return StandardUpdater(lambda p, b, k: p["w"].sum(), {"w": jnp.ones(2, dtype)}, optimizer)
+
+    saved = make("float32", optax.adam(0.1)).state_dict()
+    half = make("bfloat16", optax.adam(0.1))
+    with pytest.raises(ConfigError, match=r"'w' was float32 \(2,\), and is bfloat16 \(2,\)"):
+        half.load_state_dict(saved)
+    with pytest.raises(ConfigError, match=r"optimizer has changed: 'main/0/count' was int32"):
+        make("float32", optax.sgd(0.1)).load_state_dict(saved)
+    half.load_state_dict({"model": {"w": np.full(2, 3.0)}})
+    assert (half.params["w"].dtype, half.params["w"].tolist()) == (jnp.bfloat16, [3, 3])

@@ -153,16 +153,19 @@ def fitted(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -
     }
 
 
-def restored(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -> dict[str, Any]:
-    """`fitted`, where no value may be missing."""
-    result = fitted(kind, values, templates)
-    if missing := [name for name in templates if name not in values]:
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise ConfigError(
-            f"the saved state lacks the {kind} {missing[0]!r}{more}: it was saved from another "
-            "model or optimizer"
+def restored(
+    part: str, values: Mapping[str, Any], templates: Mapping[str, Any], *, cast: bool
+) -> dict[str, Any]:
+    """`fitted`, with every name. With `cast`, any dtype will do."""
+    for name in {**templates, **values}:
+        then, now = (
+            (str(getattr(each[name], "dtype", "")), np.shape(each[name])) if name in each else None
+            for each in (values, templates)
         )
-    return result
+        if then != now and not (cast and then and now and then[1] == now[1]):
+            said = ["absent" if each is None else "{} {}".format(*each) for each in (then, now)]
+            raise ConfigError(f"the {part} has changed: {name!r} was {said[0]}, and is {said[1]}")
+    return fitted(part, values, templates)
 
 
 def batch_of_arrays(batch: Any) -> Any:

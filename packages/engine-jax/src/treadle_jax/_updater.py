@@ -326,9 +326,10 @@ class JaxUpdater(treadle.Updater):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        model = restored("array", state["model"], _arrays(self._model()))
-        if "optimizer" in state:
-            moments = restored("optimizer array", state["optimizer"], _arrays(self._moments()))
+        whole = "optimizer" in state
+        model = restored("model", state["model"], _arrays(self._model()), cast=not whole)
+        if whole:
+            moments = restored("optimizer", state["optimizer"], _arrays(self._moments()), cast=True)
             for prefix, tree in self._moments():
                 tree.take(prefix, moments)
             self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
