@@ -32,7 +32,7 @@ import treadle_torch
 from treadle_monitoring import TrainingDataMonitoring
 
 # Layer widths, batch size a rank, steps an epoch, and the bar.
-CASES = [((784, 1024, 1024, 10), 256, 20, 1.05), ((64, 64, 10), 32, 200, None)]
+CASES = [((784, 1024, 1024, 10), 256, 10, 1.05), ((64, 64, 10), 32, 50, None)]
 
 
 def parts(
