@@ -15,6 +15,7 @@ from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any
 
+from treadle._durations import Duration
 from treadle._errors import ConfigError
 from treadle._triggers import Trigger, TriggerSpec
 
@@ -203,6 +204,8 @@ def in_words(hint: Any) -> str:
     members = _members(hint)
     if Trigger in members:
         return "a trigger"
+    if Duration in members:
+        return 'a duration, such as "3 epochs"'
     if len(members) > 1:
         return " or ".join(dict.fromkeys(map(in_words, members)))
     kind, args = _kind(members[0]), typing.get_args(members[0])

@@ -43,7 +43,7 @@ def detach(value: Any) -> Any:
 
 def copy(value: Any) -> Any:
     """A detached copy on the same device, which later steps leave alone."""
-    return _engine(value).copy(value)
+    return engine_of(value.__class__)[1].copy(value)  # a monitor calls this at every step
 
 
 def to_host(value: Any) -> NDArray[Any]:

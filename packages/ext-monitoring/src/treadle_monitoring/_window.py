@@ -16,16 +16,17 @@ Aggregate: TypeAlias = How | Mapping[str, How]
 # Values are joined into a block on their device this many at a time, and blocks are brought to
 # the host early only when they hold this many numbers.
 _BLOCK, _MAX_HELD = 256, 2**18
+_NESTS = (list, tuple, dict)
 _IMMUTABLE = frozenset((float, int, bool, np.float32, np.float64, np.int32, np.int64))
 
 
 def snapshot(value: Any) -> Any:
     """`value` as it is now, without its graph: its owner may write to it in the next step."""
-    if isinstance(value, list | tuple):
-        return [snapshot(item) for item in value]
+    if not isinstance(value, _NESTS):
+        return arrays.copy(value)
     if isinstance(value, dict):
         return {name: snapshot(item) for name, item in value.items()}
-    return arrays.copy(value)
+    return [snapshot(item) for item in value]
 
 
 def on_host(value: Any) -> Array:
@@ -96,13 +97,14 @@ class _Track:
             self.fold()
 
     def _stacked(self, values: list[Any]) -> Any:
-        kinds = set(map(type, values))
+        samples = dict(zip(map(type, values), values, strict=True))
+        kinds = set(samples)
         if kinds <= _IMMUTABLE:
             return np.array(values)
-        if not all(arrays.is_array(value) or type(value) in _IMMUTABLE for value in values):
+        if not all(arrays.is_array(samples[kind]) for kind in kinds - _IMMUTABLE):
             kinds, values = {np.ndarray}, [self._numbers(value) for value in values]
-        if len(shapes := {tuple(getattr(value, "shape", ())) for value in values}) > 1:
-            raise self._ragged(*sorted(shapes)[:2])
+        if len(shapes := {getattr(value, "shape", ()) for value in values}) > 1:
+            raise self._ragged(*sorted(map(tuple, shapes))[:2])
         if len(kinds) > 1:
             values = [arrays.to_host(value) for value in values]
         block = arrays.stack(values)
