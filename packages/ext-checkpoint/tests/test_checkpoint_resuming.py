@@ -421,3 +421,23 @@ def test_an_allowed_change_that_the_saved_optimizer_undoes_is_said_to_have_no_ef
     go(rate=0.1, workers=4)
     with pytest.warns(TreadleWarning, match="rate was 0.1 and is now 0.5, but .* as it was saved"):
         go(rate=0.5, workers=2)
+
+
+@pytest.mark.parametrize(
+    ("option", "fix"), [("init_from", "in the factory"), ("resume_from", "with init_from")]
+)
+def test_a_restart_is_not_advised_where_it_would_meet_the_same_file(tmp_path, option, fix):
+    def go(out, width, **options):
+        plugins = [Checkpoint(**options)]
+        Trainer(Plain(w=np.ones(width)), [0], "1 epoch", out=tmp_path / out, plugins=plugins).run()
+
+    go("first", 2)
+    with pytest.raises(ConfigError, match=fix) as error:
+        go("second", 3, **{option: tmp_path / "first"})
+    assert "--restart" not in str(error.value)
+
+
+def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
+    np.savez(tmp_path / "weights.npz", w=np.ones(3))
+    with pytest.raises(ConfigError, match="no other format is read: load it in the factory"):
+        run(tmp_path / "run", 1, Checkpoint(init_from=tmp_path / "weights.npz"))

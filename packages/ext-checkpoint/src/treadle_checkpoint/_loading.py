@@ -13,6 +13,7 @@ from treadle_checkpoint import _folder, _format, _snapshot, _tree
 from treadle_checkpoint._format import Contents
 
 logger = logging.getLogger("treadle")
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".h5", ".keras", ".msgpack")
 
 
 def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
@@ -41,7 +42,15 @@ def folder_in(path: Path) -> Path:
 def checkpoint_at(path: Path) -> Contents:
     """A checkpoint given by its file, or the newest in a folder."""
     if not path.is_dir():
-        return _format.read(path)
+        try:
+            return _format.read(path)
+        except _format.Unsound as error:
+            if isinstance(error, _format.NoManifest) or path.suffix not in _OTHER_FORMATS:
+                raise
+            raise ConfigError(
+                f"{path} is not a checkpoint, nor a .safetensors file, and no other format is "
+                "read: load it in the factory, or convert it"
+            ) from None
     if (contents := newest(folder_in(path))) is None:
         raise ConfigError(f"there is no checkpoint in {path}")
     return contents
@@ -61,7 +70,7 @@ def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
 
 def load_weights(trainer: Trainer, path: Path) -> None:
     weights = weights_at(trainer, path)
-    with _fitting(path):
+    with _fitting(path, "The weights must fit exactly: load a part of them in the factory."):
         _check_model(trainer, weights)
         trainer.updater.load_state_dict({"model": weights})
 
@@ -69,7 +78,7 @@ def load_weights(trainer: Trainer, path: Path) -> None:
 def load_state(trainer: Trainer, contents: Contents, base: Path | None) -> None:
     """`base` is where frozen weights may be found that the model doesn't have already."""
     state = _decoded(trainer, contents, contents.tree, base)
-    with _fitting(contents.path):
+    with _fitting(contents.path, f"Build the model as it was, or {_way_out(trainer, contents)}."):
         _check_model(trainer, state["updater"].get("model"))
         trainer.load_state_dict(state)
 
@@ -94,7 +103,7 @@ def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]
         keys = ", ".join(f'"{key}"' for key in [*allowed, *changed])
         raise ConfigError(
             f"the experiment has changed since {contents.path}: {'; '.join(changed.values())}. "
-            f"Change it back, start over with --restart, or go on all the same with "
+            f"Change it back, {_way_out(trainer, contents)}, or go on all the same with "
             f"allow_changes = [{keys}] in the checkpoint plugin's table."
         )
     if trainer.world.rank:
@@ -222,12 +231,17 @@ def _check_model(trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
             raise ConfigError(f"{key} was {then.get(key, 'absent')}, is {now.get(key, 'absent')}")
 
 
+def _way_out(trainer: Trainer, contents: Contents) -> str:
+    """A restart would come to another run's checkpoint again."""
+    own = contents.path.resolve().is_relative_to(trainer.out.resolve())
+    return "start over with --restart" if own else "take only the weights with init_from"
+
+
 @contextmanager
-def _fitting(path: Path) -> Iterator[None]:
+def _fitting(path: Path, fix: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
         raise ConfigError(
-            f"{path} does not fit this trainer: {str(error).rstrip('.')}. Build the model as it "
-            "was, or start over with --restart."
+            f"{path} does not fit this trainer: {str(error).rstrip('.')}. {fix}"
         ) from error
