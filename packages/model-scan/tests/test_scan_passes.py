@@ -125,6 +125,20 @@ def test_regrouping_does_not_lose_an_epsilon():
     assert ys.data == pytest.approx(np.log(1e-12))
 
 
+@pytest.mark.parametrize(
+    "floored",
+    [
+        lambda h, x: x - h + np.full(3, 1e-8),
+        lambda h, x: x - h + x * 1e-8,
+        lambda h, x: x * 1e-8 + (-h + x),
+    ],
+)
+def test_a_difference_is_taken_before_a_floor_is_added(floored):
+    ones = np.ones((2, 3), np.float32)
+    _, ys = scan(lambda h, x: (h, F.log(floored(h, x))), ones[0], ones)
+    np.testing.assert_allclose(ys.data, np.log(1e-8), rtol=1e-6)
+
+
 def test_gates_are_shortened_and_saturate_with_no_warning_or_nan():
     def step(h, x):
         z = F.sigmoid(h + x)

@@ -21,7 +21,7 @@ class Model:
         self.calls += 1
         prefix = state["prefix"][0]
         prefix = prefix if symbols is None else prefix * (self.symbols + 1) + symbols + 1
-        return {"prefix": [prefix], "nothing": None}, self.table[prefix]
+        return {"prefix": [prefix], "nothing": None, "calls": self.calls}, self.table[prefix]
 
     def search(self, **options):
         return beam_search(self.step, {"prefix": [np.zeros(1, int)]}, **options)

@@ -51,7 +51,7 @@ def test_pad_fills_out_the_ends_and_masks_them():
 def test_padding_changes_neither_direction_nor_any_gradient(kind, sizes):
     layer, examples = Bidirectional(*map(kind, sizes)), ragged()
     xs, mask = pad(examples, np.nan)
-    outputs, (end, start) = layer(xs, mask)
+    outputs, (end, start) = layer(xs, mask, None)
     alone = [
         F.concatenate(
             [looped(layer.forward_cell, x), looped(layer.backward_cell, x[::-1])[::-1]], 1
@@ -80,13 +80,13 @@ def test_a_recurrent_layer_goes_on_from_a_state_and_takes_a_mask_of_numbers():
 
 def test_attention_follows_its_formula_and_an_empty_mask_gives_zeros():
     attention, state = ContentAttention(5), Variable(np.random.randn(3, 2))
-    annotations, mask = pad([*ragged()[::2], np.zeros((0, 3))])
+    annotations, mask = pad([*ragged()[::2], np.zeros((0, 3))], np.nan)
     glimpse, weights = attention(state, annotations, mask)
     p = {name: value.data for name, value in attention.parameters().items()}
     inner = p["query/weight"] @ state.data[1] + annotations[1, :3] @ p["key/weight"].T
     scores = np.exp(np.tanh(inner + p["key/bias"]) @ p["score/weight"][0])
     np.testing.assert_allclose(weights.data[1], [*scores / scores.sum(), 0])
-    np.testing.assert_allclose(glimpse.data[1], weights.data[1] @ annotations[1])
+    np.testing.assert_allclose(glimpse.data[1], weights.data[1, :3] @ annotations[1, :3])
     assert not weights.data[2].any() and not glimpse.data[2].any()
     assert np.isfinite(gradients(attention, glimpse.sum())).all()
 
@@ -99,7 +99,7 @@ def attending(kind=GRUCell):
 def test_the_cost_and_its_gradient_are_those_of_the_steps_written_out(kind):
     generator, examples = attending(kind), ragged()
     targets = [[2, 1], [0, 1, 1, 2, 0], [1]]
-    cost = generator(*pad(targets, -100), *pad(examples))
+    cost = generator(*pad(targets, -100), *pad(examples, np.nan))
     total = 0
     for target, annotations in zip(targets, examples, strict=True):
         state, fed = generator.first_state, generator.feedback([3])
@@ -151,6 +151,10 @@ XS, IDS = np.ones((2, 3, 4)), np.ones((2, 3), int)
     ("mistake", "message"),
     [
         (lambda: pad([]), "no sequences"),
+        (lambda: pad([[1, 2], [3]], np.nan), "cannot hold the padding nan"),
+        (lambda: pad([np.uint8([1])], -1), "cannot hold the padding -1"),
+        (lambda: Bidirectional(GRUCell(2), GRUCell(2))(XS, None, XS[:, 0]), "must be a pair"),
+        (lambda: attending().sample(XS, count=0, max_length=2), "count is a whole number"),
         (lambda: pad(["ab", "c"]), "symbol ids first"),
         (lambda: pad([XS[0], XS[0].T]), "differ only in length"),
         (lambda: Recurrent(GRUCell), "a cell is a module"),

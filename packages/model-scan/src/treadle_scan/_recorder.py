@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle_numpy import FunctionNode, Variable, extend
+from treadle_numpy import FunctionNode, Variable
+from treadle_numpy.extend import Trace, is_recording, options
 
 from ._translate import WITH_OPTIONS, Operation, Record
 
@@ -19,7 +20,7 @@ from ._translate import WITH_OPTIONS, Operation, Record
 class Recorder:
     """`captured` are the variables that the step closed over, and `nodes` match the operations."""
 
-    def __init__(self, states: list[Variable], steps: list[Variable], trace: extend.Trace) -> None:
+    def __init__(self, states: list[Variable], steps: list[Variable], trace: Trace) -> None:
         self.captured: list[Variable] = []
         self.nodes: list[tuple[FunctionNode, tuple[Variable, ...]] | None] = []
         self.effects = False
@@ -29,7 +30,7 @@ class Recorder:
         self._numbers = numbers = {id(x): ~i for i, x in enumerate(states + steps)}
         self._arrays = arrays = {id(x.data): ~i for i, x in enumerate(states + steps)}
         self._count = 0
-        recording = extend.is_recording()
+        recording = is_recording()
         for traced in trace.operations:
             node, outputs = traced
             name, has_options, effects = _about(type(node))  # type: ignore[arg-type]
@@ -45,10 +46,10 @@ class Recorder:
                     arrays[id(data)] = self._count
                 specs.append((data.shape, data.dtype))
                 self._count += 1
-            options = _frozen(list(extend.options(node).items())) if has_options else ()
+            settings = _frozen(list(options(node).items())) if has_options else ()
             passes = node.differentiable and True in node.needs_grad
             stopped = recording and not passes and any(x.requires_grad for x in inputs)
-            self._operations.append(Operation(name, options, args, tuple(specs), stopped))
+            self._operations.append(Operation(name, settings, args, tuple(specs), stopped))
             self.nodes.append(traced)
 
     def __contains__(self, value: object) -> bool:

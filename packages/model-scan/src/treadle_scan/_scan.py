@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError
-from treadle_numpy import Variable, extend
+from treadle_numpy import Variable
 from treadle_numpy import functions as F
+from treadle_numpy.extend import as_variable, is_recording
 
 from ._node import ScanNode
 from ._passes import merge_loops
@@ -86,7 +87,7 @@ def _groups(loops: Sequence[Traced]) -> list[list[int]]:
 
 
 def _without_steps(loop: Traced) -> tuple[Any, Any]:
-    empty = (extend.as_variable(np.empty((0, *y.shape), y.dtype)) for y in loop.ys)
+    empty = (as_variable(np.empty((0, *y.shape), y.dtype)) for y in loop.ys)
     return refill(loop.scan.carry, iter(loop.inputs)), refill(loop.y, empty)
 
 
@@ -136,7 +137,7 @@ def explain(*arguments: Any, **options: Any) -> str:
     for group in _groups(loops):
         members = [loops[i] for i in group]
         program = ScanNode(members, off).program
-        inputs = [x for loop in members for x in loop.inputs] if extend.is_recording() else []
+        inputs = [x for loop in members for x in loop.inputs] if is_recording() else []
         wanted = frozenset(i for i, x in enumerate(inputs) if x.requires_grad)
         which = f" of scan {' and '.join(map(str, group))}" if len(loops) > 1 else ""
         sections.append(_section(f"Forward loop{which}", program.forward(wanted), off))

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError, intercept, using_config
-from treadle_numpy import Variable, extend
+from treadle_numpy import Variable
+from treadle_numpy.extend import as_variable, in_this_module, mistake, trace
 
 from ._recorder import Recorder
 from ._trees import leaves, refill
@@ -67,7 +68,7 @@ class Traced:
             leaf = np.asarray(leaf, dtype if dtype and dtype.kind == "f" else self._float)
         elif type(leaf) is int and dtype and dtype.kind != "b":
             leaf = np.asarray(leaf, dtype)
-        variable = extend.as_variable(leaf)
+        variable = as_variable(leaf)
         if variable.dtype.kind not in "biuf":
             raise ConfigError(
                 f"scan: {path} must be an array of numbers, or tuples, lists and dicts of them, "
@@ -92,7 +93,7 @@ class Traced:
                 stack.enter_context(using_config("train", False))
                 stack.enter_context(np.errstate(all="ignore"))
             self.sinks = stack.enter_context(intercept(report=self._report, tag=self._tag))
-            self.trace = stack.enter_context(extend.trace(*states, *steps))
+            self.trace = stack.enter_context(trace(*states, *steps))
             returned = scan.step(refill(scan.carry, iter(states)), refill(scan.xs, iter(steps)))
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ConfigError(
@@ -119,7 +120,7 @@ class Traced:
 
     def _tag(self, value: Any, name: str) -> None:
         if (sink := self.sinks.tag) is not None:
-            self.watched.append((value, extend.in_this_module(lambda stacked: sink(stacked, name))))
+            self.watched.append((value, in_this_module(lambda stacked: sink(stacked, name))))
 
     def _nexts(self, firsts: dict[str, Variable], carry: Any) -> list[Variable]:
         returned = leaves(carry, "carry")
@@ -132,10 +133,10 @@ class Traced:
         for path, first in firsts.items():
             new = self._variable(path, returned[path], first.dtype)
             if (new.shape, new.dtype) != (first.shape, first.dtype):
-                raise extend.mistake(
+                raise mistake(
                     f"scan: {path} starts as {first.dtype} {first.shape}, but the step returned "
                     f"{new.dtype} {new.shape}; a carry must keep its shape and dtype, so start it "
-                    "as the step leaves it"
+                    "as the step leaves it (a float as 0.0, not 0)"
                 )
             nexts.append(new)
         return nexts
@@ -177,7 +178,7 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
     lengths = {} if length is None else {"length": int(length)}
     for path, x in xs.items():
         if not x.ndim:
-            raise extend.mistake(
+            raise mistake(
                 f"scan: {path} is a single number, but needs time as its first axis. Lists count "
                 "as nesting, so make a list of steps into an array"
             )
@@ -186,7 +187,7 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
         raise ConfigError("scan: with no xs, give the number of steps as length=")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{path} has {n}" for path, n in lengths.items())
-        raise extend.mistake(
+        raise mistake(
             f"scan: the sequences must have one length along their first axis, but {listed}; "
             "cut them, or pad them and pass a mask"
         )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from treadle_numpy import Linear, Module, Variable, extend
+from treadle_numpy import Linear, Module, Variable
 from treadle_numpy import functions as F
+from treadle_numpy.extend import Operand, as_variable, mistake
 
-from ._padding import checked_mask
+from ._padding import checked_mask, cleared
 
 
 class ContentAttention(Module):
@@ -18,7 +19,7 @@ class ContentAttention(Module):
     The glimpse is the annotations' weighted sum. One example's annotations serve many states.
 
     In a scan, `U annotation + b` is hoisted out of the loop. In a plain loop, compute it once as
-    `attention.key(annotations)`, and pass that as `keys`.
+    `attention.key(annotations)`, and pass that as `keys`; the padding must then be finite.
     """
 
     def __init__(self, size: int) -> None:
@@ -28,20 +29,22 @@ class ContentAttention(Module):
 
     def forward(
         self,
-        state: extend.Operand,
-        annotations: extend.Operand,
-        mask: extend.Operand | None = None,
+        state: Operand,
+        annotations: Operand,
+        mask: Operand | None = None,
         *,
-        keys: extend.Operand | None = None,
+        keys: Operand | None = None,
     ) -> tuple[Variable, Variable]:
-        state, annotations = extend.as_variable(state), extend.as_variable(annotations)
+        state, annotations = as_variable(state), as_variable(annotations)
         if state.ndim != 2 or annotations.ndim != 3 or len(annotations) not in (1, len(state)):
-            raise extend.mistake(
+            raise mistake(
                 f"the state has shape {state.shape} and the annotations {annotations.shape}, but "
                 "they need (batch, features) and (batch, time, features)"
             )
         mask = checked_mask(mask, annotations.shape)
-        keys = self.key(annotations) if keys is None else keys
+        if keys is None:
+            annotations = cleared(annotations, mask)
+            keys = self.key(annotations)
         scores = self.score(F.tanh(self.query(state)[:, None] + keys))[..., 0]
         weights = F.softmax(scores if mask is None else F.where(mask, scores, -np.inf))
         return (weights[:, None] @ annotations)[:, 0], weights

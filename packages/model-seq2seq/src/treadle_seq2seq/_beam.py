@@ -29,7 +29,7 @@ def take_rows(state: Any, rows: npt.NDArray[np.intp]) -> Any:
         return {key: take_rows(item, rows) for key, item in state.items()}
     if isinstance(state, tuple | list):
         return getattr(type(state), "_make", type(state))(take_rows(item, rows) for item in state)
-    return None if state is None else state[rows]
+    return state[rows] if getattr(state, "ndim", 0) else state  # a number is common to all
 
 
 def beam_search(

@@ -15,18 +15,17 @@ from treadle_numpy import (
     Module,
     Parameter,
     Variable,
-    extend,
     no_grad,
 )
 from treadle_numpy import functions as F
+from treadle_numpy.extend import Operand, as_array, mistake
 from treadle_scan import scan
 
 from ._attention import ContentAttention
 from ._beam import Hypothesis, beam_search
-from ._padding import Array, checked_mask
+from ._padding import Array, checked_mask, cleared
 from ._recurrent import checked_cell, output_of, zero_state
 
-Operand: TypeAlias = extend.Operand
 # From a state to the glimpse, as a list of one or none, and the attention's weights.
 Look: TypeAlias = Callable[[Any], tuple[list[Variable], Variable | None]]
 
@@ -80,9 +79,9 @@ class SequenceGenerator(Module):
         annotation_mask: Operand | None = None,
     ) -> Variable:
         """-log p of each of `targets` (batch, time), fed the true symbols; 0 where masked."""
-        targets = extend.as_array(targets)
+        targets = as_array(targets)
         if targets.ndim != 2 or targets.dtype.kind not in "iu":
-            raise extend.mistake(
+            raise mistake(
                 f"the targets are {targets.dtype} {targets.shape}, but need to be symbol ids of "
                 "shape (batch, time)"
             )
@@ -116,12 +115,13 @@ class SequenceGenerator(Module):
         """
         if not 0 <= temperature < np.inf:
             raise ConfigError(f"temperature must be 0 or more, not {temperature!r}")
-        if not isinstance(max_length, int | np.integer) or max_length < 1:
-            raise ConfigError(f"max_length is a whole number, 1 or more, not {max_length!r}")
+        if count is None:
+            count = 1 if annotations is None else len(as_array(annotations))
+        for name, value in (("max_length", max_length), ("count", count)):
+            if not isinstance(value, int | np.integer) or value < 1:
+                raise ConfigError(f"{name} is a whole number, 1 or more, not {value!r}")
         if end is not None and not 0 <= end < self.symbols:
             raise ConfigError(f"end is {end}, but the symbols are 0 to {self.symbols - 1}")
-        if count is None:
-            count = 1 if annotations is None else len(extend.as_array(annotations))
         look, dtype = self._looker(annotations, annotation_mask), self.feedback.weight.dtype
 
         def step(carry: Any, _: None) -> tuple[Any, Any]:
@@ -155,9 +155,9 @@ class SequenceGenerator(Module):
     ) -> list[Hypothesis]:
         """`beam_search` for one example, whose annotations are (time, features)."""
         if annotations is not None:
-            annotations = extend.as_array(annotations)
+            annotations = as_array(annotations)
             if annotations.ndim != 2:
-                raise extend.mistake(
+                raise mistake(
                     "search takes one example's annotations, of shape (time, features), but got "
                     f"{annotations.shape}"
                 )
@@ -188,9 +188,10 @@ class SequenceGenerator(Module):
             raise ConfigError("a generator takes annotations if, and only if, it has an attention")
         if attention is None:
             return lambda state: ([], None)
-        known = (
-            {"keys": attention.key(annotations)} if isinstance(attention, ContentAttention) else {}
-        )
+        known = {}
+        if isinstance(attention, ContentAttention) and annotations is not None:
+            annotations = cleared(annotations, checked_mask(mask, as_array(annotations).shape))
+            known["keys"] = attention.key(annotations)
 
         def look(state: Any) -> tuple[list[Variable], Variable]:
             glimpse, weights = attention(output_of(state), annotations, mask, **known)

@@ -9,7 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from treadle import ConfigError
-from treadle_numpy import Variable, extend
+from treadle_numpy import Variable
+from treadle_numpy import functions as F
+from treadle_numpy.extend import Operand, as_variable, mistake
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -38,18 +40,29 @@ def pad(sequences: Iterable[npt.ArrayLike], value: float = 0) -> tuple[Array, Ar
     lengths = np.array([len(x) for x in arrays])
     mask = np.arange(lengths.max()) < lengths[:, None]
     steps = np.concatenate(filled)
+    if steps.dtype.kind != "f" and not _holds(steps.dtype, value):
+        raise ConfigError(f"the sequences are {steps.dtype}, which cannot hold the padding {value}")
     padded = np.full((*mask.shape, *steps.shape[1:]), value, steps.dtype)
     padded[mask] = steps
     return padded, mask
 
 
-def checked_mask(mask: extend.Operand | None, shape: tuple[int, ...]) -> Variable | None:
+def _holds(dtype: np.dtype[Any], value: float) -> bool:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and value == int(value)
+
+
+def cleared(xs: Operand, mask: Variable | None) -> Variable:
+    """With zeros for padding, which may hold anything, NaN included."""
+    xs = as_variable(xs)
+    return xs if mask is None else F.where(mask.reshape(*mask.shape, *[1] * (xs.ndim - 2)), xs, 0)
+
+
+def checked_mask(mask: Operand | None, shape: tuple[int, ...]) -> Variable | None:
     """A mask of booleans, or of ones and zeros, for an array of this shape, as booleans."""
     if mask is None:
         return None
-    mask = extend.as_variable(mask)
+    mask = as_variable(mask)
     if mask.shape != shape[:2]:
-        raise extend.mistake(
-            f"the mask has shape {mask.shape}, but needs (batch, time), here {shape[:2]}"
-        )
+        raise mistake(f"the mask has shape {mask.shape}, but needs (batch, time), here {shape[:2]}")
     return mask if mask.dtype == bool else mask != 0

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError
-from treadle_numpy import LSTMCell, Module, Variable, extend
+from treadle_numpy import LSTMCell, Module, Variable
 from treadle_numpy import functions as F
+from treadle_numpy.extend import Operand, as_variable, mistake
 from treadle_scan import Scan, scan_all
 
-from ._padding import checked_mask
+from ._padding import checked_mask, cleared
 
 
 def checked_cell(cell: Any) -> Any:
@@ -39,10 +40,10 @@ def _masked(keep: Variable, new: Any, old: Any) -> Any:
     return F.where(keep.reshape(-1, *[1] * (new.ndim - 1)), new, old)
 
 
-def _scan(cell: Any, xs: extend.Operand, mask: Any, state: Any, reverse: bool) -> Scan:
-    xs = extend.as_variable(xs)
+def _scan(cell: Any, xs: Operand, mask: Any, state: Any, reverse: bool) -> Scan:
+    xs = as_variable(xs)
     if xs.ndim < 3 or xs.dtype.kind != "f":
-        raise extend.mistake(
+        raise mistake(
             f"the input is {xs.dtype} {xs.shape}, but needs floats of shape (batch, time, "
             "features); pass symbol ids through an Embedding first"
         )
@@ -53,8 +54,7 @@ def _scan(cell: Any, xs: extend.Operand, mask: Any, state: Any, reverse: bool) -
         new = cell(x, old) if keep is None else _masked(keep, cell(x, old), old)
         return new, output_of(new)
 
-    if mask is not None:  # padding may hold anything, NaN included
-        xs = F.where(mask.reshape(*mask.shape, *[1] * (xs.ndim - 2)), xs, 0)
+    xs = cleared(xs, mask)
     state = zero_state(cell, len(xs), xs.dtype) if state is None else state
     steps = F.swapaxes(xs, 0, 1), None if mask is None else mask.T
     return Scan(step, state, steps, reverse=reverse)
@@ -71,7 +71,7 @@ class Recurrent(Module):
         self.cell, self.reverse = checked_cell(cell), reverse
 
     def forward(
-        self, xs: extend.Operand, mask: extend.Operand | None = None, state: Any = None
+        self, xs: Operand, mask: Operand | None = None, state: Any = None
     ) -> tuple[Variable, Any]:
         [(last, outputs)] = scan_all(_scan(self.cell, xs, mask, state, self.reverse))
         return F.swapaxes(outputs, 0, 1), last
@@ -89,10 +89,13 @@ class Bidirectional(Module):
 
     def forward(
         self,
-        xs: extend.Operand,
-        mask: extend.Operand | None = None,
-        state: tuple[Any, Any] = (None, None),
+        xs: Operand,
+        mask: Operand | None = None,
+        state: tuple[Any, Any] | None = None,
     ) -> tuple[Variable, tuple[Any, Any]]:
+        state = (None, None) if state is None else state
+        if not isinstance(state, tuple | list) or len(state) != 2:
+            raise mistake("the state must be a pair: the forward cell's, and the backward's")
         (end, ahead), (start, back) = scan_all(
             _scan(self.forward_cell, xs, mask, state[0], False),
             _scan(self.backward_cell, xs, mask, state[1], True),

@@ -48,7 +48,9 @@ def regroup(loop: Loop, outside: Varies) -> None:
         else:
             return node
         terms = _collected(terms)
-        if len(users[old]) == 1 and len(terms) <= 16:
+        # A user's difference may cancel, so in `x - h + eps` it is taken first, as written.
+        cancels = not loop.backward and len(terms) > 1 and any(term.minus for term in terms)
+        if len(users[old]) == 1 and len(terms) <= 16 and not cancels:
             sums[old] = terms
         return _built(terms, products)
 
