@@ -408,3 +408,24 @@ def test_a_changed_dtype_is_refused_on_a_resume_and_cast_in_weights_to_start_fro
         make("float32", optax.sgd(0.1)).load_state_dict(saved)
     half.load_state_dict({"model": {"w": np.full(2, 3.0)}})
     assert (half.params["w"].dtype, half.params["w"].tolist()) == (jnp.bfloat16, [3, 3])
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_rate_set_at_some_steps_applies_is_saved_and_compiles_nothing(split, caplog):
+    def make():
+        optimizer = optax.inject_hyperparams(optax.sgd)(1.0)
+        return StandardUpdater(lambda p, b, k: p.sum(), jnp.zeros(2), optimizer, split=split)
+
+    updater, other = make(), make()
+    updater.update(X)
+    with jax.log_compiles():
+        for rate in (0.5, 0.25):
+            updater.set_hyperparameter("lr", rate)
+            updater.update(X)
+            updater.update(X)
+    assert [line for line in caplog.messages if "Compiling" in line] == []
+    updater.set_hyperparameter("lr", 2.0)
+    other.set_hyperparameter("lr", 9.0)
+    other.load_state_dict(updater.state_dict())
+    other.update(X)
+    assert (other.params.tolist(), other.hyperparameters()["lr"]) == ([-4.5, -4.5], 2.0)

@@ -24,19 +24,24 @@ class Hyperparameter(NamedTuple):
         return float(str(value))  # 0.1, and not single precision's 0.10000000149
 
     def set(self, name: str, value: Any) -> None:
-        leaves = list(self.state.buffers)
+        leaves: list[Any] = list(self.state.buffers)
+        old = leaves[self.place]
         if self.scheduled:
             raise ConfigError(
                 f"{name!r} follows an optax schedule, which would overwrite this value: give "
                 "inject_hyperparams a number for it, or leave it to the schedule"
             )
-        if leaves[self.place].dtype.kind in "iu" and np.any(np.mod(value, 1)):
+        if old.dtype.kind in "iu" and np.any(np.mod(value, 1)):
             raise ConfigError(
                 f"{name!r} was given to optax as an integer, and cannot take {value}: write its "
                 "first value with a decimal point"
             )
-        new = fitted("hyperparameter", {name: value}, {name: leaves[self.place]})
-        leaves[self.place] = new[name]
+        placed = getattr(old, "committed", False)
+        if isinstance(value, float) and old.dtype.kind == "f" and not (old.shape or placed):
+            # The next step takes it from the host, for a small part of what `device_put` costs.
+            leaves[self.place] = np.array(value, old.dtype)
+        else:
+            leaves[self.place] = fitted("hyperparameter", {name: value}, {name: old})[name]
         self.state.buffers = leaves
 
 
