@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import treadle
-from treadle_torch import StandardUpdater
+from treadle_torch import StandardUpdater, TorchUpdater
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital",  # torchdata's own use of PyTorch
@@ -208,3 +208,103 @@ def test_tied_weights_are_one_parameter_under_two_keys():
     updater = standard(model)
     assert list(updater.parameters()) == ["main/0/weight"]
     assert list(updater.state_dict()["model"]) == ["0.weight", "1.weight"]
+
+
+class Thaw:
+    """Unfreezes the first layer after an epoch, and lets the rate decay."""
+
+    def __init__(self, add_group):
+        self.add_group = add_group
+
+    @treadle.hookimpl
+    def before_epoch(self, trainer):
+        if trainer.epoch == 1:
+            model = trainer.updater.model
+            model[0].requires_grad_(True)
+            model[1].eval()
+            if self.add_group:
+                group = {"params": model[0].parameters(), "lr": 0.01}
+                trainer.updater.optimizer.add_param_group(group)
+
+    @treadle.hookimpl
+    def before_step(self, trainer):
+        trainer.updater.set_hyperparameter("lr", 0.1 / (1 + trainer.iteration))
+
+
+def thawing(add_group):
+    model = network(noisy=True)
+    model[0].requires_grad_(False)
+    optimizer = AdamW(model[int(add_group) :].parameters())
+    return StandardUpdater(model, optimizer, F.cross_entropy), batches(8), Thaw(add_group)
+
+
+def channels_last():
+    layers = nn.Unflatten(1, (2, 2, 1)), nn.Conv2d(2, 3, (2, 1)), nn.Flatten()
+    model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    optimizer = AdamW(model.parameters(), fused=True)
+    return StandardUpdater(model, optimizer, F.cross_entropy), batches(8)
+
+
+def narrower_state():
+    model = network().double()
+    data = [(x.double(), y) for x, y in batches(8)]
+    return StandardUpdater(model, torch.optim.NAdam(model.parameters()), F.cross_entropy), data
+
+
+def sparse():
+    model = nn.Embedding(3, 3, sparse=True)
+    model.register_buffer("neighbours", torch.eye(3).to_sparse())
+    return standard(model), [(y, y) for _, y in batches(8)]
+
+
+class EveryOther(TorchUpdater):
+    def __init__(self):
+        self.model = network()
+        super().__init__({"main": self.model}, {"main": AdamW(self.model.parameters())})
+
+    def update(self, batch):
+        loss = F.cross_entropy(self.model(batch[0]), batch[1])
+        (self.step if self.trainer.iteration % 2 else self.backward)("main", loss)
+
+
+def as_from_a_file(tree):
+    if isinstance(tree, torch.Tensor):
+        return tree.to_dense().contiguous()
+    return {k: as_from_a_file(v) for k, v in tree.items()} if isinstance(tree, dict) else tree
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(lambda: thawing(False), id="unfrozen"),
+        pytest.param(lambda: thawing(True), id="group added"),
+        pytest.param(lambda: (EveryOther(), batches(8)), id="gradients held"),
+        *(channels_last, narrower_state, sparse),
+    ],
+)
+def test_what_pytorchs_own_state_leaves_out_resumes_exactly(build):
+    def run(plugin):
+        torch.manual_seed(0)
+        updater, data, *plugins = build()
+        train(updater, data, "3 epochs", plugin, *plugins)
+        return as_from_a_file(updater.state_dict())
+
+    reference = run(seen := Seen())
+    for state in seen.states.values():
+        assert_same(run(Restore(as_from_a_file(state))), reference)
+
+
+def test_a_scheduler_of_another_class_is_refused():
+    def make(kind):
+        optimizer = SGD((model := network()).parameters())
+        return StandardUpdater(model, optimizer, scheduler=kind(optimizer, 1))
+
+    with pytest.raises(treadle.ConfigError, match="was StepLR, and is now ExponentialLR"):
+        make(lr_scheduler.ExponentialLR).load_state_dict(make(lr_scheduler.StepLR).state_dict())
+
+
+def test_weights_to_start_from_may_hold_tied_ones_under_one_name():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight
+    standard(model).load_state_dict({"model": {"0.weight": torch.ones(3, 2)}})
+    assert model[1].weight.equal(torch.ones(3, 2))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treadle import ConfigError, arrays
-from treadle_torch._tensors import as_tensor, dtype_name
+from treadle_torch._tensors import as_tensor, dense, dtype_name
 
 
 class Place(NamedTuple):
@@ -121,9 +121,10 @@ def check_weights(
 ) -> None:
     """With `cast`, as for weights to start from, another dtype is no change."""
     own = live_weights(roots)
+    given = {id(own[key]) for key in saved if cast and key in own}  # tied weights need one name
     for key, value in own.items():
         if key not in saved:
-            if not is_lazy(value):
+            if not is_lazy(value) and id(value) not in given:
                 raise ConfigError(f"the model has changed: {where}/{key} is not in the saved state")
         elif isinstance(value, Tensor) and not is_lazy(value):
             then, now = _describe(as_tensor(saved[key])), _describe(value)
@@ -146,5 +147,30 @@ def load_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> No
         state = root.state_dict(keep_vars=True)  # it carries the modules' version numbers
         for key, own in state.items():
             value = saved.get(prefix + _plain(root, key), own)
-            state[key] = as_tensor(value) if value is not own and isinstance(own, Tensor) else value
+            state[key] = (
+                _like(value, own) if value is not own and isinstance(own, Tensor) else value
+            )
         root.load_state_dict(state)
+
+
+def _like(saved: Any, own: Tensor) -> Tensor:
+    """A file holds a sparse tensor as a dense one."""
+    value = as_tensor(saved)
+    if value.layout == own.layout:
+        return value
+    value = dense(value).to(own.device, own.dtype)
+    return own if value.equal(dense(own)) else value.to_sparse(layout=own.layout)
+
+
+def switches(roots: Mapping[str, nn.Module]) -> dict[str, bool]:
+    """Whether each module is in training mode, and each parameter is trained, by path."""
+    modes = {place.path: place.module.training for place in walk(roots)}
+    return modes | {name: p.requires_grad for name, p in named_parameters(roots).items()}
+
+
+def set_switches(roots: Mapping[str, nn.Module], values: Mapping[str, bool]) -> None:
+    for path, module, *_ in walk(roots):  # parents first, as `train` also sets the children
+        if values.get(path, module.training) != module.training:
+            module.train(values[path])
+    for name, parameter in named_parameters(roots).items():
+        parameter.requires_grad = values.get(name, parameter.requires_grad)

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
+from treadle_torch._tensors import beside, packed, unpacked
 
 _BETAS = ("beta1", "beta2")
+_OURS = ("kind", "scheduler", "scheduler_kind", "scaler", "added_groups", "gradients")
 
 
 class Drive:
@@ -43,6 +45,7 @@ class Drive:
         self.accumulating = self.has_stepped = False
         self._own_zeroing = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._initial = [_numbers(group) for group in optimizer.param_groups]
+        self._built = len(self._initial)  # the groups that a resume gets from the factory again
 
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -99,13 +102,24 @@ class Drive:
         """PyTorch's own state, with the parameters' names where it has their positions."""
         state = self.optimizer.state_dict()
         name_of = self._names_by_position(state, names)
-        state["state"] = {name_of[number]: each for number, each in state["state"].items()}
+        state["state"] = {
+            name_of[number]: {key: packed(value) for key, value in each.items()}
+            for number, each in state["state"].items()
+        }
         for group in state["param_groups"]:
             group["params"] = [name_of[number] for number in group["params"]]
         state["kind"] = type(self.optimizer).__name__
         for key, part in (("scheduler", self.scheduler), ("scaler", self.scaler)):
             if part is not None:
                 state[key] = part.state_dict()
+        if self.scheduler is not None:
+            state["scheduler_kind"] = type(self.scheduler).__name__
+        later = map(_numbers, self.optimizer.param_groups[len(self._initial) :])
+        if added := [*self._initial, *later][self._built :]:
+            state["added_groups"] = added
+        if self.accumulating:  # a step of the user's own holds them from one iteration to the next
+            found = (p for p in self.parameters() if p.grad is not None)
+            state["gradients"] = {names[id(p)]: packed(p.grad) for p in found}
         return state
 
     def _names_by_position(
@@ -121,8 +135,9 @@ class Drive:
         if saved["kind"] != (kind := type(self.optimizer).__name__):
             raise changed("its class", saved["kind"], kind)
         then = {name: i for i, g in enumerate(saved["param_groups"]) for name in g["params"]}
-        groups = self.optimizer.param_groups
-        now = {names[id(p)]: i for i, group in enumerate(groups) for p in group["params"]}
+        groups, known = self.optimizer.param_groups, set(names.values())
+        now = {n: i for n, i in then.items() if i >= self._kept(saved) and n in known}
+        now |= {names[id(p)]: i for i, group in enumerate(groups) for p in group["params"]}
         for name in then | now:
             if then.get(name) != now.get(name):
                 places = (f"in group {g[name]}" if name in g else "left out" for g in (then, now))
@@ -130,21 +145,50 @@ class Drive:
         if ("scheduler" in saved) != (self.scheduler is not None):
             states = ("there", "absent") if "scheduler" in saved else ("absent", "there")
             raise changed("its scheduler", *states)
+        kind = type(self.scheduler).__name__
+        if saved.get("scheduler_kind", kind) != kind:
+            raise changed("its scheduler", saved["scheduler_kind"], kind)
 
-    def load_state_dict(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:
-        state = copy.deepcopy(dict(saved))  # PyTorch would keep the tensors, and write to them
-        scheduler, scaler = state.pop("scheduler", None), state.pop("scaler", None)
-        del state["kind"]
-        own = self.optimizer.state_dict()
+    def _kept(self, saved: Mapping[str, Any]) -> int:
+        """How many of the saved groups must be there already. The run added the others."""
+        built = len(saved["param_groups"]) - len(saved.get("added_groups", ()))
+        return max(built, len(self.optimizer.param_groups))
+
+    def load_state_dict(self, saved: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
+        saved = copy.deepcopy(dict(saved))  # PyTorch would keep the tensors, and write to them
+        optimizer, groups = self.optimizer, saved["param_groups"]
+        for group in groups[self._kept(saved) :]:
+            optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})
+        if added := saved.get("added_groups"):
+            self._initial[len(groups) - len(added) :] = added
+        own, names = optimizer.state_dict(), {id(p): name for name, p in parameters.items()}
         number_of = {name: n for n, name in self._names_by_position(own, names).items()}
-        state["state"] = {number_of[name]: each for name, each in state["state"].items()}
-        for group, own_group in zip(state["param_groups"], own["param_groups"], strict=True):
+        values = {
+            name: {key: unpacked(value) for key, value in each.items()}
+            for name, each in saved["state"].items()
+        }
+        for group, own_group in zip(groups, own["param_groups"], strict=True):
             group["params"] = own_group["params"]
-        self.optimizer.load_state_dict(state)
+        state = {key: value for key, value in saved.items() if key not in _OURS}
+        optimizer.load_state_dict(state | {"state": {number_of[n]: values[n] for n in values}})
+        for name, each in values.items():
+            _put_right(optimizer.state[parameters[name]], each, parameters[name])
         if self.scheduler is not None:
-            self.scheduler.load_state_dict(scheduler)
-        if self.scaler is not None and scaler:
-            self.scaler.load_state_dict(scaler)
+            self.scheduler.load_state_dict(saved["scheduler"])
+        if self.scaler is not None and saved.get("scaler"):
+            self.scaler.load_state_dict(saved["scaler"])
+        self.accumulating = "gradients" in saved
+        if self.accumulating:
+            self.zero_grad()
+            for name, value in saved["gradients"].items():
+                parameters[name].grad = beside(unpacked(value), parameters[name])
+
+
+def _put_right(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
+    """PyTorch casts what it loads to the parameter's dtype, and a file keeps no memory format."""
+    for key, value in saved.items():
+        if key != "step" and isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
+            loaded[key] = beside(value, parameter).to(loaded[key].device)
 
 
 def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:

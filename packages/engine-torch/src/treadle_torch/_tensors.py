@@ -28,6 +28,28 @@ def as_tensor(value: Any) -> Tensor:
     return torch.from_numpy(array if shareable else array.copy())
 
 
+def beside(value: Tensor, parameter: Tensor) -> Tensor:
+    """`value` on the parameter's device, and laid out as it is: a fused step assumes that."""
+    alike = (value.shape, value.layout) == (parameter.shape, parameter.layout)
+    if alike and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value.to(parameter.device)
+
+
+def packed(value: Any) -> Any:
+    """A sparse tensor as its parts, since the order of its entries decides how sums round."""
+    if not (isinstance(value, Tensor) and value.is_sparse):
+        return value
+    return {"sparse_coo": (value._indices(), value._values(), value.shape, value.is_coalesced())}
+
+
+def unpacked(value: Any) -> Any:
+    if not (isinstance(value, dict) and value.keys() == {"sparse_coo"}):
+        return value
+    *parts, coalesced = value["sparse_coo"]
+    return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """The nest with its tensors on `device`, and NumPy's numeric arrays as tensors."""
     kind = batch.__class__

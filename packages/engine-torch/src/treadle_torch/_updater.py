@@ -185,6 +185,7 @@ class TorchUpdater(treadle.Updater):
                 f"{type(self).__name__}.__init__ must call super().__init__(modules, optimizers)"
             )
         super().attach(trainer)
+        _ = self._first_switches
         self._names()
         compiled = any(place.compiled for place in _modules.walk(self._roots))
         if compiled or any(map(_modules.is_compiled, vars(self).values())):
@@ -199,8 +200,6 @@ class TorchUpdater(treadle.Updater):
     def begin(self) -> None:
         assert self.trainer is not None
         self._world = self.trainer.world
-        for drive in self._drives.values():  # a step may have been cut short
-            drive.accumulating = False
         if self._world.size > 1:
             if lazy := [name for name, p in self._all().items() if is_lazy(p)]:
                 raise ConfigError(
@@ -339,9 +338,16 @@ class TorchUpdater(treadle.Updater):
 
     # State.
 
+    @functools.cached_property
+    def _first_switches(self) -> dict[str, bool]:
+        """As the first run found them. Only what it changes is saved, so the factory may change."""
+        return _modules.switches(self._roots)
+
     def state_dict(self) -> dict[str, Any]:
         names = self._names()
         state = {key: _modules.weights(roots) for key, roots in self._sections.items()}
+        if switched := _modules.switches(self._roots).items() - self._first_switches.items():
+            state["switched"] = dict(sorted(switched))
         return state | {"optimizers": {k: d.state_dict(names) for k, d in self._drives.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -356,10 +362,14 @@ class TorchUpdater(treadle.Updater):
             )
         for key, each in saved.items():
             self._drives[key].check_state(each, names, f"optimizers/{key}")
+        if saved:
+            _modules.set_switches(self._roots, self._first_switches | state.get("switched", {}))
         for key, roots in sections.items():
             _modules.load_weights(roots, state.get(key, {}))
         for key, each in saved.items():
-            self._drives[key].load_state_dict(each, names)
+            self._drives[key].load_state_dict(each, self._all())
+            if "gradients" in each and self.trainer and self.trainer.world.rank == 1:
+                logger.warning("the resume is not exact: only rank 0's open gradients were saved")
 
     def frozen(self) -> Sequence[str]:
         # Only what has been frozen from the start is sure to come out of the factory again.
@@ -383,6 +393,10 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
                 with self._unusual_step(batch):
                     return update(self, batch)
             return update(self, batch)
+        except BaseException:
+            for drive in self._drives.values():  # its gradients are no use to the next
+                drive.accumulating = False
+            raise
         finally:
             self._updating, self._at_hand = False, None
 
