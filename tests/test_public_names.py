@@ -4,9 +4,12 @@ After adding to them, run this file as a script to rewrite the list. A line that
 unless it only gained an optional argument at its end.
 """
 
+import ast
+import functools
 import importlib
 import inspect
 import re
+import textwrap
 import tomllib
 from pathlib import Path
 
@@ -28,23 +31,51 @@ def ours(value):
     return (getattr(value, "__module__", None) or "").startswith("treadle")
 
 
+def attributes(cls):
+    """What the class's methods assign to `self`, which is as easy to depend on as a method."""
+    if issubclass(cls, tuple):
+        return []
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls))))
+    stores = [n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
+    return [node.attr for node in stores if getattr(node.value, "id", None) == "self"]
+
+
 def describe(path, value):
     if inspect.isfunction(value):
         yield path + signature(value)
     elif inspect.isclass(value) and ours(value):
         built = issubclass(value, tuple) or ours(value.__init__)
         yield f"class {path}{signature(value) if built else ''}"
-        members = {}
-        for base in reversed(value.__mro__):
-            inherited = base is not value and not base.__name__.startswith("_")
-            if ours(base) and not inherited:
-                members |= dict.fromkeys(vars(base).get("__annotations__", ())) | dict(vars(base))
-        for name, member in sorted(members.items()):
-            if not name.startswith(("_", "test_")) and not hasattr(member, "treadle_impl"):
-                yield from describe(f"{path}.{name}", getattr(member, "__func__", member))
+        bases = [base for base in value.__mro__[1:] if ours(base) and is_public(base)]
+        inherited = {line for base in bases for line in members(path, base)}
+        yield from (f"{path} is a {base.__name__}" for base in bases[:1])
+        yield from (line for line in members(path, value) if line not in inherited)
         yield from (f"hook {name}{signature(spec)}" for name, spec in specs_of(value).items())
     elif not inspect.ismodule(value):
         yield path
+
+
+def members(path, cls):
+    found = {}
+    for base in filter(ours, reversed(cls.__mro__)):
+        names = [*attributes(base), *vars(base).get("__annotations__", ())]
+        found = dict.fromkeys(names) | found | dict(vars(base))
+    for name, member in sorted(found.items()):
+        if not name.startswith(("_", "test_")) and not hasattr(member, "treadle_impl"):
+            yield from describe(f"{path}.{name}", getattr(member, "__func__", member))
+
+
+def public_modules(source):
+    for file in sorted(source.rglob("*.py")):
+        parts = [p for p in file.relative_to(source).with_suffix("").parts if p != "__init__"]
+        if not any(part.startswith("_") for part in parts):
+            yield importlib.import_module(".".join(parts))
+
+
+@functools.cache
+def is_public(cls):
+    modules = (m for source in ROOT.glob("packages/*/src") for m in public_modules(source))
+    return any(getattr(m, name) is cls for m in modules for name in m.__all__)
 
 
 def surface():
@@ -52,13 +83,9 @@ def surface():
     for project in sorted(ROOT.glob("packages/*/pyproject.toml")):
         groups = tomllib.loads(project.read_text())["project"].get("entry-points", {})
         yield from (f"{group} {name}" for group, points in groups.items() for name in points)
-        source = project.with_name("src")
-        for file in sorted(source.rglob("*.py")):
-            parts = [p for p in file.relative_to(source).with_suffix("").parts if p != "__init__"]
-            if not any(part.startswith("_") for part in parts):
-                module = importlib.import_module(".".join(parts))
-                for name in sorted(module.__all__):
-                    yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+        for module in public_modules(project.with_name("src")):
+            for name in sorted(module.__all__):
+                yield from describe(f"{module.__name__}.{name}", getattr(module, name))
 
 
 def test_the_public_names_and_signatures_are_those_listed():

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 def save(trainer: Trainer) -> dict[str, Any]:
     world, updater = trainer.world, trainer.updater
     weights = updater.state_dict()
-    if not updater.offers("load_state_dict") and weights.keys() - {"model"}:
+    if not updater.implements("load_state_dict") and weights.keys() - {"model"}:
         raise ConfigError(
             f"the updater {type(updater).__name__} has state_dict but no load_state_dict, so a "
             "resume would lose its state: define it"
@@ -49,7 +49,7 @@ def load(trainer: Trainer, state: Mapping[str, Any]) -> None:
             f"the run had {len(ranks)} ranks and now has {world.size}. Weights and optimizer go "
             "on; data order, random draws and the plugins' open windows are no longer exact."
         )
-    if not trainer.updater.offers("state_dict"):
+    if not trainer.updater.implements("state_dict"):
         logger.warning(
             "%s has no state_dict, so the resume is exact only if it holds nothing but parameters",
             type(trainer.updater).__name__,

@@ -48,10 +48,15 @@ class Trainer:
         epoch_length: int | None = None,
         plugins: Iterable[Any] = (),
     ) -> None:
-        if not isinstance(updater, Updater) or not updater.offers("update"):
+        if not isinstance(updater, Updater) or not updater.implements("update"):
             raise ConfigError(
                 "a Trainer's first argument is an instance of a treadle.Updater subclass with an "
                 f"update method, such as an engine's StandardUpdater, not {type(updater).__name__}"
+            )
+        if type(count := updater.batches_per_step) is not int or count < 1:
+            raise ConfigError(
+                "accumulate, the updater's batches_per_step, is a whole number of batches, "
+                f"1 or more, not {count!r}"
             )
         if not isinstance(eval_data, Mapping | None):
             raise ConfigError('eval_data names each stream, as in {"validation": data}')
@@ -223,7 +228,7 @@ class Trainer:
                 raise ConfigError.unknown("requirement", need, _NEEDS)
             if need == "timings":
                 self._stopwatch = self._stopwatch or Stopwatch()
-            elif need != "watch" and not self.updater.offers(need):  # any updater shows tags
+            elif need != "watch" and not self.updater.implements(need):  # any updater shows tags
                 raise ConfigError(
                     f"{need}() is needed, and the updater {type(self.updater).__name__} has "
                     "none: define it, build on an engine's updater, or drop the plugin"

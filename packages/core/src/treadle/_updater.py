@@ -116,7 +116,7 @@ class Updater:
 
         Its "model" is a flat dict of weights and buffers under the framework's own names.
         """
-        return {"model": self.parameters()} if self.offers("set_parameters") else {}
+        return {"model": self.parameters()} if self.implements("set_parameters") else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` gave, or its "model" alone. A mismatch names its path."""
@@ -154,7 +154,7 @@ class Updater:
 
     # What plugins and the core call.
 
-    def offers(self, method: str) -> bool:
+    def implements(self, method: str) -> bool:
         """Whether this updater has its own version of that optional method."""
         return getattr(type(self), method) is not getattr(Updater, method) or method in vars(self)
 
@@ -183,7 +183,7 @@ class Updater:
             self._watchers = tuple(other for other in self._watchers if other is not watcher)
             if not self._watchers:
                 vars(self).pop("_taps").close()
-        if self.offers("parameters"):
+        if self.implements("parameters"):
             modules = self.modules()
             for key, value in self.parameters().items():
                 path, _, name = key.rpartition("/")

@@ -220,7 +220,7 @@ def _frozen_weights(trainer: Trainer, contents: Contents, base: Path | None) -> 
 
 def _check_model(trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
     """An updater that loads its own state checks it too; `set_parameters` need not."""
-    if saved is None or trainer.updater.offers("load_state_dict"):
+    if saved is None or trainer.updater.implements("load_state_dict"):
         return
     then, now = (
         {key: f"{value.dtype} {tuple(value.shape)}" for key, value in arrays.fields(model)}

@@ -81,7 +81,10 @@ class DumpGraph:
         updater, values = trainer.updater, [observation[key].value for key in self._roots]
         graph = graph_of(values, self._roots, lambda v: updater.graph(v if v[1:] else v[0]))
         flow = Flow(graph, self._roots)
-        trainable = [*(updater.parameters() if updater.offers("parameters") else ()), *flow.unused]
+        trainable = [
+            *(updater.parameters() if updater.implements("parameters") else ()),
+            *flow.unused,
+        ]
         used = {node.name for node in flow.parameters}
         drawing = Drawing(flow, self._options, (name for name in trainable if name not in used))
         drawing.save(trainer.out / self._out_name)

@@ -65,7 +65,7 @@ class NanGuard:
     def setup(self, trainer: Trainer) -> None:
         if self._skip:
             trainer.require("gradients")
-            self._buffers = _Buffers() if trainer.updater.offers("state_dict") else None
+            self._buffers = _Buffers() if trainer.updater.implements("state_dict") else None
 
     @hookimpl
     def before_step(self, trainer: Trainer, batch: Any) -> None:
@@ -76,7 +76,7 @@ class NanGuard:
     @hookimpl
     def before_update(self, trainer: Trainer) -> None:
         updater = trainer.updater
-        gradients = updater.gradients() if updater.offers("gradients") else {}
+        gradients = updater.gradients() if updater.implements("gradients") else {}
         if self._skipping or self._found_fault(
             trainer, trainer.iteration + 1, trainer.observation, gradients
         ):
@@ -156,7 +156,7 @@ class NanGuard:
             f"field {name!r} of the batch holds {count} non-finite value{'s' * (count > 1)}"
             for name, count in _not_finite(fields).items()
         ]
-        if trainer.updater.offers("parameters") and (
+        if trainer.updater.implements("parameters") and (
             bad := _not_finite(trainer.updater.parameters())
         ):
             causes.append(f"the parameters are not finite in {_named(list(bad))}")
@@ -206,7 +206,7 @@ class _Buffers:
 
     def remember(self, trainer: Trainer) -> None:
         updater = trainer.updater
-        parameters = updater.parameters() if updater.offers("parameters") else {}
+        parameters = updater.parameters() if updater.implements("parameters") else {}
         settled = self._count == len(parameters)
         if settled and not self._values:
             return
