@@ -52,6 +52,7 @@ class Hello:
         if times < 0:
             raise ValueError("times cannot be negative")
         self.name, self.trigger = name, treadle.Trigger(trigger)
+        self.rank = [0, 1, 2].index(times)
     @treadle.hookimpl
     def after_step(self):
         print(self.name[0])
@@ -157,6 +158,8 @@ def test_an_installed_plugin_is_listed_described_checked_and_run(config, install
     assert capsys.readouterr().out == "A\n" * 4 + "hello you\n"
     assert main(["run", *arguments, "--set", "plugins.hello.times=-1"]) == 2
     assert "plugins.hello: times cannot be negative" in capsys.readouterr().err
+    assert main(["run", *arguments, "--set", "plugins.hello.times=3"]) == 1  # its own fault
+    assert "Traceback" in capsys.readouterr().err
     assert main(["run", *arguments, "--set", 'plugins.hello.name=""']) == 1
     assert "in plugin 'hello' (package greeter 1.2), hook after_step" in capsys.readouterr().err
 

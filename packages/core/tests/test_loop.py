@@ -275,3 +275,27 @@ def test_several_processes_that_nothing_joins_are_refused(monkeypatch):
     trainer.world = treadle.World()
     trainer.run()
     assert trainer.iteration == 1
+
+
+def test_setup_knows_the_length_of_an_epoch_unless_other_ranks_may_join(monkeypatch):
+    lengths = []
+
+    def setup(trainer):
+        lengths.append(trainer.epoch_length)
+        trainer.world = treadle.World()
+
+    for processes in ("1", "2"):
+        monkeypatch.setenv("PMI_SIZE", processes)
+        Trainer(Noting(), range(5), "1 iteration", plugins=[plugin(setup=setup)]).run()
+    assert lengths == [5, None]
+
+
+@pytest.mark.parametrize("count", [0, 1.5, True, "2"])
+def test_a_wrong_number_of_batches_a_step_is_refused(count):
+    with pytest.raises(ConfigError, match="accumulate"):
+        Trainer(Noting(count), range(5))
+
+
+def test_progress_names_its_units():
+    with pytest.raises(ConfigError, match="Did you mean 'epoch'"):
+        Trainer(Noting(), range(5)).progress("epochs")

@@ -1,3 +1,4 @@
+import functools
 from dataclasses import dataclass, field
 
 import pytest
@@ -87,6 +88,12 @@ def test_a_wrong_plugin_is_refused_before_the_first_step(wrong, message, tmp_pat
 def test_a_forgotten_mark_draws_a_warning():
     with pytest.warns(TreadleWarning, match="on_log lacks @treadle.hookimpl"):
         run(type("Forgetful", (CountSteps,), {"on_log": lambda self: None})())
+
+
+def test_a_mark_that_pluggy_cannot_see_draws_a_warning():
+    cached = hookimpl(functools.cache(lambda self: None))
+    with pytest.warns(TreadleWarning, match="on_log is not a plain function"):
+        run(type("Cached", (CountSteps,), {"on_log": cached})())
 
 
 class Specs:

@@ -1,8 +1,10 @@
 """A trainer from a config file."""
 
 import copy
+import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -105,7 +107,12 @@ def _plugin_maker(name: str, table: dict[str, Any], base: Base) -> Callable[[], 
     def make() -> Any:
         try:
             return cls(**arguments)
-        except ValueError as error:  # how a constructor refuses an option
+        except ValueError as error:
+            # A `raise` in the plugin's own file refuses an option. Any other is a fault to trace.
+            last, home = traceback.extract_tb(error.__traceback__)[-1], inspect.getmodule(cls)
+            own = last.filename == getattr(home, "__file__", None)
+            if isinstance(error, ConfigError) or not (own and str(last.line).startswith("raise")):
+                raise
             raise ConfigError(str(error)) from error
 
     return make

@@ -47,14 +47,16 @@ class Feed:
         self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
         self._ran_out = False
 
-    def measure(self) -> None:
+    def measure(self, *, may_be_empty: bool = False) -> None:
         if self._epoch_length is None:
             try:
                 self.length = len(self.data)  # type: ignore[arg-type]
             except (TypeError, NotImplementedError):  # as a DataLoader over a stream raises
                 self.length = None
         if self.length == 0:
-            raise self._empty()
+            self.length = None
+            if not may_be_empty:
+                raise self._empty()
 
     def length_for(self, duration: Duration) -> int:
         if self.length is None:

@@ -19,8 +19,11 @@ from treadle import _discovery, _hookspecs
 from treadle._errors import ConfigError, warn
 
 Function = Callable[..., Any]
+_reader = pluggy.PluginManager("treadle")  # it holds no plugins: it only reads the marks
 CORE: dict[str, Function] = {
-    name: value for name, value in vars(_hookspecs).items() if hasattr(value, "treadle_spec")
+    name: value
+    for name, value in vars(_hookspecs).items()
+    if _reader.parse_hookspec_opts(_hookspecs, name)
 }
 _NEWER = "If the spelling is right, the plugin is written for a newer Treadle: upgrade."
 
@@ -113,7 +116,7 @@ class Hooks:
         manager = _Manager("treadle")
         manager.add_hookspecs(_Namespace(**specs))  # type: ignore[arg-type]
         for name, spec in specs.items():
-            first = spec.treadle_spec["firstresult"]  # type: ignore[attr-defined]
+            first = _options_of(spec)["firstresult"]
             setattr(self, name, Hook(self, name, _arguments_of(spec), first))
         for name, plugin in plugins.items():
             _check_implementations(name, plugin, specs, complete=True)
@@ -152,11 +155,14 @@ def marks_of(cls: type) -> dict[str, Any]:
     return {
         name: mark
         for base in reversed(cls.__mro__)
-        for name, value in vars(base).items()
-        for holder in (value, getattr(value, "__func__", None))
-        if isinstance(mark := getattr(holder, "treadle_impl", None), dict)
-        if getattr(cls, name) is not None
+        for name in vars(base)
+        if (mark := _reader.parse_hookimpl_opts(base, name)) and getattr(cls, name) is not None
     }
+
+
+def _options_of(spec: object) -> Any:
+    """A hook spec's options, or None for anything else."""
+    return _reader.parse_hookspec_opts(_Namespace(spec=spec), "spec")  # type: ignore[arg-type]
 
 
 def specs_of(plugin: Any) -> dict[str, Function]:
@@ -166,7 +172,7 @@ def specs_of(plugin: Any) -> dict[str, Function]:
         value.__name__: value
         for item in (listed if isinstance(listed, Iterable) else [listed])
         for value in (item, *(getattr(item, name, None) for name in dir(item)))
-        if value is not None and hasattr(value, "treadle_spec")
+        if _options_of(value)
     }
 
 
@@ -178,8 +184,10 @@ def check_plugin(name: str, plugin: Any) -> None:
     if not (marks or hasattr(plugin, "state_dict") or hasattr(plugin, "hookspecs")):
         raise ConfigError(f"plugin {name!r} has no hooks: mark its methods with @treadle.hookimpl")
     for hook in CORE:
-        if hook not in marks and inspect.isfunction(getattr(cls, hook, None)):
-            warn(f"plugin {name!r}: {hook} lacks @treadle.hookimpl, so it is never called")
+        if hook not in marks and callable(method := getattr(cls, hook, None)):
+            plain = inspect.isfunction(method) or inspect.ismethod(method)
+            fault = "lacks @treadle.hookimpl" if plain else "is not a plain function"
+            warn(f"plugin {name!r}: {hook} {fault}, so it is never called")
     for hook in specs_of(plugin):
         prefixes = [_discovery.default_name(base).replace("-", "_") + "_" for base in cls.__mro__]
         if hook in CORE or not hook.startswith(tuple(prefixes)):

@@ -24,7 +24,7 @@ from treadle._reports import Collector, Report, config, context, switched
 from treadle._signals import stopping_on_signals
 from treadle._triggers import Trigger
 from treadle._updater import Updater
-from treadle._world import DefaultWorld, World
+from treadle._world import DefaultWorld, World, check_joined, launcher
 
 P = TypeVar("P")
 _NEEDS = (
@@ -178,7 +178,7 @@ class Trainer:
 
     @property
     def epoch_length(self) -> int | None:
-        """Batches an epoch, from `before_training` on; None for data without a length."""
+        """Batches an epoch, or None without a length. In `setup`, several ranks have None."""
         return self._feed.length
 
     @property
@@ -191,7 +191,9 @@ class Trainer:
         if unit == "epoch":
             feed = self._feed
             return feed.epoch + (Fraction(feed.index, feed.length) if feed.length else Fraction())
-        return Fraction({"iteration": self.iteration, "second": self.elapsed}[unit])
+        if unit not in ("iteration", "second"):
+            raise ConfigError.unknown("unit", unit, ("iteration", "epoch", "second"))
+        return Fraction(self.iteration if unit == "iteration" else self.elapsed)
 
     # For plugins.
 
@@ -296,6 +298,8 @@ class Trainer:
         self._active = True
         try:
             self.updater.attach(self)
+            if self.world.size == 1 and not launcher():  # else a rank's share is not yet known
+                self._feed.measure(may_be_empty=True)
             hook.setup._call(self)
             if self._stopwatch:
                 hook = self.hook = Hooks(self._plugins, self._stopwatch)
@@ -322,8 +326,7 @@ class Trainer:
     # For the core's other modules.
 
     def _check(self) -> None:
-        if isinstance(self.world, DefaultWorld):
-            self.world.check_alone()
+        check_joined(self.world)
         _out.check_out(self.out)
         self._feed.measure()
         durations = [self.budget] if self.budget else []

@@ -54,12 +54,19 @@ class World:
 class DefaultWorld(World):
     """The world of a trainer that was given none."""
 
-    def check_alone(self) -> None:
-        for name in ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
-            if os.environ.get(name, "1") not in ("", "1"):
-                raise ConfigError(
-                    f"this is one of several processes ({name}={os.environ[name]}) and nothing "
-                    "joins them, so they would all write to one folder. Under mpiexec, add "
-                    "[plugins.mpi] from treadle-mpi; torchrun needs the PyTorch engine. For "
-                    "separate runs, set trainer.world = treadle.World()."
-                )
+
+def launcher() -> str | None:
+    """The variable which shows this to be one of several processes, with its value."""
+    for name in ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
+        if os.environ.get(name, "1") not in ("", "1"):
+            return f"{name}={os.environ[name]}"
+    return None
+
+
+def check_joined(world: World) -> None:
+    if isinstance(world, DefaultWorld) and (variable := launcher()):
+        raise ConfigError(
+            f"this is one of several processes ({variable}) and nothing joins them, so they would "
+            "all write to one folder. Under mpiexec, add [plugins.mpi] from treadle-mpi; torchrun "
+            "needs the PyTorch engine. For separate runs, set trainer.world = treadle.World()."
+        )

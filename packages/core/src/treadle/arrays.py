@@ -100,15 +100,19 @@ def from_bits(bits: Bits) -> Any:
     return engine_named(bits.engine).from_bits(bits.array, bits.dtype)
 
 
-def fields(batch: Any, _path: str = "") -> Iterator[tuple[str, Any]]:
+def fields(batch: Any) -> Iterator[tuple[str, Any]]:
     """Each array in a nest of tuples, lists and mappings, with its path: "0", "image", "1/mask"."""
+    return _fields(batch, "")
+
+
+def _fields(batch: Any, path: str) -> Iterator[tuple[str, Any]]:
     if is_array(batch):
-        yield _path or "0", batch
+        yield path or "0", batch
     elif isinstance(batch, Mapping | tuple | list):
         names = getattr(batch, "_fields", range(len(batch)))
         items = batch.items() if isinstance(batch, Mapping) else zip(names, batch, strict=True)
         for name, item in items:
-            yield from fields(item, f"{_path}/{name}" if _path else str(name))
+            yield from _fields(item, f"{path}/{name}" if path else str(name))
 
 
 def length(batch: Any) -> int:

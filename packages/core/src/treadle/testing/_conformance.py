@@ -133,7 +133,7 @@ class EngineConformance:
     def test_bad_options_are_refused_by_name(self) -> None:
         for name, value in (("accumulate", 0), ("clip_norm", -1), ("weight", 3)):
             with refused(name):
-                self.standard(EngineCase(options={name: value}))
+                Trainer(self.standard(EngineCase(options={name: value})), [])
 
     # Parameters, gradients and hyperparameters.
 
