@@ -49,13 +49,16 @@ def seconds(value: float) -> str:
     return f"{value * scale:.3g} {unit}"
 
 
-def bar(ratio: float, *, at_most: float | None = None, at_least: float | None = None) -> str:
+def bar(
+    ratio: float, *, at_most: float | None = None, at_least: float | None = None, digits: int = 2
+) -> str:
     """A ratio, with its bar and whether it meets it."""
+    shown = f"{ratio:.{digits}f}"
     if at_most is not None:
-        return f"{ratio:.2f} (bar ≤ {at_most}: {'met' if ratio <= at_most else '**missed**'})"
+        return f"{shown} (bar ≤ {at_most}: {'met' if ratio <= at_most else '**missed**'})"
     if at_least is not None:
-        return f"{ratio:.2f} (bar ≥ {at_least}: {'met' if ratio >= at_least else '**missed**'})"
-    return f"{ratio:.2f}"
+        return f"{shown} (bar ≥ {at_least}: {'met' if ratio >= at_least else '**missed**'})"
+    return shown
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
