@@ -21,8 +21,8 @@ def setup(trainer: Trainer) -> None:
 
 
 @hookspec
-def claim_out(trainer: Trainer) -> None:
-    """The run is about to use `out`, and has not touched it yet: take locks."""
+def claim_out(trainer: Trainer, restart: bool) -> None:
+    """The run is about to use `out` and, with `restart`, to move it aside: lock it, or refuse."""
 
 
 @hookspec

@@ -141,7 +141,7 @@ class Trainer:
             raise ConfigError("only a trainer that has not trained yet can restart")
         with stopping_on_signals(self), self.prepared():
             hook = self.hook
-            hook.claim_out._call(self)
+            hook.claim_out._call(self, restart)
             if restart and self.world.rank == 0:
                 with _out.writing_to(self.out):
                     _out.move_aside(self.out, self._config)
