@@ -156,7 +156,7 @@ OPTIMIZERS = {
         lambda: tn.Adam(0.01, weight_decay=0.1),
         lambda p: optim.Adam(p, 0.01, weight_decay=0.1),
     ),
-    "adamw": (lambda: tn.AdamW(0.01, 0.8, 0.9), lambda p: optim.AdamW(p, 0.01, (0.8, 0.9))),
+    "adamw": (lambda: tn.AdamW(0.01, beta1=0.8, beta2=0.9), lambda p: optim.AdamW(p, 0.01, (0.8, 0.9))),
     "clipped": (lambda: tn.Optimizer(rules.ClipNorm(50.0), tn.SGD(0.01, 0.9)), clipped),
     "restricted": (
         lambda: tn.Optimizer(
@@ -194,7 +194,7 @@ def test_weighted_cross_entropy_with_an_ignored_label_equals_pytorchs():
     rng = np.random.default_rng(0)
     scores, labels, weight = rng.normal(size=(30, 4)), rng.integers(-1, 4, 30), rng.random(4)
     ours, theirs = tn.Variable(scores), torch.tensor(scores, requires_grad=True)
-    loss = F.cross_entropy(ours, labels, weight=weight, ignore_label=-1)
+    loss = F.cross_entropy(ours, labels, class_weights=weight, ignore_label=-1)
     their_loss = nn.functional.cross_entropy(
         theirs, torch.tensor(labels), torch.tensor(weight), ignore_index=-1
     )

@@ -298,9 +298,9 @@ def test_adding_and_first_using_layers_does_not_walk_the_model_for_each():
     walks = []
 
     class First(Module):
-        def members(self):
+        def _members(self):
             walks.append(self)
-            return super().members()
+            return super()._members()
 
     class Chain(Module):
         def forward(self, x):

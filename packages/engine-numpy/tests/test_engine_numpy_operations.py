@@ -124,7 +124,7 @@ def test_linear_maps_the_last_axis(seed, shape):
 def test_reduction(name, seed, shape, keepdims, data):
     axis = data.draw(st.none() | arrays.valid_tuple_axes(len(shape), min_size=1))
     verify(
-        lambda x: getattr(F, name)(x, axis, keepdims),
+        lambda x: getattr(F, name)(x, axis, keepdims=keepdims),
         lambda x: REDUCTIONS[name](x, axis, keepdims=keepdims),
         *draw(seed, shape),
     )
@@ -203,7 +203,10 @@ def test_losses(reduction, seed, shape, weighted, ignoring):
         p, t = 1 / (1 + np.exp(-x)), abs(t) / 3
         return reduced(-t * np.log(p) - (1 - t) * np.log(1 - p), x.size)
 
-    options = {"weight": weight if weighted else None, "ignore_label": -1 if ignoring else None}
+    options = {
+        "class_weights": weight if weighted else None,
+        "ignore_label": -1 if ignoring else None,
+    }
     logits, a, b = draw(seed, (*shape, 4), shape, shape)
     how = {"reduction": reduction}
     verify(lambda x: F.cross_entropy(x, labels, **how, **options), cross_entropy, logits)
@@ -231,7 +234,7 @@ def test_convolution(seed, front, spare, kernel, stride, padding):
         return np.einsum("nchwij,ocij->nohw", patches, w) + b[:, None, None]
 
     inputs = draw(seed, (*front, *size), (2, front[1], *kernel), (2,))
-    verify(lambda *x: F.conv2d(*x, stride, padding), reference, *inputs)
+    verify(lambda *x: F.conv2d(*x, stride=stride, padding=padding), reference, *inputs)
 
 
 @settings(seeded, max_examples=25)
@@ -239,13 +242,13 @@ def test_convolution(seed, front, spare, kernel, stride, padding):
 def test_pooling(seed, spare, size, stride, padded):
     padding = [padded * (n // 2) for n in size]
     (x,) = draw(seed, (2, 1, size[0] + spare[0], size[1] + spare[1]))
-    options = size, stride or size, padding
+    options, how = (size, stride or size, padding), {"stride": stride, "padding": padding}
     verify(
-        lambda x: F.max_pool2d(x, size, stride, padding),
+        lambda x: F.max_pool2d(x, size, **how),
         lambda x: windows(x, *options, -np.inf).max((4, 5)),
         x,
     )
-    verify(lambda x: F.avg_pool2d(x, *options), lambda x: windows(x, *options).mean((4, 5)), x)
+    verify(lambda x: F.avg_pool2d(x, size, **how), lambda x: windows(x, *options).mean((4, 5)), x)
 
 
 @seeded

@@ -93,8 +93,8 @@ def test_an_unused_outputs_gradient_is_zeros_or_none(fills):
 
 
 def test_a_function_can_be_called_later_from_inside_a_module():
-    later = Sequential(extend.in_this_module)(extend.mistake)
-    assert [str(f("oh")) for f in (later, extend.mistake)] == ["in Sequential: oh", "oh"]
+    later = Sequential(extend.in_this_module)(ShapeError)
+    assert [str(f("oh")) for f in (later, ShapeError)] == ["in Sequential: oh", "oh"]
 
 
 def test_a_deep_chain_needs_no_recursion_whether_run_backward_or_dropped():
@@ -158,7 +158,7 @@ def test_the_checker_finds_a_wrong_gradient():
 
 def test_a_trace_lists_every_operation_with_its_inputs_and_options():
     x = extend.as_variable(np.ones((2, 3)))
-    with no_grad(), extend.trace(x) as trace:
+    with no_grad(), extend.Trace(x) as trace:
         y = F.softmax(x, 0).detach()
     (first, (middle,)), (second, (last,)) = trace.operations
     assert (first.label, extend.options(first), second.label) == (
@@ -172,7 +172,7 @@ def test_a_trace_lists_every_operation_with_its_inputs_and_options():
 def test_python_cannot_branch_on_a_traced_value():
     x = Variable(1.0)
     outside = x * 2
-    with extend.trace(x), extend.trace():
+    with extend.Trace(x), extend.Trace():
         assert bool(outside)
         for value in (x, outside > x):
             with pytest.raises(TreadleError, match="control flow"):

@@ -128,8 +128,7 @@ def test_accumulating_equals_one_large_batch_also_in_the_short_tail(per_label):
     weight = (lambda batch: (batch[1] >= 0).sum()) if per_label else None
 
     def run(accumulate):
-        model, observer = classifier(), Observations()
-        model.ignore_label = -1
+        model, observer = tn.Classifier(classifier().predictor, ignore_label=-1), Observations()
         updater = StandardUpdater(model, tn.SGD(0.5), accumulate=accumulate, weight=weight)
         size, data = 12 // accumulate, (X, labels)
         weights = trained(updater, "2 epochs", size, [observer], data, shuffle=False)
@@ -154,6 +153,26 @@ def test_gradients_are_transformed_then_read_then_clipped_and_an_update_can_be_s
     updater = StandardUpdater(classifier(), tn.SGD(1.0), clip_norm=0.5)
     after = trained(updater, "3 iterations", plugins=[Meddler()])
     assert after["predictor/0/bias"] == pytest.approx([-0.5 / 26**0.5] * 4)
+
+
+def test_a_step_says_whether_it_updated_and_one_of_no_weight_calls_no_hook():
+    calls, updated = [], []
+
+    class Skipper:
+        @hookimpl
+        def before_update(self, trainer):
+            calls.append(trainer.iteration)
+            if trainer.iteration == 2:
+                trainer.skip_update()
+
+    class Custom(tn.NumpyUpdater):
+        def update(self, batch):
+            updated.append(self.step("main", lambda part: model(X, Y)))
+
+    model = classifier()
+    updater = Custom({"main": model}, {"main": tn.SGD()}, weight=lambda batch: batch)
+    Trainer(updater, [1, 0, 1], "1 epoch", plugins=[Skipper()]).run()
+    assert (updated, calls) == ([True, False, False], [0, 2])
 
 
 class Pair(tn.NumpyUpdater):
@@ -265,7 +284,7 @@ def test_watching_shows_inputs_outputs_methods_and_tags_and_leaves_nothing_behin
 def test_a_tracer_decides_what_probes_see_of_traced_values():
     updater = StandardUpdater(Coder(), tn.SGD())
     with updater.watch(lambda tag: tag.role == "tagged") as found:
-        with extend.trace() as trace:
+        with extend.Trace() as trace:
             updater.model(X, Y)
         assert not found
         for _, show in trace.watched:
@@ -324,7 +343,6 @@ def test_a_wrong_loss_is_refused_at_the_first_step(finish, message):
     [
         (lambda: StandardUpdater(Linear(1), tn.Adam), "the class Adam"),
         (lambda: StandardUpdater(F.relu, tn.Adam()), "Module"),
-        (lambda: StandardUpdater(Linear(1), tn.Adam(), accumulate=0), "accumulate"),
         (lambda: StandardUpdater(Linear(1), tn.Adam(), clip_norm=-1), "clip_norm"),
         (lambda: tn.NumpyUpdater({"a": Linear(1)}, {"a": tn.SGD(), "c": tn.SGD()}), "'c' has no"),
     ],

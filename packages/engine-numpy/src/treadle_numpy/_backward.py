@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import TreadleError
 
-from ._context import mistake
+from ._context import ShapeError, inside
 
 if TYPE_CHECKING:
     from ._tape import Array, Arrays, FunctionNode, Gradients
@@ -20,19 +20,17 @@ Key: TypeAlias = tuple[int, int]  # an output: its node's order, and its index
 def _checked_gradients(node: FunctionNode, grads: Any) -> Gradients:
     if not isinstance(grads, tuple | list) or len(grads) != len(node.inputs):
         got = len(grads) if isinstance(grads, tuple | list) else f"a bare {type(grads).__name__}"
-        raise mistake(
+        raise ShapeError(
             f"{node.label}.backward must return a tuple with a gradient or None for each of its "
-            f"{len(node.inputs)} inputs, but returned {got}",
-            node._frame,
+            f"{len(node.inputs)} inputs, but returned {got}"
         )
     checked: list[Array | None] = []
     for i, (x, g) in enumerate(zip(node.inputs, grads, strict=True)):
         g = np.asarray(g, x.dtype) if g is not None and node.needs_grad[i] else None
         if g is not None and g.shape != x.shape:
-            raise mistake(
+            raise ShapeError(
                 f"{node.label}.backward returned shape {g.shape} for input {i}, "
-                f"which has shape {x.shape}",
-                node._frame,
+                f"which has shape {x.shape}"
             )
         checked.append(g)
     return checked
@@ -63,7 +61,8 @@ def run_backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> N
         else:
             grads = node.backward(arrays, grad_outputs)
             if not node._builtin:
-                grads = _checked_gradients(node, grads)
+                with inside(node._frame):
+                    grads = _checked_gradients(node, grads)
         if not retain:
             node.inputs, node._arrays, node.saved = (), (), None
         for i, g in enumerate(grads):
@@ -78,7 +77,7 @@ def run_backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> N
                     x.grad += g
                 continue
             order = creator._order
-            key = (order, x.index)
+            key = (order, x._index)
             if key not in pending:
                 pending[key] = g
                 if fresh:
@@ -112,7 +111,7 @@ def _scatter(
     x = node.inputs[0]
     total = x.grad
     if x.creator is not None:
-        key = (x.creator._order, x.index)
+        key = (x.creator._order, x._index)
         total = pending.get(key)
         if total is not None and (key not in owned or type(total) is not np.ndarray):
             total = pending[key] = np.array(total, order="C")

@@ -49,8 +49,24 @@ def no_grad() -> Iterator[None]:
         state.recording = before
 
 
+@contextmanager
+def inside(frame: Frame | None) -> Iterator[None]:
+    """Run a block as if from the module of an earlier frame."""
+    outer, state.frame = state.frame, frame
+    try:
+        yield
+    finally:
+        state.frame = outer
+
+
 class ShapeError(TreadleError, ValueError):
-    """A shape, dtype, index or label that does not fit."""
+    """A shape, dtype, index or label that does not fit.
+
+    Made inside a module, it puts that module's path in front of the message.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(_where() + message)
 
 
 def callers(frame: Frame | None) -> list[Module]:
@@ -62,11 +78,10 @@ def callers(frame: Frame | None) -> list[Module]:
     return modules[::-1]
 
 
-def mistake(message: str, frame: Frame | None = None) -> ShapeError:
-    """An error to raise, with the path of the module that is running in front of the message."""
-    stack = callers(frame or state.frame)
+def _where() -> str:
+    stack = callers(state.frame)
     if not stack:
-        return ShapeError(message)
+        return ""
     module = stack[-1]
     path = None if state.model is None else state.model.path_of(module)
     for outer in stack[:-1] if path is None else ():
@@ -75,4 +90,4 @@ def mistake(message: str, frame: Frame | None = None) -> ShapeError:
             path = f"{type(outer).__name__}/{path}"
             break
     kind = type(module).__name__
-    return ShapeError(f"in {kind if path is None else f'{path} ({kind})'}: {message}")
+    return f"in {kind}: " if path is None else f"in {path} ({kind}): "

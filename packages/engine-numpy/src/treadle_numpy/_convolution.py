@@ -14,9 +14,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle import ConfigError
 
-from ._arithmetic import check_dtype
-from ._context import mistake
+from ._context import ShapeError
 from ._memory import ones
+from ._products import check_dtype
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
 
 Size: TypeAlias = int | tuple[int, int]
@@ -34,7 +34,9 @@ def pair(name: str, value: Any, least: int) -> Pair:
 
 def check_images(x: Array) -> None:
     if x.ndim != 4:
-        raise mistake(f"the input has shape {x.shape}, but needs (batch, channels, height, width)")
+        raise ShapeError(
+            f"the input has shape {x.shape}, but needs (batch, channels, height, width)"
+        )
 
 
 def _output_size(x: Array, kernel: tuple[int, ...], stride: Pair, padding: Pair) -> Pair:
@@ -42,7 +44,7 @@ def _output_size(x: Array, kernel: tuple[int, ...], stride: Pair, padding: Pair)
         (x.shape[2 + i] + 2 * padding[i] - kernel[i]) // stride[i] + 1 for i in range(2)
     )
     if height < 1 or width < 1:
-        raise mistake(
+        raise ShapeError(
             f"the input has shape {x.shape}, which with padding {padding} is smaller than the "
             f"window {kernel}"
         )
@@ -84,7 +86,7 @@ class Convolution2d(Operation):
         check_images(x)
         check_dtype(x, weight)
         if weight.ndim != 4 or x.shape[1] != weight.shape[1]:
-            raise mistake(
+            raise ShapeError(
                 f"the input has shape {x.shape}, but the weight has shape {weight.shape}; "
                 "their second axes, the channels, must be equal"
             )
@@ -164,7 +166,9 @@ class _Pool2d(Operation):
         (x,), (top, left) = inputs, self.padding
         check_images(x)
         if x.dtype.kind != "f":
-            raise mistake(f"the input is {x.dtype} {x.shape}; convert it with astype(np.float32)")
+            raise ShapeError(
+                f"the input is {x.dtype} {x.shape}; convert it with astype(np.float32)"
+            )
         _output_size(x, self.size, self.stride, self.padding)
         y = _inward(x)
         if top or left:
@@ -223,7 +227,7 @@ class AveragePool2d(_Pool2d):
 
 
 def conv2d(
-    x: Operand, weight: Operand, bias: Operand | None = None, stride: Size = 1, padding: Size = 0
+    x: Operand, weight: Operand, bias: Operand | None = None, *, stride: Size = 1, padding: Size = 0
 ) -> Variable:
     """Cross-correlate (batch, in, height, width) with a weight (out, in, height, width)."""
     node = Convolution2d(pair("stride", stride, 1), pair("padding", padding, 0))
@@ -232,14 +236,18 @@ def conv2d(
 
 def window(size: Size, stride: Size | None, padding: Size) -> tuple[Pair, Pair, Pair]:
     stride = size if stride is None else stride
-    return pair("size", size, 1), pair("stride", stride, 1), pair("padding", padding, 0)
+    return pair("kernel_size", size, 1), pair("stride", stride, 1), pair("padding", padding, 0)
 
 
-def max_pool2d(x: Operand, size: Size, stride: Size | None = None, padding: Size = 0) -> Variable:
-    """The largest value in each window. `stride` defaults to `size`."""
-    return MaxPool2d(*window(size, stride, padding)).apply((x,))[0]
+def max_pool2d(
+    x: Operand, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0
+) -> Variable:
+    """The largest value in each window. `stride` defaults to `kernel_size`."""
+    return MaxPool2d(*window(kernel_size, stride, padding)).apply((x,))[0]
 
 
-def avg_pool2d(x: Operand, size: Size, stride: Size | None = None, padding: Size = 0) -> Variable:
-    """The mean of each window, padding counted as zeros. `stride` defaults to `size`."""
-    return AveragePool2d(*window(size, stride, padding)).apply((x,))[0]
+def avg_pool2d(
+    x: Operand, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0
+) -> Variable:
+    """The mean of each window, padding counted as zeros. `stride` defaults to `kernel_size`."""
+    return AveragePool2d(*window(kernel_size, stride, padding)).apply((x,))[0]

@@ -41,7 +41,7 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
     def place(x: Variable, scope: str) -> int:
         """The index of a value's node, which is added when it is first needed."""
         # An array is wrapped anew for each operation that takes it, but is one input.
-        key = (x.creator, x.index) if x.creator else id(x if isinstance(x, Parameter) else x.data)
+        key = (x.creator, x._index) if x.creator else id(x if isinstance(x, Parameter) else x.data)
         if key not in places:
             places[key] = len(nodes)
             name, kept = x.name or "", (x.data.shape, dtype_name(x.data.dtype))
@@ -69,7 +69,7 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
         nodes.append(Node("operation", operation.label, inputs, None, None, scope))
     roots = tuple(place(value, "") for value in values)
     for path, p in model.parameters.items():
-        if p.requires_grad and not p.sized:  # never called, so not among the updater's either
+        if p.requires_grad and not p._sized:  # never called, so not among the updater's either
             nodes.append(Node("parameter", path, (), None, None, _owner(path, model)))
         elif p.requires_grad and alone:
             place(p, "")

@@ -9,12 +9,12 @@ import numpy as np
 from treadle import ConfigError
 
 from ._activations import check_ratio, dropout
-from ._arithmetic import Affine
-from ._context import mistake
+from ._context import ShapeError
 from ._convolution import Convolution2d, Size, avg_pool2d, check_images, max_pool2d, pair, window
 from ._module import Module
 from ._normalization import batch_norm, layer_norm
 from ._parameter import ONES, Buffer, Parameter
+from ._products import Affine
 from ._shaping import embedding
 from ._tape import Array, Operand, Variable, as_array
 from .initializers import Gaussian, Glorot, Initializer
@@ -22,7 +22,7 @@ from .initializers import Gaussian, Glorot, Initializer
 
 def check_sizes(layer: Module, **sizes: Any) -> None:
     for name, size in sizes.items():
-        if size is None and (name.startswith("in_") or name == "features"):
+        if size is None and name.startswith("in_"):
             continue
         if not isinstance(size, int | np.integer) or isinstance(size, bool) or size < 1:
             raise ConfigError(
@@ -32,7 +32,9 @@ def check_sizes(layer: Module, **sizes: Any) -> None:
 
 def _size_along(x: Array, axis: int) -> int:
     if x.ndim <= max(axis, 0):
-        raise mistake(f"the input has shape {x.shape}, which has no axis {axis} for its features")
+        raise ShapeError(
+            f"the input has shape {x.shape}, which has no axis {axis} for its features"
+        )
     return int(x.shape[axis])
 
 
@@ -68,7 +70,6 @@ class Linear(_Weighted):
         bias_init: Initializer | None = None,
     ) -> None:
         check_sizes(self, out_size=out_size, in_size=in_size)
-        self.out_size = out_size
         self._declare(out_size, in_size, (), bias)
         super().__init__(weight_init=weight_init, bias_init=bias_init)
 
@@ -92,21 +93,23 @@ class Conv2d(_Weighted):
         bias_init: Initializer | None = None,
     ) -> None:
         check_sizes(self, out_channels=out_channels, in_channels=in_channels)
-        self.stride, self.padding = pair("stride", stride, 1), pair("padding", padding, 0)
+        self._stride, self._padding = pair("stride", stride, 1), pair("padding", padding, 0)
         self._declare(out_channels, in_channels, pair("kernel_size", kernel_size, 1), bias)
         super().__init__(weight_init=weight_init, bias_init=bias_init)
 
     def forward(self, x: Operand) -> Variable:
         check_images(as_array(x))
-        return Convolution2d(self.stride, self.padding).apply(self._inputs(x, 1))[0]
+        return Convolution2d(self._stride, self._padding).apply(self._inputs(x, 1))[0]
 
 
 class Embedding(Module):
-    """A table with a row of `size` values for each id from 0 to `count - 1`."""
+    """A table with a row of `out_size` values for each id from 0 to `symbols - 1`."""
 
-    def __init__(self, count: int, size: int, *, weight_init: Initializer | None = None) -> None:
-        check_sizes(self, count=count, size=size)
-        self.weight = Parameter(shape=(count, size), init=Gaussian(), inherit="weight")
+    def __init__(
+        self, symbols: int, out_size: int, *, weight_init: Initializer | None = None
+    ) -> None:
+        check_sizes(self, symbols=symbols, out_size=out_size)
+        self.weight = Parameter(shape=(symbols, out_size), init=Gaussian(), inherit="weight")
         super().__init__(weight_init=weight_init)
 
     def forward(self, ids: Operand) -> Variable:
@@ -114,22 +117,22 @@ class Embedding(Module):
 
 
 class _Pool2d(Module):
-    def __init__(self, size: Size, *, stride: Size | None = None, padding: Size = 0) -> None:
-        self.size, self.stride, self.padding = window(size, stride, padding)
+    def __init__(self, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0) -> None:
+        self._kernel_size, self._stride, self._padding = window(kernel_size, stride, padding)
 
 
 class MaxPool2d(_Pool2d):
-    """The largest value in each window. `stride` defaults to `size`."""
+    """The largest value in each window. `stride` defaults to `kernel_size`."""
 
     def forward(self, x: Operand) -> Variable:
-        return max_pool2d(x, self.size, self.stride, self.padding)
+        return max_pool2d(x, self._kernel_size, stride=self._stride, padding=self._padding)
 
 
 class AvgPool2d(_Pool2d):
-    """The mean of each window, padding counted as zeros. `stride` defaults to `size`."""
+    """The mean of each window, padding counted as zeros. `stride` defaults to `kernel_size`."""
 
     def forward(self, x: Operand) -> Variable:
-        return avg_pool2d(x, self.size, self.stride, self.padding)
+        return avg_pool2d(x, self._kernel_size, stride=self._stride, padding=self._padding)
 
 
 class Dropout(Module):
@@ -145,11 +148,11 @@ class Dropout(Module):
 class _Norm(Module):
     """Starts as the identity, whatever initialisers its parents have."""
 
-    def __init__(self, features: int | None = None, *, eps: float = 1e-5) -> None:
-        check_sizes(self, features=features)
-        self.weight = Parameter(shape=(features,), init=ONES)
-        self.bias = Parameter(shape=(features,))
-        self.eps, self._open = eps, features is None
+    def __init__(self, in_size: int | None = None, *, eps: float = 1e-5) -> None:
+        check_sizes(self, in_size=in_size)
+        self.weight = Parameter(shape=(in_size,), init=ONES)
+        self.bias = Parameter(shape=(in_size,))
+        self._eps, self._open = eps, in_size is None
 
     def _settle(self, x: Operand, axis: int, *others: Parameter) -> None:
         array = as_array(x)
@@ -165,7 +168,7 @@ class LayerNorm(_Norm):
     def forward(self, x: Operand) -> Variable:
         if self._open:
             self._settle(x, -1)
-        return layer_norm(x, self.weight, self.bias, self.eps)
+        return layer_norm(x, self.weight, self.bias, eps=self._eps)
 
 
 class BatchNorm(_Norm):
@@ -175,18 +178,20 @@ class BatchNorm(_Norm):
     """
 
     def __init__(
-        self, features: int | None = None, *, momentum: float = 0.1, eps: float = 1e-5
+        self, in_size: int | None = None, *, momentum: float = 0.1, eps: float = 1e-5
     ) -> None:
-        super().__init__(features, eps=eps)
+        super().__init__(in_size, eps=eps)
         if not 0 <= momentum <= 1:
             raise ConfigError(f"BatchNorm: momentum must be from 0 to 1, but is {momentum!r}")
-        self.running_mean = Buffer(shape=(features,))
-        self.running_var = Buffer(shape=(features,), init=ONES)
-        self.momentum = momentum
+        self.running_mean = Buffer(shape=(in_size,))
+        self.running_var = Buffer(shape=(in_size,), init=ONES)
+        self._momentum = momentum
 
     def forward(self, x: Operand) -> Variable:
         running = self.running_mean, self.running_var
         if self._open:
             self._settle(x, 1, *running)
         train = None if self.weight.requires_grad else False
-        return batch_norm(x, self.weight, self.bias, *running, self.momentum, self.eps, train)
+        return batch_norm(
+            x, self.weight, self.bias, *running, momentum=self._momentum, eps=self._eps, train=train
+        )

@@ -8,7 +8,7 @@ import numpy as np
 
 from ._activations import log1p_exp, logistic
 from ._arithmetic import alike
-from ._context import mistake
+from ._context import ShapeError
 from ._memory import ones, positions
 from ._shaping import check_range
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
@@ -23,7 +23,7 @@ class _Loss(Operation):
     def _factor(self, count: float, dtype: np.dtype[Any]) -> Any:
         """What the sum of the losses is multiplied by. The mean of nothing is 0."""
         if self.reduction not in ("mean", "sum", "none"):
-            raise mistake(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
+            raise ShapeError(f'reduction must be "mean", "sum" or "none", not {self.reduction!r}')
         return dtype.type(1 / count if self.reduction == "mean" and count else 1)
 
     def _reduce(self, losses: Array) -> tuple[Array, Any]:
@@ -33,7 +33,7 @@ class _Loss(Operation):
 
 def _check_labels(logits: Array, labels: Array) -> None:
     if not logits.ndim or logits.shape[:-1] != labels.shape:
-        raise mistake(
+        raise ShapeError(
             f"the scores have shape {logits.shape}, with the classes last, so the labels must "
             f"have shape {logits.shape[:-1]}, but have {labels.shape}"
         )
@@ -99,7 +99,7 @@ class CrossEntropy(_Loss):
 
 def _class_weights(weights: Array, logits: Array) -> Array:
     if weights.shape != logits.shape[-1:]:
-        raise mistake(
+        raise ShapeError(
             f"the class weights have shape {weights.shape}, but the scores have shape "
             f"{logits.shape} and need {logits.shape[-1:]}"
         )
@@ -108,9 +108,9 @@ def _class_weights(weights: Array, logits: Array) -> Array:
 
 def _check_targets(x: Array, target: Array) -> None:
     if x.dtype.kind != "f":
-        raise mistake(f"the prediction must be floats, but is {x.dtype} {x.shape}")
+        raise ShapeError(f"the prediction must be floats, but is {x.dtype} {x.shape}")
     if x.shape != target.shape:
-        raise mistake(
+        raise ShapeError(
             f"the prediction has shape {x.shape}, but the target has shape {target.shape}; "
             "reshape one of them"
         )
@@ -136,7 +136,7 @@ class BinaryCrossEntropy(_Loss):
         _check_targets(x, target)
         outside = (target < 0) | (target > 1)
         if outside.any():
-            raise mistake(f"target {target[outside][0]} is out of range: it must be from 0 to 1")
+            raise ShapeError(f"target {target[outside][0]} is out of range: it must be from 0 to 1")
         loss, self.saved = self._reduce(log1p_exp(x) - x * target)
         return (loss,)
 
@@ -164,15 +164,15 @@ def cross_entropy(
     logits: Operand,
     labels: Operand,
     *,
-    weight: Operand | None = None,
+    class_weights: Operand | None = None,
     ignore_label: int | None = None,
     reduction: Reduction = "mean",
 ) -> Variable:
     """Softmax cross-entropy of `logits` (..., classes) and integer `labels` (...).
 
-    `weight` has an entry for each class. The mean divides by the weight of the labels that count.
+    The mean divides by the number of the labels that count, or by the sum of their `class_weights`.
     """
-    inputs = (logits, labels) if weight is None else (logits, labels, weight)
+    inputs = (logits, labels) if class_weights is None else (logits, labels, class_weights)
     return CrossEntropy(ignore_label, reduction).apply(inputs)[0]
 
 

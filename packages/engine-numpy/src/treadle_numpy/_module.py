@@ -25,14 +25,14 @@ def matches(path: str, globs: Sequence[str]) -> bool:
     return any(fnmatchcase(path, g) or fnmatchcase(path, f"{g.rstrip('/')}/*") for g in globs)
 
 
-def members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The modules and parameters in a value, through lists, tuples and dicts, with their paths."""
     if isinstance(value, Module | Parameter):
         yield name, value
     elif isinstance(value, list | tuple | dict) and id(value) not in inside:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, Module | Parameter | list | tuple | dict):
-                yield from members_of(f"{name}/{key}", item, (*inside, id(value)))
+                yield from _members_of(f"{name}/{key}", item, (*inside, id(value)))
 
 
 def walk(
@@ -51,7 +51,7 @@ def walk(
         seen.add(id(member))
         found[path] = member
         if isinstance(member, Module):
-            children, passed = list(member.members()), member._initializers()
+            children, passed = list(member._members()), member._initializers()
             prefix = path and f"{path}/"
             todo.extend((prefix + name, child) for name, child in reversed(children))
             # Every walk hands initialisers down, so late additions to a list get them too.
@@ -105,8 +105,8 @@ class Module:
             check_initializer(value)
         before = self.__dict__.get(name)
         object.__setattr__(self, name, value)
-        added = list(members_of(name, value))
-        if is_init or added or any(members_of(name, before)):
+        added = list(_members_of(name, value))
+        if is_init or added or any(_members_of(name, before)):
             structure.changed()
         if is_init:
             self._hand_down()
@@ -123,10 +123,10 @@ class Module:
     @recursive_repr()
     def __repr__(self) -> str:
         parts = [
-            f"{name}={member.known_shape if isinstance(member, Parameter) else member!r}"
-            for name, member in self.members()
+            f"{name}={member._known_shape if isinstance(member, Parameter) else member!r}"
+            for name, member in self._members()
         ]
-        nested = any(isinstance(member, Module) for _, member in self.members())
+        nested = any(isinstance(member, Module) for _, member in self._members())
         inside = "\n" + indent(",\n".join(parts), "  ") + "\n" if nested else ", ".join(parts)
         return f"{type(self).__name__}({inside})"
 
@@ -141,10 +141,10 @@ class Module:
         if self.weight_init is not None or self.bias_init is not None:
             walk([("", self)])
 
-    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
-        """The direct members and their names. A container overrides this to name them its way."""
+    def _members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        """The direct members and their names."""
         for name, value in vars(self).items():
-            yield from members_of(name, value)
+            yield from _members_of(name, value)
 
     def modules(self) -> dict[str, Module]:
         """This module, under "", and all below it, by path."""
@@ -189,7 +189,7 @@ class Module:
 
     def state_dict(self) -> dict[str, Array]:
         """The arrays of all parameters and buffers whose shapes are known, by path. Not copies."""
-        return {path: p.data for path, p in self._values().items() if p.sized}
+        return {path: p.data for path, p in self._values().items() if p._sized}
 
     def load_state_dict(
         self, values: Mapping[str, npt.ArrayLike], *, partial: bool = False
@@ -201,15 +201,15 @@ class Module:
 def load(members: Mapping[str, Parameter], values: Mapping[str, Any], partial: bool) -> None:
     """Assign all of the values, or none if any does not fit."""
     unknown = [path for path in values if path not in members]
-    missing = [] if partial else [n for n, p in members.items() if p.sized and n not in values]
+    missing = [] if partial else [n for n, p in members.items() if p._sized and n not in values]
     if unknown:
         raise ConfigError.unknown("parameter or buffer", unknown[0], members)
     if missing:
         raise ConfigError(f"the model has {', '.join(missing)}, for which no value was given")
     for path, value in values.items():
-        if not members[path].fits(np.shape(value)):
+        if not members[path]._fits(np.shape(value)):
             raise ConfigError(
-                f"{path} has shape {members[path].known_shape}, but the value given for it has "
+                f"{path} has shape {members[path]._known_shape}, but the value given for it has "
                 f"shape {np.shape(value)}"
             )
     for path, value in values.items():
@@ -234,8 +234,8 @@ class Sequential(Module):
         self.layers = list(layers)
         super().__init__(weight_init=weight_init, bias_init=bias_init)
 
-    def members(self) -> Iterator[tuple[str, Module | Parameter]]:
-        return ((name.removeprefix("layers/"), member) for name, member in super().members())
+    def _members(self) -> Iterator[tuple[str, Module | Parameter]]:
+        return ((name.removeprefix("layers/"), member) for name, member in super()._members())
 
     def forward(self, x: Any) -> Any:
         for layer in self.layers:
@@ -252,19 +252,19 @@ class Sequential(Module):
 class Classifier(Module):
     """`model(*inputs, labels)` returns the predictor's cross-entropy, and reports `accuracy`.
 
-    `weight` and `ignore_label` are as in `functions.cross_entropy`.
+    `class_weights` and `ignore_label` are as in `functions.cross_entropy`.
     """
 
     def __init__(
         self,
         predictor: Callable[..., Any],
         *,
-        weight: npt.ArrayLike | None = None,
+        class_weights: npt.ArrayLike | None = None,
         ignore_label: int | None = None,
     ) -> None:
         self.predictor = predictor
-        self.weight = None if weight is None else np.asarray(weight)
-        self.ignore_label = ignore_label
+        self._class_weights = None if class_weights is None else np.asarray(class_weights)
+        self._ignore_label = ignore_label
 
     def forward(self, *batch: Operand, **fields: Any) -> Variable:
         if fields or len(batch) < 2:
@@ -273,8 +273,10 @@ class Classifier(Module):
                 f"a Classifier takes inputs and then labels, but got {got}; "
                 "give the data as a tuple, as in SerialIterator((x, y), batch_size=32)"
             )
-        scores, labels, ignored = self.predictor(*batch[:-1]), batch[-1], self.ignore_label
-        loss = cross_entropy(scores, labels, weight=self.weight, ignore_label=ignored)
+        scores, labels, ignored = self.predictor(*batch[:-1]), batch[-1], self._ignore_label
+        loss = cross_entropy(
+            scores, labels, class_weights=self._class_weights, ignore_label=ignored
+        )
         count = None if ignored is None else int(np.count_nonzero(as_array(labels) != ignored))
         if count != 0:
             report({"accuracy": accuracy(scores, labels, ignore_label=ignored)}, self, count)

@@ -6,15 +6,15 @@ import numpy as np
 
 from treadle import config
 
-from ._arithmetic import check_dtype
-from ._context import mistake
+from ._context import ShapeError
+from ._products import check_dtype
 from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
 
 
 def _check_features(x: Array, weight: Array, axis: int) -> None:
     check_dtype(x, weight)
     if x.ndim < (2 if axis == 1 else 1) or (x.shape[axis],) != weight.shape:
-        raise mistake(
+        raise ShapeError(
             f"the input has shape {x.shape}, but the weight has shape {weight.shape} and must "
             f"match its axis {axis}"
         )
@@ -63,7 +63,7 @@ class BatchNormalization(Operation):
         axes, shape = (0, *range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
         count = x.size // len(weight)
         if self.train and count < 2:
-            raise mistake(
+            raise ShapeError(
                 f"batch statistics need two values or more a channel, but the input has shape "
                 f"{x.shape}; if this is an epoch's short last batch, pass drop_last=True"
             )
@@ -91,7 +91,7 @@ class BatchNormalization(Operation):
         return gx, gw, gb, None, None
 
 
-def layer_norm(x: Operand, weight: Operand, bias: Operand, eps: float = 1e-5) -> Variable:
+def layer_norm(x: Operand, weight: Operand, bias: Operand, *, eps: float = 1e-5) -> Variable:
     """Normalise over the last axis, then scale and shift."""
     return LayerNormalization(float(eps)).apply((x, weight, bias))[0]
 
@@ -102,6 +102,7 @@ def batch_norm(
     bias: Operand,
     running_mean: Operand,
     running_var: Operand,
+    *,
     momentum: float = 0.1,
     eps: float = 1e-5,
     train: bool | None = None,

@@ -37,16 +37,16 @@ class _Link:
     keys: tuple[str, ...]  # the names under which its state is saved
 
     def covers(self, name: str) -> bool:
-        return all(_takes(name, r.to) and not _takes(name, r.exclude) for r in self.restrictions)
+        return all(_takes(name, r._to) and not _takes(name, r._exclude) for r in self.restrictions)
 
     def check(self, names: Collection[str]) -> None:
         if not any(map(self.covers, names)):
-            wanted = ", ".join(glob for r in self.restrictions for glob in r.to)
+            wanted = ", ".join(glob for r in self.restrictions for glob in r._to)
             raise ConfigError(
                 f"{self.rule!r} is restricted to {wanted}, which leaves no parameter; "
                 f"there are {', '.join(names)}"
             )
-        for glob in (glob for r in self.restrictions for glob in (*r.to, *r.exclude)):
+        for glob in (glob for r in self.restrictions for glob in (*r._to, *r._exclude)):
             if not any(_takes(name, [glob]) for name in names):
                 error = ConfigError.unknown("parameter path", glob, names)
                 warnings.warn(f"Restrict: {error}", TreadleWarning, stacklevel=2)
@@ -62,9 +62,9 @@ def _unnested(
 ) -> Iterator[tuple[StepRule, tuple[Restrict, ...]]]:
     for rule in rules:
         if isinstance(rule, Optimizer):
-            yield from _unnested(rule.rules, around)
+            yield from _unnested(rule._rules, around)
         elif isinstance(rule, Restrict):
-            yield from _unnested(rule.rules, (*around, rule))
+            yield from _unnested(rule._rules, (*around, rule))
         elif isinstance(rule, StepRule):
             yield rule, around
         else:
@@ -96,7 +96,7 @@ class Optimizer:
     def __init__(self, *rules: StepRule | Restrict | Optimizer) -> None:
         if not rules:
             raise ConfigError("an optimizer needs a step rule, as in Optimizer(Scale(0.1))")
-        self.rules = rules
+        self._rules = rules
         self._links: list[_Link] = []
         self._knobs: dict[str, tuple[StepRule, str]] = {}
         keys: Counter[str] = Counter()
@@ -131,7 +131,7 @@ class Optimizer:
         if name not in self._knobs:
             raise ConfigError.unknown("hyperparameter", name, self._knobs)
         rule, field = self._knobs[name]
-        rule.check(field, value)
+        rule._check(field, value)
         setattr(rule, field, float(value))  # a NumPy float64 would widen float32 arithmetic
 
     def update(self, parameters: Module | Mapping[str, Parameter]) -> None:
@@ -152,14 +152,14 @@ class Optimizer:
             step.count += 1
             grads: list[Any] = [p.grad for p, _ in members]
             step.write(
-                np.concatenate(grads, None, step.out) if len(grads) > 1 else grads[0].ravel()
+                np.concatenate(grads, None, step._out) if len(grads) > 1 else grads[0].ravel()
             )
         for function, arguments in self._calls:
             function(*arguments)
         for step, members in self._groups:
             result = step.read()
-            if result is not step.out:
-                step.out[...] = result
+            if result is not step._out:
+                step._out[...] = result
             for p, part in members:
                 data = p.data
                 data -= part
@@ -171,7 +171,7 @@ class Optimizer:
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
     def _all_counts(self) -> dict[str, int]:
-        return self._counts | {name: s.count for s, _ in self._groups for name in s.names}
+        return self._counts | {name: s.count for s, _ in self._groups for name in s._names}
 
     def _plan(self, parameters: Mapping[str, Parameter], names: list[str]) -> None:
         """Group the parameters that every rule treats alike, and lay their state end to end."""
@@ -187,15 +187,15 @@ class Optimizer:
             key = (self._counts.get(name, 0), covered, data.dtype, data.size >= _SMALL and name)
             groups.setdefault(key, []).append(name)
         for (count, *_), members in groups.items():
-            group = [parameters[name] for name in members]
-            step = Step(group, members, count)
-            self._groups.append((step, list(zip(group, _parts(step.out, group), strict=True))))
+            step = Step._of({name: parameters[name] for name in members}, count)
+            group = step._parameters
+            self._groups.append((step, list(zip(group, _parts(step._out, group), strict=True))))
         for link in self._links:
-            steps = [step for step, _ in self._groups if link.covers(step.names[0])]
-            if type(link.rule).prepare is not StepRule.prepare:
-                self._calls.append((link.rule.prepare, (steps,)))
+            steps = [step for step, _ in self._groups if link.covers(step._names[0])]
+            if type(link.rule)._prepare is not StepRule._prepare:
+                self._calls.append((link.rule._prepare, (steps,)))
             for step in steps:
-                state = [self._joined(key, step.names, parameters) for key in link.keys]
+                state = [self._joined(key, step._names, parameters) for key in link.keys]
                 self._calls.append((link.rule.transform, (step, *state)))
 
     def _joined(self, key: str, names: Sequence[str], parameters: Mapping[str, Parameter]) -> Array:
@@ -254,7 +254,7 @@ class Optimizer:
         return vars(self) | plan
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.rules))})"
+        return f"{type(self).__name__}({', '.join(map(repr, self._rules))})"
 
 
 class SGD(Optimizer):
@@ -280,13 +280,15 @@ class Adam(Optimizer):
     def __init__(
         self,
         lr: float = 1e-3,
+        *,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
-        *,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(WeightDecay(weight_decay), AdaptiveMoments(beta1, beta2, eps), Scale(lr))
+        super().__init__(
+            WeightDecay(weight_decay), AdaptiveMoments(beta1=beta1, beta2=beta2, eps=eps), Scale(lr)
+        )
 
 
 class AdamW(Optimizer):
@@ -295,10 +297,12 @@ class AdamW(Optimizer):
     def __init__(
         self,
         lr: float = 1e-3,
+        *,
         beta1: float = 0.9,
         beta2: float = 0.999,
         eps: float = 1e-8,
-        *,
         weight_decay: float = 0.01,
     ) -> None:
-        super().__init__(AdaptiveMoments(beta1, beta2, eps), WeightDecay(weight_decay), Scale(lr))
+        super().__init__(
+            AdaptiveMoments(beta1=beta1, beta2=beta2, eps=eps), WeightDecay(weight_decay), Scale(lr)
+        )

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from treadle import ConfigError
 
-from ._context import mistake, structure
+from ._context import ShapeError, structure
 from ._tape import Array, Variable
 from .initializers import Constant, Initializer
 
@@ -48,7 +48,7 @@ class Parameter(Variable):
             raise ConfigError(f"a {type(self).__name__} takes either data or a shape")
         check_initializer(init)
         structure.changed()  # it may be bound for a list, which nothing else would notice
-        self.grad, self.creator, self.index, self.name = None, None, 0, name
+        self.grad, self.creator, self._index, self.name = None, None, 0, name
         self.requires_grad = not isinstance(self, Buffer)
         self._init, self._inherit, self._dtype, self._seed = init, inherit, dtype, 0
         if shape is None:
@@ -65,21 +65,21 @@ class Parameter(Variable):
         self._seed = int(np.random.randint(2**63, dtype=np.int64))
 
     @property
-    def allocated(self) -> bool:
+    def _allocated(self) -> bool:
         return "data" in vars(self)
 
     @property
-    def sized(self) -> bool:
+    def _sized(self) -> bool:
         """Whether the whole shape is known, so that `data` can be read."""
-        return self.allocated or None not in self._shape
+        return self._allocated or None not in self._shape
 
     def allocate(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> None:
         """Settle the open sizes, and the dtype if that is open, and fill in the first values."""
-        if self.allocated:
+        if self._allocated:
             return
         shape = tuple(shape)
-        if not self.fits(shape):
-            raise mistake(f"the input needs shape {shape}, but the parameter has {self._shape}")
+        if not self._fits(shape):
+            raise ShapeError(f"the input needs shape {shape}, but the parameter has {self._shape}")
         if self._dtype is not None:
             dtype = self._dtype
         elif dtype is None or np.dtype(dtype).kind != "f":
@@ -89,22 +89,22 @@ class Parameter(Variable):
     def _first_values(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         array = np.array(self._init(shape, np.random.default_rng(self._seed)), dtype, order="C")
         if array.shape != shape:
-            raise mistake(f"{self._init!r} was asked for shape {shape}, but gave {array.shape}")
+            raise ShapeError(f"{self._init!r} was asked for shape {shape}, but gave {array.shape}")
         return array
 
     def _reseed(self, seed: int) -> None:
         """Become what a parameter with this seed is, or will be, on first use."""
         self._seed = seed
-        if self.allocated:
+        if self._allocated:
             self.data[...] = self._first_values(self.shape, self.dtype)
 
     @property
-    def known_shape(self) -> tuple[int | None, ...]:
+    def _known_shape(self) -> tuple[int | None, ...]:
         """The shape, with None for each open size."""
-        return self.data.shape if self.allocated else self._shape
+        return self.data.shape if self._allocated else self._shape
 
-    def fits(self, shape: tuple[int, ...]) -> bool:
-        own = self.known_shape
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        own = self._known_shape
         return len(own) == len(shape) and all(
             size in (None, other) for size, other in zip(own, shape, strict=True)
         )
@@ -112,9 +112,11 @@ class Parameter(Variable):
     def assign(self, value: npt.ArrayLike) -> None:
         """Copy a value in, allocating if need be."""
         array = np.asarray(value)
-        if not self.fits(array.shape):
-            raise mistake(f"cannot assign shape {array.shape} to a parameter of {self.known_shape}")
-        if self.allocated:
+        if not self._fits(array.shape):
+            raise ShapeError(
+                f"cannot assign shape {array.shape} to a parameter of {self._known_shape}"
+            )
+        if self._allocated:
             self.data[...] = array
         else:
             dtype = np.float32 if self._dtype is None and array.dtype.kind != "f" else self._dtype
@@ -125,7 +127,7 @@ class Parameter(Variable):
             self._init = initializers[self._inherit]
 
     def _convert(self, dtype: npt.DTypeLike) -> None:
-        if self.allocated:
+        if self._allocated:
             if self.data.dtype.kind == "f":
                 self.data, self.grad = self.data.astype(dtype), None
         elif self._dtype is None or np.dtype(self._dtype).kind == "f":
@@ -133,14 +135,14 @@ class Parameter(Variable):
 
     def _take(self, array: Array) -> None:
         if array.dtype.kind != "f" and not isinstance(self, Buffer):
-            raise mistake(f"a parameter holds floats, but got {array.dtype} {array.shape}")
+            raise ShapeError(f"a parameter holds floats, but got {array.dtype} {array.shape}")
         self.data = array
 
     @functools.cached_property
     def data(self) -> Array:  # type: ignore[override]
         # Reached only until there is an array, which then shadows this.
-        if not self.sized:
-            raise mistake(
+        if not self._sized:
+            raise ShapeError(
                 f"a parameter of shape {self._shape} has no values yet; call its module on a "
                 "batch first, or give the module its input's size"
             )
@@ -148,11 +150,11 @@ class Parameter(Variable):
         return self.data
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        slots = "grad", "creator", "index", "name", "requires_grad"
+        slots = "grad", "creator", "_index", "name", "requires_grad"
         return vars(self), {slot: getattr(self, slot) for slot in slots}
 
     def __repr__(self) -> str:
-        return super().__repr__() if self.allocated else f"{type(self).__name__}({self._shape})"
+        return super().__repr__() if self._allocated else f"{type(self).__name__}({self._shape})"
 
 
 class Buffer(Parameter):

@@ -80,27 +80,27 @@ def finite_max(x: Array, axis: Axes) -> Array:
     return np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)
 
 
-def sum(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     return Sum(axis, keepdims).apply((x,))[0]
 
 
-def mean(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     return Mean(axis, keepdims).apply((x,))[0]
 
 
-def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The largest value. Ties share the gradient equally."""
     return Max(axis, keepdims).apply((x,))[0]
 
 
-def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     """The smallest value. Ties share the gradient equally."""
     return Min(axis, keepdims).apply((x,))[0]
 
 
-def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Variable:
+def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Variable:
     return ArgMax(axis, keepdims).apply((x,))[0]
 
 
-def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
     return LogSumExp(axis, keepdims).apply((x,))[0]

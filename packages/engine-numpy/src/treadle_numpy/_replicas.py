@@ -16,7 +16,7 @@ from ._tape import Array
 def broadcast(model: Model, world: World) -> None:
     """Give every rank rank 0's values, and its seeds for those that are yet to be allocated."""
     values = model.current().values
-    own = {n: p.data if p.sized else p._seed for n, p in values.items()} if not world.rank else {}
+    own = {n: p.data if p._sized else p._seed for n, p in values.items()} if not world.rank else {}
     for name, value in world.broadcast(own).items():
         if isinstance(value, int):
             values[name]._reseed(value)
@@ -36,16 +36,20 @@ class Averager:
         self._layout: dict[str, Parameter] = {}
         self._flat: Array | None = None
 
-    def average(self, model: Model, parameters: Mapping[str, Parameter], weight: float) -> None:
-        """Turn each rank's sums of weighted gradients into their mean over all ranks' `weight`."""
+    def average(self, model: Model, parameters: Mapping[str, Parameter], weight: float) -> float:
+        """Turn each rank's sums of weighted gradients into their mean over all ranks' `weight`.
+
+        It returns that total weight.
+        """
         mine = {name: p for name, p in parameters.items() if p.grad is not None}
         mine |= {
             name: p
             for name, p in model.values.items()
-            if isinstance(p, Buffer) and p.sized and p.dtype.kind == "f"
+            if isinstance(p, Buffer) and p._sized and p.dtype.kind == "f"
         }
-        while self._flat is None or not self._exchange(self._flat, mine, weight):
+        while self._flat is None or (total := self._exchange(self._flat, mine, weight)) is None:
             self._extend(model, mine)
+        return total
 
     def _extend(self, model: Model, mine: Mapping[str, Parameter]) -> None:
         names = set(self._layout)
@@ -57,7 +61,8 @@ class Averager:
         dtype = np.result_type(np.float32, *{p.dtype for p in self._layout.values()})
         self._flat = np.empty(sum(p.size + 1 for p in self._layout.values()) + 2, dtype)
 
-    def _exchange(self, flat: Array, mine: Mapping[str, Parameter], weight: float) -> bool:
+    def _exchange(self, flat: Array, mine: Mapping[str, Parameter], weight: float) -> float | None:
+        """The total weight, or None if the layout must grow first."""
         # Each parameter's values are followed by a count of the ranks that had any.
         start = 0
         for p in self._layout.values():
@@ -68,7 +73,7 @@ class Averager:
         flat[-2:] = weight, not mine.keys() <= self._layout.keys()
         flat = self._world.sum(flat)
         if flat[-1]:
-            return False
+            return None
         start, share = 0, 1 / (float(flat[-2]) or 1)
         for p in self._layout.values():
             end = start + p.size
@@ -80,4 +85,4 @@ class Averager:
                     total, share, np.empty_like(p.data) if p.grad is None else p.grad
                 )
             start = end + 1
-        return True
+        return float(flat[-2])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from treadle import ConfigError
 
 from ._memory import scalar
+from ._parameter import Parameter
 from ._tape import Array
 
 
@@ -21,37 +22,44 @@ class Step:
     Small parameters share a `Step`, since NumPy's cost on them is per call and not per element.
     """
 
-    def __init__(self, parameters: Sequence[Any], names: Sequence[str], count: int) -> None:
-        self.names = tuple(names)
-        self.count = count  # updates of these parameters, this one included
-        self.scale = 1.0  # a pending factor, so that scaling costs no pass over the array
-        self._parameters = parameters
-        size, dtype = sum(p.data.size for p in parameters), parameters[0].data.dtype
-        self.out: Array = np.empty(size, dtype)  # free for a rule's result; may be `read()` itself
-        self._array = self.out
+    count: int  # updates of these parameters, this one included
+    _names: tuple[str, ...]
+    _parameters: Sequence[Parameter]
+    _out: Array  # free for a rule's result; may be `read()` itself
+    _array: Array
+    _scale = 1.0  # a pending factor, so that scaling costs no pass over the array
+
+    @classmethod
+    def _of(cls, parameters: Mapping[str, Parameter], count: int) -> Step:
+        step = cls()
+        step.count, step._names, step._parameters = count, tuple(parameters), [*parameters.values()]
+        size = sum(p.data.size for p in step._parameters)
+        step._out = step._array = np.empty(size, step._parameters[0].data.dtype)
+        return step
 
     def read(self) -> Array:
         """The step so far. It may be the gradient or a rule's state, so don't write into it."""
-        if self.scale != 1:
-            self.write(np.multiply(self._array, self.scale, self.out))
+        if self._scale != 1:
+            self.write(np.multiply(self._array, self._scale, self._out))
         return self._array
 
-    def write(self, array: Array, scale: float = 1.0) -> None:
-        """Make the step `array * scale`."""
-        self._array, self.scale = array, scale
+    def write(self, array: Array) -> None:
+        """Make this array the step. It is not copied."""
+        self._array, self._scale = array, 1.0
 
     def values(self) -> Array:
         """The parameters' own values, laid out like the step. Don't write into them."""
         if len(self._parameters) == 1:
-            return self._parameters[0].data.reshape(-1)  # type: ignore[no-any-return]
+            return self._parameters[0].data.reshape(-1)
         return np.concatenate([p.data for p in self._parameters], None)
 
 
 class StepRule:
     """One link in an optimizer's chain. Subclass it as a dataclass, and write `transform`.
 
-    Its float fields are its hyperparameters. For each name in `state_names`, `transform` gets a
-    flat array that starts as zeros, is its own to change, and is saved with the optimizer.
+    Its float fields are its hyperparameters, which cannot be negative. For each name in
+    `state_names`, `transform` gets a flat array that starts as zeros, is its own to change, and is
+    saved with the optimizer.
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()
@@ -60,10 +68,10 @@ class StepRule:
     def transform(self, step: Step, *state: Array) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs a transform(step, *state) method")
 
-    def prepare(self, steps: Sequence[Step]) -> None:
-        """Override this to see all of an update's steps together, before `transform` gets each."""
+    def _prepare(self, steps: Sequence[Step]) -> None:
+        """See all of an update's steps together, before `transform` gets each."""
 
-    def check(self, name: str, value: float) -> None:
+    def _check(self, name: str, value: float) -> None:
         """Refuse a value that the hyperparameter cannot take."""
         limit = 1 if name in self._below_one else math.inf
         if not isinstance(value, int | float | np.number) or not 0 <= value < limit:
@@ -84,7 +92,7 @@ def joint_norm(arrays: Iterable[Array]) -> float:
 def _drop_tiny(step: Step, *averages: Array) -> None:
     # An average of zero gradients decays into the denormal range and sticks there, where many
     # processors compute tens of times slower.
-    if step.count % 128 == 0 and step.out.itemsize > 2:
+    if step.count % 128 == 0 and step._out.itemsize > 2:
         for average in averages:
             average *= np.abs(average) > np.finfo(average.dtype).tiny * 1e6
 
@@ -96,7 +104,7 @@ class Scale(StepRule):
     lr: float
 
     def transform(self, step: Step, *state: Array) -> None:
-        step.scale *= self.lr
+        step._scale *= self.lr
 
 
 @dataclass
@@ -105,12 +113,12 @@ class ClipNorm(StepRule):
 
     max_norm: float
 
-    def prepare(self, steps: Sequence[Step]) -> None:
+    def _prepare(self, steps: Sequence[Step]) -> None:
         norm = joint_norm(step.read() for step in steps)
         self._factor = self.max_norm / norm if norm > self.max_norm else 1.0
 
     def transform(self, step: Step, *state: Array) -> None:
-        step.scale *= self._factor
+        step._scale *= self._factor
 
 
 @dataclass
@@ -121,7 +129,7 @@ class WeightDecay(StepRule):
 
     def transform(self, step: Step, *state: Array) -> None:
         if self.weight_decay:
-            step.write(np.add(step.read(), step.values() * self.weight_decay, step.out))
+            step.write(np.add(step.read(), step.values() * self.weight_decay, step._out))
 
 
 @dataclass
@@ -147,16 +155,16 @@ class Nesterov(Momentum):
     def transform(self, step: Step, *state: Array) -> None:
         given = step.read()
         super().transform(step, *state)
-        step.write(np.add(given, state[0] * self.momentum, step.out))
+        step.write(np.add(given, state[0] * self.momentum, step._out))
 
 
 def _divide_by_root(step: Step, squares: Array, eps: float) -> None:
     root = np.sqrt(squares)
     root += eps
-    step.write(np.divide(step.read(), root, step.out))
+    step.write(np.divide(step.read(), root, step._out))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AdaGrad(StepRule):
     """Divide by the root of the sum of squared steps."""
 
@@ -174,6 +182,7 @@ class RMSProp(StepRule):
     """Divide by the root of a running mean of squared steps."""
 
     decay: float = 0.99
+    _: KW_ONLY
     eps: float = 1e-8
     state_names = ("mean_square",)
     _below_one = ("decay",)
@@ -186,7 +195,7 @@ class RMSProp(StepRule):
         _divide_by_root(step, squares, self.eps)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class AdaptiveMoments(StepRule):
     """Adam's direction: a running mean over the root of a running mean square, both unbiased."""
 
@@ -199,7 +208,13 @@ class AdaptiveMoments(StepRule):
     _below_one = ("beta1", "beta2")
 
     def transform(self, step: Step, *state: Array) -> None:
-        (mean, squares), g, out, beta1, beta2 = state, step.read(), step.out, self.beta1, self.beta2
+        (mean, squares), g, out, beta1, beta2 = (
+            state,
+            step.read(),
+            step._out,
+            self.beta1,
+            self.beta2,
+        )
         mean *= scalar(beta1, out.dtype)
         mean += g if beta1 == 0.9 else g * (10 * (1 - beta1))
         np.square(g, out)
@@ -211,7 +226,8 @@ class AdaptiveMoments(StepRule):
         correction = math.sqrt(1000 * (1 - beta2**step.count))
         np.sqrt(squares, out)
         out += self.eps * correction
-        step.write(np.divide(mean, out, out), correction / (10 * (1 - beta1**step.count)))
+        step.write(np.divide(mean, out, out))
+        step._scale = correction / (10 * (1 - beta1**step.count))
 
 
 class Restrict:
@@ -230,6 +246,6 @@ class Restrict:
             raise ConfigError(
                 'Restrict needs a rule, as in Restrict(WeightDecay(0.1), to="*weight")'
             )
-        self.rules = rules
-        self.to = (to,) if isinstance(to, str) else tuple(to)
-        self.exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+        self._rules = rules
+        self._to = (to,) if isinstance(to, str) else tuple(to)
+        self._exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)

@@ -10,7 +10,7 @@ from treadle import ConfigError
 
 from ._activations import check_ratio, dropout, sigmoid, softmax, tanh
 from ._arithmetic import alike, where
-from ._context import mistake
+from ._context import ShapeError
 from ._layers import Linear, check_sizes
 from ._module import Module
 from ._shaping import split
@@ -23,23 +23,29 @@ class _Cell(Module):
 
     def __init__(
         self,
-        size: int,
+        out_size: int,
         *,
         in_size: int | None = None,
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        check_sizes(self, size=size, in_size=in_size)
-        self.size = size
-        self.input = Linear(self._gates * size, in_size=in_size)
-        self.hidden = Linear(self._gates * size, in_size=in_size and size)
+        check_sizes(self, out_size=out_size, in_size=in_size)
+        self._size = out_size
+        self.input = Linear(self._gates * out_size, in_size=in_size)
+        self.hidden = Linear(self._gates * out_size, in_size=in_size and out_size)
         super().__init__(weight_init=weight_init, bias_init=bias_init)
 
+    @property
+    def out_size(self) -> int:
+        return self._size
+
+    size = out_size
+
     def _state(self, given: Operand | None, gates: Variable) -> Variable:
-        shape = (*gates.shape[:-1], self.size)
+        shape = (*gates.shape[:-1], self._size)
         state = alike(gates, np.zeros(shape, gates.dtype) if given is None else given)[1]
         if state.shape != shape:
-            raise mistake(f"the state has shape {state.shape}, but this input needs {shape}")
+            raise ShapeError(f"the state has shape {state.shape}, but this input needs {shape}")
         return state
 
 
@@ -68,7 +74,7 @@ class LSTMCell(_Cell):
         self, x: Operand, state: tuple[Operand, Operand] | None = None
     ) -> tuple[Variable, Variable]:
         if state is not None and (not isinstance(state, tuple | list) or len(state) != 2):
-            raise mistake(f"the state must be a pair (h, c), not a {type(state).__name__}")
+            raise ShapeError(f"the state must be a pair (h, c), not a {type(state).__name__}")
         gates = self.input(x)
         h, c = (self._state(part, gates) for part in state or (None, None))
         i, f, g, o = split(gates + self.hidden(h), 4, -1)
@@ -77,22 +83,24 @@ class LSTMCell(_Cell):
 
 
 class MultiHeadAttention(Module):
-    """Scaled dot-product attention over (batch, time, features), giving (batch, time, size)."""
+    """Scaled dot-product attention over (batch, time, features), giving (batch, time, out_size)."""
 
     def __init__(
         self,
-        size: int,
+        out_size: int,
         heads: int,
         *,
         dropout: float = 0.0,
         weight_init: Initializer | None = None,
         bias_init: Initializer | None = None,
     ) -> None:
-        check_sizes(self, size=size, heads=heads)
-        if size % heads:
-            raise ConfigError(f"MultiHeadAttention: size {size} must divide into {heads} heads")
-        self.size, self.heads, self.dropout = size, heads, check_ratio(dropout)
-        self.query, self.key, self.value, self.output = (Linear(size) for _ in range(4))
+        check_sizes(self, out_size=out_size, heads=heads)
+        if out_size % heads:
+            raise ConfigError(
+                f"MultiHeadAttention: out_size {out_size} must divide into {heads} heads"
+            )
+        self._size, self._heads, self._dropout = out_size, heads, check_ratio(dropout)
+        self.query, self.key, self.value, self.output = (Linear(out_size) for _ in range(4))
         super().__init__(weight_init=weight_init, bias_init=bias_init)
 
     def forward(
@@ -113,27 +121,27 @@ class MultiHeadAttention(Module):
         value = key if value is None else value
         shapes = [as_array(x).shape for x in (query, key, value)]
         if any(len(s) != 3 or s[0] != shapes[0][0] for s in shapes) or shapes[1][1] != shapes[2][1]:
-            raise mistake(
+            raise ShapeError(
                 f"query, key and value have shapes {shapes[0]}, {shapes[1]} and {shapes[2]}, but "
                 "need (batch, time, features), with one batch size and as many values as keys"
             )
-        (batch, queries, _), keys, width = shapes[0], shapes[1][1], self.size // self.heads
-        q = (self.query(query) * (1 / math.sqrt(width))).reshape(batch, queries, self.heads, width)
-        k = self.key(key).reshape(batch, keys, self.heads, width)
-        v = self.value(value).reshape(batch, keys, self.heads, width)
+        (batch, queries, _), keys, width = shapes[0], shapes[1][1], self._size // self._heads
+        q = (self.query(query) * (1 / math.sqrt(width))).reshape(batch, queries, self._heads, width)
+        k = self.key(key).reshape(batch, keys, self._heads, width)
+        v = self.value(value).reshape(batch, keys, self._heads, width)
         scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
         if mask is not None:
             scores = where(_per_head(as_variable(mask), batch, queries, keys), scores, -np.inf)
         if causal:
             scores = where(np.tri(queries, keys, dtype=bool), scores, -np.inf)
-        mixed = dropout(softmax(scores), self.dropout) @ v.transpose(0, 2, 1, 3)
-        return self.output(mixed.transpose(0, 2, 1, 3).reshape(batch, queries, self.size))  # type: ignore[no-any-return]
+        mixed = dropout(softmax(scores), self._dropout) @ v.transpose(0, 2, 1, 3)
+        return self.output(mixed.transpose(0, 2, 1, 3).reshape(batch, queries, self._size))  # type: ignore[no-any-return]
 
 
 def _per_head(mask: Variable, batch: int, queries: int, keys: int) -> Variable:
     allowed = (batch, keys), (batch, queries, keys), (1, queries, keys)
     if mask.dtype != bool or mask.shape not in allowed:
-        raise mistake(
+        raise ShapeError(
             f"the mask is {mask.dtype} {mask.shape}, but must be bool, with shape "
             f"{allowed[0]}, {allowed[1]} or {allowed[2]}"
         )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _arithmetic
-from ._context import mistake
+from ._context import ShapeError
 from ._tape import Array, Arrays, Axes, Gradients, Operand, Operation, Variable, as_array
 
 
@@ -102,7 +102,7 @@ class Gather(_Selection):
     def forward(self, inputs: Arrays) -> Arrays:
         x, indices = inputs
         if indices.dtype.kind not in "iu":
-            raise mistake(f"indices must be integers, but are {indices.dtype} {indices.shape}")
+            raise ShapeError(f"indices must be integers, but are {indices.dtype} {indices.shape}")
         return (x.take(indices, self.axis),)
 
     def _scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
@@ -173,7 +173,7 @@ def _cut(x: Array, axis: int, sizes: Sequence[int]) -> Arrays:
 def check_range(what: str, values: Array, size: int, because: str) -> None:
     """Refuse anything but integers from 0 to `size - 1`."""
     if values.dtype.kind not in "iu":
-        raise mistake(
+        raise ShapeError(
             f"{what}s must be integers, but are {values.dtype} {values.shape}; "
             "convert them with astype(int)"
         )
@@ -181,7 +181,7 @@ def check_range(what: str, values: Array, size: int, because: str) -> None:
     unsigned = values.astype(np.uint64)
     if values.size and np.maximum.reduce(unsigned, None) >= size:
         bad = values.flat[unsigned.argmax()]
-        raise mistake(f"{what} {bad} is out of range: {because}, so it must be 0 to {size - 1}")
+        raise ShapeError(f"{what} {bad} is out of range: {because}, so it must be 0 to {size - 1}")
 
 
 def _same_dtype(xs: Sequence[Operand]) -> list[Operand]:
@@ -230,7 +230,7 @@ def _shape_after(function: Callable[..., Array], x: Operand, *axes: Any) -> tupl
     try:
         return function(array, *axes).shape
     except ValueError as error:
-        raise mistake(f"{function.__name__} cannot take shape {array.shape}: {error}") from None
+        raise ShapeError(f"{function.__name__} cannot take shape {array.shape}: {error}") from None
 
 
 def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Variable:
@@ -277,15 +277,15 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> tuple[Var
     """Like `np.split`: into that many equal parts, or before each of a list of positions."""
     shape = as_array(x).shape
     if not -len(shape) <= axis < len(shape):
-        raise mistake(f"cannot split axis {axis} of shape {shape}")
+        raise ShapeError(f"cannot split axis {axis} of shape {shape}")
     size = shape[axis]
     if not isinstance(sections, int | np.integer):
         ends = [0, *(slice(at).indices(size)[1] for at in sections), size]
         sizes = tuple(np.diff(ends).tolist())
         if min(sizes) < 0:
-            raise mistake(f"the positions to split at must not fall, but are {list(sections)}")
+            raise ShapeError(f"the positions to split at must not fall, but are {list(sections)}")
     elif sections < 1 or size % sections:
-        raise mistake(f"cannot split axis {axis} of shape {shape} into {sections} equal parts")
+        raise ShapeError(f"cannot split axis {axis} of shape {shape} into {sections} equal parts")
     else:
         sizes = (size // sections,) * sections
     return Split(sizes, axis).apply((x,))

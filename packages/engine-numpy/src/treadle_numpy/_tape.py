@@ -14,7 +14,7 @@ import numpy.typing as npt
 from treadle import TreadleError, TreadleWarning, config
 
 from ._backward import run_backward
-from ._context import Frame, ShapeError, mistake, state
+from ._context import Frame, ShapeError, state
 from ._memory import scalar, warm_allocator
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -32,15 +32,15 @@ next_order = itertools.count(-1, -1).__next__
 class Variable:
     """An array that remembers the operation that made it.
 
-    `creator` is that `FunctionNode` (None for a leaf), and `index` says which of its outputs this
-    is. `backward` adds to the `grad` of every leaf that `requires_grad`, as floats do by default.
+    `creator` is that `FunctionNode` (None for a leaf). `backward` adds to the `grad` of every leaf
+    that `requires_grad`, as floats do by default.
     """
 
-    __slots__ = ("__weakref__", "creator", "data", "grad", "index", "name", "requires_grad")
+    __slots__ = ("__weakref__", "_index", "creator", "data", "grad", "name", "requires_grad")
     __array_ufunc__ = None  # so that `array * variable` comes here instead of leaving the tape
 
     def __init__(
-        self, data: npt.ArrayLike, name: str | None = None, requires_grad: bool = True
+        self, data: npt.ArrayLike, name: str | None = None, *, requires_grad: bool = True
     ) -> None:
         if type(data) is not np.ndarray:
             if isinstance(data, SEQUENCES):
@@ -49,7 +49,7 @@ class Variable:
         self.data: Array = data
         self.grad: Array | None = None
         self.creator: FunctionNode | None = None
-        self.index = 0
+        self._index = 0  # which of its creator's outputs this is
         self.name = name
         self.requires_grad = requires_grad and self.data.dtype.kind == "f"
 
@@ -81,21 +81,21 @@ class Variable:
         data = self.data
         warm_allocator()
         if grad is None and data.size != 1:
-            raise mistake(
+            raise ShapeError(
                 f"backward() needs a scalar or a gradient, but the value has shape {data.shape}; "
                 "reduce it with sum() or mean()"
             )
         if grad is None:
             seed = np.ones_like(data) if data.ndim else scalar(1, data.dtype)
         elif (seed := np.asarray(grad, data.dtype)).shape != data.shape:
-            raise mistake(f"the gradient has shape {seed.shape}, but the value {data.shape}")
+            raise ShapeError(f"the gradient has shape {seed.shape}, but the value {data.shape}")
         if not self.requires_grad:
             return
         if self.creator is None:
             self.grad = np.array(seed if self.grad is None else self.grad + seed)
         else:
             run_backward(
-                self.creator, self.index, seed, retain_graph or config.keep_graph_on_report
+                self.creator, self._index, seed, retain_graph or config.keep_graph_on_report
             )
 
     def detach(self) -> Variable:
@@ -116,23 +116,23 @@ class Variable:
     def astype(self, dtype: npt.DTypeLike) -> Variable:
         return _arithmetic.cast(self, dtype)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Variable:
-        return _reductions.sum(self, axis, keepdims)
+    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        return _reductions.sum(self, axis, keepdims=keepdims)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Variable:
-        return _reductions.mean(self, axis, keepdims)
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        return _reductions.mean(self, axis, keepdims=keepdims)
 
-    def max(self, axis: Axes = None, keepdims: bool = False) -> Variable:
-        return _reductions.max(self, axis, keepdims)
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        return _reductions.max(self, axis, keepdims=keepdims)
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Variable:
-        return _reductions.min(self, axis, keepdims)
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        return _reductions.min(self, axis, keepdims=keepdims)
 
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Variable:
-        return _reductions.argmax(self, axis, keepdims)
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+        return _reductions.argmax(self, axis, keepdims=keepdims)
 
     def _concrete(self) -> Array:
-        if state.trace is not None and self in state.trace:
+        if state.trace is not None and state.trace._holds(self):
             raise TreadleError(
                 "Python control flow or a number was asked of a value that is being traced, and "
                 "would be fixed at its first result; choose between values with functions.where"
@@ -205,10 +205,10 @@ class Variable:
         return _arithmetic.Pow().apply(_arithmetic.alike(other, self))[0]
 
     def __matmul__(self, other: Operand) -> Variable:
-        return _arithmetic.MatMul().apply(_arithmetic.alike(self, other))[0]
+        return _products.matmul(self, other)
 
     def __rmatmul__(self, other: Operand) -> Variable:
-        return _arithmetic.MatMul().apply(_arithmetic.alike(other, self))[0]
+        return _products.matmul(other, self)
 
     def __lt__(self, other: Operand) -> Variable:
         return _arithmetic.compare("less", self, other)
@@ -246,7 +246,7 @@ def check_constants(items: Sequence[Any]) -> None:
         if isinstance(item, SEQUENCES):
             check_constants(item)
         elif isinstance(item, Variable) and item.requires_grad:
-            raise mistake(
+            raise ShapeError(
                 f"one value is needed, but this is a {type(items).__name__} of {len(items)} with "
                 "variables in it; join them with functions.stack or concatenate, or pick one"
             )
@@ -258,12 +258,12 @@ def _one_sequence(arguments: tuple[Any, ...]) -> tuple[int, ...]:
 
 
 def constant(value: npt.ArrayLike) -> Variable:
-    return Variable(value, None, False)
+    return Variable(value, requires_grad=False)
 
 
 def as_variable(value: Operand) -> Variable:
     """The value itself if it is a `Variable`, and otherwise one that takes no gradient."""
-    return value if isinstance(value, Variable) else Variable(value, None, False)
+    return value if isinstance(value, Variable) else Variable(value, requires_grad=False)
 
 
 def as_array(value: Operand) -> Array:
@@ -322,7 +322,7 @@ class FunctionNode:
         variables, arrays, needs = [], [], []
         for x in inputs:
             if not isinstance(x, Variable):
-                x = Variable(x, None, False)
+                x = Variable(x, requires_grad=False)
             variables.append(x)
             arrays.append(x.data)
             needs.append(recording and x.requires_grad)
@@ -334,20 +334,20 @@ class FunctionNode:
                 raise
             shapes = " and ".join(f"{x.dtype} {x.shape}" for x in arrays)
             if self._builtin:
-                raise mistake(f"{self.label} cannot take {shapes}: {error}") from None
-            error.add_note(str(mistake(f"{self.label} was given {shapes}")))
+                raise ShapeError(f"{self.label} cannot take {shapes}: {error}") from None
+            error.add_note(str(ShapeError(f"{self.label} was given {shapes}")))
             raise
         if not self._builtin:
             results = _checked_outputs(self, results)
         wanted = True in needs and self.differentiable
         trace = state.trace
         if len(results) == 1:
-            outputs: tuple[Variable, ...] = (Variable(results[0], None, wanted),)
+            outputs: tuple[Variable, ...] = (Variable(results[0], requires_grad=wanted),)
         else:
-            outputs = tuple([Variable(y, None, wanted) for y in results])
+            outputs = tuple([Variable(y, requires_grad=wanted) for y in results])
             self._specs = [(y.shape, y.dtype) for y in outputs]
             for index, y in enumerate(outputs):
-                y.index = index
+                y._index = index
         if wanted or trace is not None or (recording and config.keep_graph_on_report):
             self.inputs, self._arrays = tuple(variables), given
             self._order = next_order()
@@ -355,7 +355,7 @@ class FunctionNode:
             for y in outputs:
                 y.creator = self
             if trace is not None:
-                trace.add(self, outputs)
+                trace._add(self, outputs)
         return outputs
 
 
@@ -367,7 +367,7 @@ class Operation(FunctionNode):
 
 def _checked_outputs(node: FunctionNode, results: Any) -> Sequence[Array]:
     if not isinstance(results, tuple | list):
-        raise mistake(
+        raise ShapeError(
             f"{node.label}.forward must return a tuple of arrays, not {type(results).__name__}: "
             "write `return (y,)`"
         )
@@ -375,4 +375,4 @@ def _checked_outputs(node: FunctionNode, results: Any) -> Sequence[Array]:
 
 
 # Last, because these modules subclass FunctionNode.
-from . import _arithmetic, _reductions, _shaping  # noqa: E402
+from . import _arithmetic, _products, _reductions, _shaping  # noqa: E402

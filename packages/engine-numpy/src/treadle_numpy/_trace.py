@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
 
-from ._context import state
+from ._context import inside, state
 from ._tape import FunctionNode, Variable
 
 P = ParamSpec("P")
@@ -14,41 +13,35 @@ R = TypeVar("R")
 
 
 class Trace:
-    """What a `trace` block did.
+    """`with Trace(*inputs) as trace:` runs a block as usual, and lists what it does.
 
-    `operations` lists each node with its outputs, in order; its inputs are `node.inputs`.
-    `watched` lists the values that were meant for probes, each with a function to call instead
+    `operations` has each node with its outputs, in order, those that take no gradient too.
+    `watched` has the values that were meant for probes, each with a function to call instead
     with what it stands for, such as its values over all of a loop's steps.
+    In the block, turning an input or a result into a Python value (`if x > 0`) is an error.
     """
 
-    def __init__(self, inputs: tuple[Variable, ...]) -> None:
-        self.inputs = inputs
+    def __init__(self, *inputs: Variable) -> None:
         self.operations: list[tuple[FunctionNode, tuple[Variable, ...]]] = []
         self.watched: list[tuple[Variable, Callable[[Any], None]]] = []
+        self._inputs = inputs  # kept alive, so that their ids stay theirs
         self._ids = set(map(id, inputs))
-        self._outer = state.trace
+        self._outer: Trace | None = None
 
-    def add(self, node: FunctionNode, outputs: tuple[Variable, ...]) -> None:
+    def __enter__(self) -> Self:
+        self._outer, state.trace = state.trace, self
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        state.trace = self._outer
+
+    def _add(self, node: FunctionNode, outputs: tuple[Variable, ...]) -> None:
         self.operations.append((node, outputs))
         self._ids.update(map(id, outputs))
 
-    def __contains__(self, value: object) -> bool:
+    def _holds(self, value: Variable) -> bool:
         """Whether the value is one of the inputs, or was computed in this or an enclosing block."""
-        return id(value) in self._ids or (self._outer is not None and value in self._outer)
-
-
-@contextmanager
-def trace(*inputs: Variable) -> Iterator[Trace]:
-    """Run a block as usual and list its operations, those that take no gradient too.
-
-    In the block, turning an input or a result into a Python value (`if x > 0`) is an error.
-    """
-    outer = state.trace
-    state.trace = own = Trace(inputs)
-    try:
-        yield own
-    finally:
-        state.trace = outer
+        return id(value) in self._ids or (self._outer is not None and self._outer._holds(value))
 
 
 def in_this_module(function: Callable[P, R]) -> Callable[P, R]:
@@ -56,11 +49,8 @@ def in_this_module(function: Callable[P, R]) -> Callable[P, R]:
     frame = state.frame
 
     def later(*args: P.args, **kwargs: P.kwargs) -> R:
-        outer, state.frame = state.frame, frame
-        try:
+        with inside(frame):
             return function(*args, **kwargs)
-        finally:
-            state.frame = outer
 
     return later
 

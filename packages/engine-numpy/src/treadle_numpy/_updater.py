@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -65,16 +66,14 @@ class NumpyUpdater(Updater):
     ) -> None:
         _check_parts("modules", modules, Module)
         _check_parts("optimizers", optimizers, Optimizer)
-        if isinstance(accumulate, bool) or not isinstance(accumulate, int) or accumulate < 1:
-            raise ConfigError(f"accumulate is a number of batches, 1 or more, not {accumulate!r}")
         if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
             raise ConfigError(f"clip_norm must be a number above 0, or None, not {clip_norm!r}")
         if weight is not None and not callable(weight):
             raise ConfigError(f"weight must be a function of a batch, not {weight!r}")
         if len(set(map(id, optimizers.values()))) < len(optimizers):
             raise ConfigError("one optimizer is given under two names: make one for each")
-        self.optimizers = dict(optimizers)
-        self.batches_per_step, self.weight, self.clip_norm = accumulate, weight, clip_norm
+        self._optimizers = dict(optimizers)
+        self.batches_per_step, self._weight, self._clip_norm = accumulate, weight, clip_norm
         self._model = Model(modules).current()
         for name in optimizers:
             if len(optimizers) > 1 and name not in self._model.modules:
@@ -94,20 +93,26 @@ class NumpyUpdater(Updater):
         if "update" in vars(cls):
             cls.update = _with_model(cls.update)  # type: ignore[method-assign, assignment]
 
+    @property
+    def optimizers(self) -> Mapping[str, Optimizer]:
+        return MappingProxyType(self._optimizers)
+
     def step(
         self, name: str, loss: Variable | Callable[[Any], Variable], *, retain_graph: bool = False
-    ) -> None:
+    ) -> bool:
         """Run the backward pass, the gradient hooks, clipping and the optimizer of that name.
 
         `loss` is a scalar, or a function that gives one for a batch. A function is applied to
         each of the step's batches, and their gradients are accumulated.
+        It returns whether the weights were updated: not if a plugin skips the update, or if the
+        step's batches weigh nothing.
         """
-        if name not in self.optimizers:
-            raise ConfigError.unknown("optimizer", name, self.optimizers)
+        if name not in self._optimizers:
+            raise ConfigError.unknown("optimizer", name, self._optimizers)
         model = self._model.current()
         for p in model.parameters.values():
             p.grad = None
-        alone = self.batches_per_step == 1 and self.weight is None and not self._averagers
+        alone = self.batches_per_step == 1 and self._weight is None and not self._averagers
         if alone:
             self._checked(name, loss(self._batch) if callable(loss) else loss).backward(
                 retain_graph=retain_graph
@@ -116,29 +121,32 @@ class NumpyUpdater(Updater):
             total = self._accumulate(name, loss, retain_graph)
         parameters = model.under(name if name in model.modules else "")
         if self._averagers:
-            self._averagers[name].average(model, parameters, total)
+            total = self._averagers[name].average(model, parameters, total)
         elif not alone and total:
             _scale(parameters, 1 / total)
+        if not alone and not total:
+            return False
         self._stepping = parameters
         try:
             if not self.gradient_hooks():
-                return
+                return False
         finally:
             self._stepping = None
-        if self.clip_norm is not None:
+        if self._clip_norm is not None:
             norm = joint_norm(p.grad for p in parameters.values() if p.grad is not None)
-            if norm > self.clip_norm:
-                _scale(parameters, self.clip_norm / norm)
-        self.optimizers[name].update(parameters)
-        if model.updating and len(self._proven) < len(self.optimizers):
+            if norm > self._clip_norm:
+                _scale(parameters, self._clip_norm / norm)
+        self._optimizers[name].update(parameters)
+        if model.updating and len(self._proven) < len(self._optimizers):
             order, moved = next_order(), parameters.items()
             self._changed |= {id(p.data): (order, n) for n, p in moved if p.grad is not None}
+        return True
 
     def _accumulate(self, name: str, loss: Any, retain_graph: bool) -> float:
         """Leave the sum of the weighted gradients, and return the sum of the weights."""
         total = 0.0
         for part, examples in self.micro_batches(self._batch):
-            weight = examples and (self._weigh(part) if self.weight else examples)
+            weight = examples and (self._weigh(part) if self._weight else examples)
             total += weight
             if callable(loss):
                 self._add(name, loss(part), weight, retain_graph)
@@ -153,8 +161,8 @@ class NumpyUpdater(Updater):
             )
 
     def _weigh(self, batch: Any) -> float:
-        assert self.weight is not None
-        weight = self.weight(batch)
+        assert self._weight is not None
+        weight = self._weight(batch)
         if np.ndim(weight) or weight is None or not 0 <= float(weight) < math.inf:
             raise ConfigError(f"weight(batch) must give one number, 0 or more, not {weight!r}")
         return float(weight)
@@ -176,7 +184,7 @@ class NumpyUpdater(Updater):
         self._averagers = {}
         if self.trainer is not None and (world := self.trainer.world).size > 1:
             _replicas.broadcast(self._model, world)
-            self._averagers = {name: _replicas.Averager(world) for name in self.optimizers}
+            self._averagers = {name: _replicas.Averager(world) for name in self._optimizers}
 
     def modules(self) -> Mapping[str, Any]:
         return self._model.current().modules
@@ -187,7 +195,7 @@ class NumpyUpdater(Updater):
     def parameters(self) -> dict[str, Array]:
         """A parameter whose size comes from its input appears once it has been used or loaded."""
         every = self._model.current().parameters
-        return {name: p.data for name, p in every.items() if p.requires_grad and p.sized}
+        return {name: p.data for name, p in every.items() if p.requires_grad and p._sized}
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         load(self._model.current().values, values, partial=True)
@@ -209,10 +217,10 @@ class NumpyUpdater(Updater):
             every[name].grad = np.array(value, every[name].dtype)
 
     def _knobs(self) -> dict[str, tuple[Optimizer, str]]:
-        several = len(self.optimizers) > 1
+        several = len(self._optimizers) > 1
         return {
             f"{name}/{knob}" if several else knob: (optimizer, knob)
-            for name, optimizer in self.optimizers.items()
+            for name, optimizer in self._optimizers.items()
             for knob in optimizer.hyperparameters()
         }
 
@@ -241,21 +249,21 @@ class NumpyUpdater(Updater):
     def state_dict(self) -> dict[str, Any]:
         saved = self._saved()
         return {
-            "model": {name: p.data for name, p in saved.items() if p.sized},
-            "seeds": {name: p._seed for name, p in saved.items() if not p.sized},
-            "optimizers": {name: each.state_dict() for name, each in self.optimizers.items()},
+            "model": {name: p.data for name, p in saved.items() if p._sized},
+            "seeds": {name: p._seed for name, p in saved.items() if not p._sized},
+            "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, seeds = self._saved(), state.get("seeds", {})
-        if set(state.get("optimizers", self.optimizers)) != set(self.optimizers):
+        if set(state.get("optimizers", self._optimizers)) != set(self._optimizers):
             raise ConfigError(
                 f"the saved optimizers are {', '.join(state['optimizers'])}, but this updater's "
-                f"are {', '.join(self.optimizers)}; use the same ones, or load only the weights"
+                f"are {', '.join(self._optimizers)}; use the same ones, or load only the weights"
             )
         for name, value in state["model"].items() if "optimizers" in state else ():
             # Weights alone are converted, but a resume in another precision would not be exact.
-            if name in saved and saved[name].sized and saved[name].dtype != value.dtype:
+            if name in saved and saved[name]._sized and saved[name].dtype != value.dtype:
                 raise ConfigError(
                     f"{name} is {saved[name].dtype}, but was saved as {value.dtype}; build the "
                     "model as it was, or load only the weights"
@@ -264,11 +272,11 @@ class NumpyUpdater(Updater):
         for name in seeds.keys() & saved.keys():
             saved[name]._reseed(int(seeds[name]))
         for name, own in state.get("optimizers", {}).items():
-            self.optimizers[name].load_state_dict(own)
+            self._optimizers[name].load_state_dict(own)
 
     def frozen(self) -> Sequence[str]:
         fixed = {id(p) for p in self._model.current().parameters.values() if not p.requires_grad}
-        return [name for name, p in self._saved().items() if id(p) in fixed and p.sized]
+        return [name for name, p in self._saved().items() if id(p) in fixed and p._sized]
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -302,9 +310,19 @@ class StandardUpdater(NumpyUpdater):
         weight: Callable[[Any], float] | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        self.model, self.optimizer = model, optimizer
-        options: Any = {"accumulate": accumulate, "weight": weight, "clip_norm": clip_norm}
-        super().__init__({"main": model}, {"main": optimizer}, **options)
+        self._main = model
+        modules, optimizers = {"main": model}, {"main": optimizer}
+        super().__init__(
+            modules, optimizers, accumulate=accumulate, weight=weight, clip_norm=clip_norm
+        )
+
+    @property
+    def model(self) -> Module:
+        return self._main
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optimizers["main"]
 
     def update(self, batch: Any) -> None:
         self.step("main", self._loss)
@@ -317,11 +335,11 @@ class StandardUpdater(NumpyUpdater):
         if isinstance(batch, tuple) or (
             isinstance(batch, list) and all(hasattr(part, "shape") for part in batch)
         ):
-            loss = self.model(*batch)
+            loss = self._main(*batch)
         else:
-            loss = self.model(**batch) if isinstance(batch, Mapping) else self.model(batch)
+            loss = self._main(**batch) if isinstance(batch, Mapping) else self._main(batch)
         _check_loss(loss)
-        weight = None if self.weight is None else self._weigh(batch)
+        weight = None if self._weight is None else self._weigh(batch)
         if weight != 0:
             report({"loss": loss.reshape(()) if loss.data.ndim else loss}, "main", weight)
         return loss  # type: ignore[no-any-return]

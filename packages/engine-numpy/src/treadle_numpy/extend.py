@@ -1,10 +1,10 @@
-"""For packages that build on the engine: tracers, containers and operations of their own."""
+"""For packages that build on the engine: layers that take any operand, and tracers."""
 
-from ._arithmetic import unbroadcast
-from ._context import mistake
-from ._module import members_of
+from ._context import ShapeError as mistake  # noqa: F401
 from ._tape import Operand, as_array, as_variable
-from ._trace import Trace, in_this_module, is_recording, options, trace
+from ._trace import Trace, in_this_module, is_recording, options
+
+trace = Trace
 
 __all__ = [
     "Operand",
@@ -13,9 +13,5 @@ __all__ = [
     "as_variable",
     "in_this_module",
     "is_recording",
-    "members_of",
-    "mistake",
     "options",
-    "trace",
-    "unbroadcast",
 ]

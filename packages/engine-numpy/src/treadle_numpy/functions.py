@@ -19,9 +19,7 @@ from ._arithmetic import (
     clip,
     cos,
     exp,
-    linear,
     log,
-    matmul,
     maximum,
     minimum,
     sin,
@@ -32,6 +30,7 @@ from ._arithmetic import (
 from ._convolution import avg_pool2d, conv2d, max_pool2d
 from ._losses import accuracy, binary_cross_entropy, cross_entropy, squared_error
 from ._normalization import batch_norm, layer_norm
+from ._products import linear, matmul
 from ._reductions import argmax, logsumexp, max, mean, min, sum
 from ._shaping import (
     broadcast_to,
