@@ -125,7 +125,7 @@ def test_random_dags_give_the_values_and_gradients_of_one_at_a_time(name, merged
     model = Model(name, rng)
     engine = model.engine
     schedules, values = zip(*(model.random_dag(rng) for _ in range(merged)), strict=True)
-    stored = (Schedule.from_arrays(each.to_arrays()) for each in schedules)
+    stored = (Schedule(each.to_arrays()) for each in schedules)
     schedule = Schedule.merge(stored) if merged > 1 else schedules[0]
     got = model.loom.run(schedule, batch_inputs={"rows": model.leaves["rows"]})
     wanted = [

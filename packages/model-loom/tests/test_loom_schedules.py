@@ -36,14 +36,14 @@ def test_offsets_shift_the_rows_of_one_batch_input():
 
 
 def test_a_schedule_with_no_outputs_can_be_stored_and_merged():
-    empty = Schedule.from_arrays(LOOM.weaver().schedule([], []).to_arrays())
+    empty = Schedule(LOOM.weaver().schedule([], []).to_arrays())
     assert run(Schedule.merge([empty, example(1.0), empty])) == [[99], [2, 7]]
 
 
 def test_a_schedule_survives_a_file_and_another_loom(tmp_path):
     np.savez(tmp_path / "s.npz", **example(1.0).to_arrays())
     with np.load(tmp_path / "s.npz") as arrays:
-        loaded = Schedule.from_arrays(arrays)
+        loaded = Schedule(arrays)
     reordered = Loom(dict(reversed(OPS.items())), batch_inputs={"ids": WORD, "xs": X})
     assert run(Schedule.merge([loaded, example(2.0)]), reordered)[0] == [99, 98]
 
@@ -73,7 +73,7 @@ def test_a_schedule_for_other_declarations_is_refused():
 )
 def test_a_wrong_merge_is_explained(parts, offsets, message):
     with pytest.raises(LoomError, match=message):
-        Schedule.merge(parts, offsets)
+        Schedule.merge(parts, offsets=offsets)
 
 
 def test_outputs_of_different_types_are_refused_after_a_merge():
@@ -91,7 +91,7 @@ def test_a_missing_or_short_array_is_refused(name):
     short = arrays.pop(name)[:-1]
     for damaged in (arrays, {**arrays, name: short}):
         with pytest.raises(LoomError, match="not a schedule"):
-            Schedule.from_arrays(damaged)
+            Schedule(damaged)
 
 
 def test_damaged_arrays_are_refused_or_read_only_values_that_exist():
@@ -102,7 +102,7 @@ def test_damaged_arrays_are_refused_or_read_only_values_that_exist():
         values = list(b'0123"[],') if array.dtype == np.uint8 else range(-2, 9)
         array[rng.integers(len(array))] = rng.choice(values)
         try:
-            (value,), _ = run(Schedule.from_arrays(arrays))
+            (value,), _ = run(Schedule(arrays))
         except LoomError:
             refused += 1
         else:
@@ -110,23 +110,27 @@ def test_damaged_arrays_are_refused_or_read_only_values_that_exist():
     assert 250 < refused < 500
 
 
-def drawn(schedule, **options):
-    """The texts in the picture, and how many frames it has."""
-    source = schedule.to_dot(**options).encode()
-    done = subprocess.run(["dot", "-Tsvg"], input=source, capture_output=True, timeout=60)
-    assert (done.returncode, done.stderr) == (0, b"")
-    svg = ElementTree.fromstring(done.stdout)
-    frames = svg.findall(".//{*}g[@class='cluster']")
-    return [text.text for text in svg.findall(".//{*}text")], len(frames)
+@pytest.fixture
+def drawn(tmp_path):
+    def draw(schedule, **options):
+        """The texts in the picture, and how many frames it has."""
+        schedule.save_dot(path := tmp_path / "schedule.dot", **options)
+        done = subprocess.run(["dot", "-Tsvg", path], capture_output=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, b"")
+        svg = ElementTree.fromstring(done.stdout)
+        frames = svg.findall(".//{*}g[@class='cluster']")
+        return [text.text for text in svg.findall(".//{*}text")], len(frames)
+
+    return draw
 
 
-def test_a_drawing_frames_each_batched_call():
+def test_a_drawing_frames_each_batched_call(drawn):
     texts, frames = drawn(Schedule.merge([example(1.5), example(2.5)]))
     assert {"neg × 2", "add × 2", "depth 2", "2.5", "row 1", "4 calls run as 2"} <= set(texts)
     assert frames == 6
 
 
-def test_a_large_drawing_is_folded_and_says_what_it_leaves_out():
+def test_a_large_drawing_is_folded_and_says_what_it_leaves_out(drawn):
     weaver = LOOM.weaver()
     values = [weaver.constant(1.0)]
     for _ in range(2000):
@@ -138,7 +142,7 @@ def test_a_large_drawing_is_folded_and_says_what_it_leaves_out():
 
 
 @pytest.mark.parametrize("name", ['a"b', "end\\", "\\N", "a -> <b>", "{x|y}", "&lt;", "größe"])
-def test_a_name_is_drawn_literally(name):
+def test_a_name_is_drawn_literally(name, drawn):
     weaver = Loom({name: OPS["neg"]}).weaver()
     assert name in drawn(weaver.schedule([weaver.op(name, weaver.constant(1.0))]))[0]
 
@@ -146,10 +150,10 @@ def test_a_name_is_drawn_literally(name):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda s: Schedule.merge(s, s), "in one list"),
-        (lambda s: Schedule.merge([s, s], np.array([0, 2])), "offsets must be a dict"),
-        (lambda s: Schedule.merge([s, s], {"xs": 2}), "must be 2 whole numbers"),
-        (lambda s: Schedule.from_arrays("first.npz"), r"np\.load\(path\), must be a dict"),
+        (lambda s: Schedule.merge(s), "in one list"),
+        (lambda s: Schedule.merge([s, s], offsets=np.array([0, 2])), "offsets must be a dict"),
+        (lambda s: Schedule.merge([s, s], offsets={"xs": 2}), "must be 2 whole numbers"),
+        (lambda s: Schedule("first.npz"), r"np\.load\(path\), must be a dict"),
     ],
 )
 def test_a_slip_with_schedules_names_its_own_fix(mistake, message):
@@ -157,10 +161,10 @@ def test_a_slip_with_schedules_names_its_own_fix(mistake, message):
         mistake(example(1.0))
 
 
-def test_a_drawing_labels_the_needed_constants_and_rows():
+def test_a_drawing_labels_the_needed_constants_and_rows(drawn):
     weaver = LOOM.weaver()
     constants = [weaver.constant(value) for value in (1.5, 2.5, 3.5)]
     rows = [weaver.batch_input(name, row) for name, row in [("ids", 4), ("xs", 5), ("xs", 6)]]
-    dot = weaver.schedule([weaver.add(constants[1], rows[2])]).to_dot()
-    assert 'n1 [label="2.5"]' in dot
-    assert 'n5 [label="row 6"]' in dot
+    texts = set(drawn(weaver.schedule([weaver.add(constants[1], rows[2])]))[0])
+    assert {"2.5", "row 6"} <= texts
+    assert not {"1.5", "3.5", "row 4", "row 5"} & texts

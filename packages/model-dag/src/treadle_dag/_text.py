@@ -1,5 +1,7 @@
 """A wiring as a listing, and in the DOT language."""
 
+import html
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,8 +46,8 @@ def listing(title: str, wiring: Wiring) -> str:
 
 def _quoted(*texts: str) -> str:
     lines = (printable(line) for text in texts if text for line in text[:1000].split("\n"))
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(line.translate(escapes) for line in lines) + '"'
+    # Graphviz reads entities in any label, and JSON's escapes of quotes, backslashes and newlines.
+    return json.dumps(html.escape("\n".join(lines), quote=False), ensure_ascii=False)
 
 
 def dot(wiring: Wiring) -> str:

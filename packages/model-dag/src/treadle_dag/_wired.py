@@ -17,10 +17,7 @@ class Wired:
     """Modules become attributes under their nodes' names, which is how either engine finds them."""
 
     _module_type: ClassVar[type]
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._wiring = Wiring()
+    _wiring: Wiring
 
     def add(self, name: str, node: F) -> F:
         """Name a new node, and return it. Any other is named by its order of mention, from "0".

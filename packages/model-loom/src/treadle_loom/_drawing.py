@@ -1,5 +1,7 @@
 """A schedule as DOT text."""
 
+import html
+import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -40,9 +42,9 @@ def to_dot(nodes: Nodes, max_nodes: int) -> str:
 
 
 def _quoted(*lines: str) -> str:
-    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     short = (line if len(line) <= 80 else f"{line[:79]}…" for line in map(printable, lines))
-    return '"' + "\\n".join(line.translate(escapes) for line in short) + '"'
+    # Graphviz reads entities in any label, and JSON's escapes of quotes, backslashes and newlines.
+    return json.dumps(html.escape("\n".join(short), quote=False), ensure_ascii=False)
 
 
 def _caption(nodes: Nodes, batch: Batch) -> tuple[str, str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,39 @@ class Schedule:
     """The calls that a weaver recorded, and the outputs wanted of them, as plain arrays.
 
     It holds no function and no engine's array. Get one from `Weaver.schedule`, and run it with
-    any `Loom` that has the same declarations.
+    any `Loom` that has the same declarations. `Schedule(arrays)` checks and restores what
+    `to_arrays` gave.
     """
 
     __slots__ = ("_nodes",)
 
-    def __init__(self, nodes: Nodes) -> None:
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        arrays = by_name("a schedule's arrays, as from np.load(path),", arrays)
+
+        def integers(name: str) -> Array:
+            array = np.asarray(arrays[name])
+            if array.ndim != 1 or array.dtype.kind not in "iu":
+                raise ValueError(f"{name!r} is {array.dtype} {array.shape}, not a row of integers")
+            return array.astype(np.int64)
+
+        try:
+            signature = parse(np.asarray(arrays["signature"]).tobytes().decode())
+            kinds, depths, arguments, rows = map(integers, _TABLES)
+            keys = {t: f"constants.{t}" for t in range(len(signature.types))}
+            constants = {t: np.array(arrays[key]) for t, key in keys.items() if key in arrays}
+            lists = takewhile(lambda key: key in arrays, (f"outputs.{i}" for i in count()))
+            outputs = tuple(map(integers, lists))
+            nodes = Nodes(signature, kinds, depths, arguments, rows, constants, outputs)
+            problem = fault(nodes)
+        except KeyError as error:
+            problem = f"{error} is missing"
+        except (ValueError, TypeError, IndexError, RecursionError) as error:
+            problem = str(error)
+        if problem is not None:
+            raise LoomError(
+                f"these arrays are not a schedule: {problem}. Pass all that to_arrays() gave, "
+                "unchanged, or make the schedule again"
+            )
         self._nodes = nodes
 
     def __repr__(self) -> str:
@@ -37,7 +66,7 @@ class Schedule:
 
     @staticmethod
     def merge(
-        schedules: Iterable[Schedule], offsets: Mapping[str, Sequence[int]] | None = None
+        schedules: Iterable[Schedule], *, offsets: Mapping[str, Sequence[int]] | None = None
     ) -> Schedule:
         """One schedule for them all. Each list of outputs is theirs, end to end.
 
@@ -75,10 +104,13 @@ class Schedule:
         arguments = renumbered([part.arguments for part in parts])
         lists = zip(*[part.outputs for part in parts], strict=True)
         outputs = tuple(renumbered(list(each)) for each in lists)
-        return Schedule(Nodes(signature, kinds, depths, arguments, rows, constants, outputs))
+        return schedule_of(Nodes(signature, kinds, depths, arguments, rows, constants, outputs))
 
     def to_arrays(self) -> dict[str, Array]:
-        """Copies of its arrays, all numeric, for `np.savez` or safetensors."""
+        """Copies of its arrays, all numeric, for `np.savez` or safetensors.
+
+        Their names and meaning are private, and a later version may refuse them.
+        """
         nodes = self._nodes
         arrays = {
             "signature": np.frombuffer(nodes.signature.text.encode(), np.uint8),
@@ -88,46 +120,22 @@ class Schedule:
         }
         return {name: array.copy() for name, array in arrays.items()}
 
-    @staticmethod
-    def from_arrays(arrays: Mapping[str, Any]) -> Schedule:
-        """The schedule that `to_arrays` described. The arrays are checked."""
-        arrays = by_name("a schedule's arrays, as from np.load(path),", arrays)
-
-        def integers(name: str) -> Array:
-            array = np.asarray(arrays[name])
-            if array.ndim != 1 or array.dtype.kind not in "iu":
-                raise ValueError(f"{name!r} is {array.dtype} {array.shape}, not a row of integers")
-            return array.astype(np.int64)
-
-        try:
-            signature = parse(np.asarray(arrays["signature"]).tobytes().decode())
-            kinds, depths, arguments, rows = map(integers, _TABLES)
-            keys = {t: f"constants.{t}" for t in range(len(signature.types))}
-            constants = {t: np.array(arrays[key]) for t, key in keys.items() if key in arrays}
-            lists = takewhile(lambda key: key in arrays, (f"outputs.{i}" for i in count()))
-            outputs = tuple(map(integers, lists))
-            nodes = Nodes(signature, kinds, depths, arguments, rows, constants, outputs)
-            problem = fault(nodes)
-        except KeyError as error:
-            problem = f"{error} is missing"
-        except (ValueError, TypeError, IndexError, RecursionError) as error:
-            problem = str(error)
-        if problem is not None:
-            raise LoomError(
-                f"these arrays are not a schedule: {problem}. Pass all that to_arrays() gave, "
-                "unchanged, or make the schedule again"
-            )
-        return Schedule(nodes)
-
-    def to_dot(self, max_nodes: int = 200) -> str:
-        """A Graphviz drawing, with a frame around the calls that run as one.
+    def save_dot(self, path: str | os.PathLike[str], *, max_nodes: int = 200) -> None:
+        """Write a drawing in the DOT language, with a frame around the calls that run as one.
 
         With more than `max_nodes` nodes, each batched call is one box; with more of those than
         that, the deepest are left out, and the drawing says so.
         """
         if not is_whole(max_nodes) or max_nodes < 1:
             raise LoomError(f"max_nodes is a whole number, 1 or more, not {max_nodes!r}")
-        return to_dot(self._nodes, max_nodes)
+        Path(path).write_bytes(to_dot(self._nodes, max_nodes).encode())
+
+
+def schedule_of(nodes: Nodes) -> Schedule:
+    """For nodes that need no checking."""
+    schedule = object.__new__(Schedule)
+    schedule._nodes = nodes
+    return schedule
 
 
 def _alike(schedules: Iterable[Schedule]) -> list[Nodes]:

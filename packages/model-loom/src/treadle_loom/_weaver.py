@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from treadle_loom._record import Record
-from treadle_loom._schedule import Schedule
+from treadle_loom._schedule import Schedule, schedule_of
 from treadle_loom._types import Handle, LoomError, TypeShape, is_whole, unknown
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Weaver:
 
     def schedule(self, outputs: Iterable[Handle], *more: Iterable[Handle]) -> Schedule:
         """What has been recorded, with one or more lists of outputs. The weaver can go on."""
-        return Schedule(self._record.nodes((outputs, *more)))
+        return schedule_of(self._record.nodes((outputs, *more)))
 
     def run(
         self,
