@@ -175,8 +175,10 @@ def test_an_optimizers_state_goes_through_its_bits(train, optimizer):
     first, second = (StandardUpdater(squares, line(), optimizer) for _ in range(2))
     train(first, [X] * 3)
     state = first.state_dict()
-    bits = {name: arrays.to_bits(value) for name, value in state["optimizer"].items()}
-    second.load_state_dict(state | {"optimizer": {k: arrays.from_bits(v) for k, v in bits.items()}})
+    bits = {name: arrays.to_bits(value) for name, value in state["optimizers"].items()}
+    second.load_state_dict(
+        state | {"optimizers": {k: arrays.from_bits(v) for k, v in bits.items()}}
+    )
     for updater in (first, second):
         train(updater, [X] * 3)
     assert_array_equal(first.params["w"], second.params["w"])
@@ -250,6 +252,18 @@ def test_setting_a_rate_compiles_nothing(train, compiled):
     )
     assert compiled == ["jit(_step)"]
     assert updater.params == -6
+
+
+def test_a_resume_takes_an_edited_hyperparameter_unless_the_run_had_changed_it():
+    def build(lr, momentum):
+        return StandardUpdater(squares, line(), optax.inject_hyperparams(optax.sgd)(lr, momentum))
+
+    first, second, third = build(0.1, 0.5), build(0.2, 0.6), build(0.3, 0.7)
+    first.set_hyperparameter("momentum", 0.9)
+    assert first.step("main", first._main_loss, X) is True
+    for earlier, later, lr in ((first, second, 0.2), (second, third, 0.3)):
+        later.load_state_dict(earlier.state_dict())
+        assert later.hyperparameters() == {"lr": lr, "momentum": 0.9}
 
 
 def test_the_rates_of_a_partition_go_by_their_labels():

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 import treadle
 
 _KEY = "key:"  # a typed key's "dtype" in a file: this, and its generator's name
+#: The values last reported, by id. No step is donated them.
+lasting: dict[int, jax.Array] = {}
 
 _REDUCTIONS: dict[str, Callable[[jax.Array], Any]] = {
     "sum": jnp.sum,
@@ -50,8 +52,6 @@ class JaxEngine(treadle.Engine):
     array_types = (jax.Array,)
     #: JAX has no global generator. This is what an updater without a `key` makes one from.
     last_seed: int | None = None
-    #: The ids of the values last reported, which no step is donated, and those values.
-    lasting: tuple[Container[int], Sequence[Any]] = ((), ())
 
     def seed(self, seed: int) -> None:
         JaxEngine.last_seed = seed
@@ -65,7 +65,7 @@ class JaxEngine(treadle.Engine):
     def copy(self, value: Any) -> Any:
         # JAX's arrays never change, but a step deletes those that it was donated. A monitor
         # copies every reported value, which would cost half as much as a small step.
-        return value if id(value) in JaxEngine.lasting[0] else value.copy()
+        return value if id(value) in lasting else value.copy()
 
     def to_host(self, value: Any) -> NDArray[Any]:
         array = np.asarray(jax.random.key_data(value) if is_key(value) else value)

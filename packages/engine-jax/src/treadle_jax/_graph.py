@@ -7,14 +7,15 @@ import jax
 from jax.extend import core
 
 from treadle import Graph, Node
-from treadle_jax._marks import flattened, marking
-from treadle_jax._trace import Atom, Trace, ancestors, scopes, variables
+from treadle_jax._jaxprs import Atom, ancestors, name_of, scopes, variables
+from treadle_jax._marks import jaxpr_of, marking
+from treadle_jax._trace import Trace
 from treadle_jax._trees import Tree, field_names, subtrees
 
 _Places = dict[core.Var, int]
 
 
-def trace(function: Callable[..., Any], params: Any, *args: Any) -> Graph:
+def trace(function: Callable[..., Any], params: Any, /, *args: Any) -> Graph:
     """The graph of `function(params, *args)`, whose results are the roots. Nothing is computed."""
     tree = Tree(params, "params", parameters=True)
     flat, structure = jax.tree.flatten((tree.leaves, args))
@@ -24,7 +25,7 @@ def trace(function: Callable[..., Any], params: Any, *args: Any) -> Graph:
         with marking(None):
             return function(tree.whole(leaves), *args)
 
-    closed = flattened(jax.make_jaxpr(run)(*flat), flat)
+    closed = jaxpr_of(run, flat)
     traced = Trace("main", closed, {"main": tree}, field_names(args), len(tree.leaves))
     builder = _Builder(dict(subtrees(params, "main")))
     for var, name in traced.parameters.items():  # the unused ones too
@@ -34,15 +35,6 @@ def trace(function: Callable[..., Any], params: Any, *args: Any) -> Graph:
 
 def graph_of(roots: Sequence[tuple[Trace, Atom]], modules: Mapping[str, Any]) -> Graph:
     return _Builder(modules).graph(roots)
-
-
-def _name(eqn: core.JaxprEqn) -> str:
-    """A function of JAX's, such as relu, goes by its own name and not by that of the call."""
-    if eqn.primitive is core.primitives.jit_p:
-        return str(eqn.params["name"]).lstrip("_")
-    if "call_jaxpr" in eqn.params:
-        return str(next(core.jaxprs_in_params(eqn.params)).debug_info.func_name).lstrip("_")
-    return str(eqn.primitive.name)
 
 
 class _Builder:
@@ -113,9 +105,9 @@ class _Builder:
                 made = self._body(traced, eqn, results, places, names)
             else:
                 inputs = [self._place(var, places) for var in variables(eqn.invars)]
-                made = self._apply(_name(eqn), inputs, results, traced.path(names))
+                made = self._apply(name_of(eqn), inputs, results, traced.path(names))
                 if eqn.primitive in (core.primitives.cond_p, core.primitives.while_p):
-                    self._closed.add(_name(eqn))
+                    self._closed.add(name_of(eqn))
             places |= zip(results, made, strict=True)
         return [self._place(root, places) for root in roots]
 

@@ -45,6 +45,15 @@ class Hyperparameter(NamedTuple):
         self.state.buffers = leaves
 
 
+def injected(state: Tree, prefix: str) -> dict[str, jax.Array]:
+    """Those of the state's leaves that are hyperparameters."""
+    return {
+        prefix + name: state.buffers[state.layout.loose.index(place)]
+        for place, (name, path) in enumerate(zip(state.names, state.paths, strict=True))
+        if is_injected(path)
+    }
+
+
 def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
     found = {}
     for group, optimizer in optimizers.items():

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from jax.extend import core
 
 from treadle import Tag
+from treadle_jax._jaxprs import Atom, variables
 from treadle_jax._marks import mark_p
-from treadle_jax._trace import Atom, Trace, variables
+from treadle_jax._trace import Trace
 
 
 @dataclass

@@ -4,7 +4,6 @@ Each call leaves an operation without results in the jaxpr. Unlike a tracer kept
 finds its way out of the `vmap`, `grad` and `jit` calls inside a loss.
 """
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,10 +16,9 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 import treadle
+from treadle_jax._jaxprs import written_out
 
 _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
-_LIBRARY = os.path.dirname(jax.__file__) + os.sep
-_INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True  # a flag in older versions
 
 # Part of every jit's cache key, so that a function jitted by the user is not served a trace made
 # outside a trainer, which has no marks, or one made with the other `config.train`.
@@ -98,23 +96,7 @@ def marks_inside(eqn: core.JaxprEqn) -> Iterator[Mark]:
             yield from marks_inside(inner)
 
 
-def _is_users_jit(eqn: core.JaxprEqn) -> bool:
-    if eqn.primitive is not core.primitives.jit_p:
-        return False
-    source = eqn.params["jaxpr"].jaxpr.debug_info.func_filename or _LIBRARY
-    return not source.startswith(_LIBRARY) or any(marks_inside(eqn))
-
-
-def flattened(closed: core.ClosedJaxpr, arguments: Sequence[Any]) -> core.ClosedJaxpr:
-    """`closed` with the user's own jitted functions written out. JAX's, like relu, stay whole."""
-    while any(map(_is_users_jit, closed.eqns)):
-        eqns = [
-            eqn.replace(params=eqn.params | {"inline": _INLINE}) if _is_users_jit(eqn) else eqn
-            for eqn in closed.eqns
-        ]
-        opened = core.ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
-        before = [eqn.params["jaxpr"] for eqn in closed.eqns if _is_users_jit(eqn)]
-        closed = jax.make_jaxpr(core.jaxpr_as_fun(opened))(*arguments)
-        if before == [eqn.params["jaxpr"] for eqn in closed.eqns if _is_users_jit(eqn)]:
-            break  # JAX keeps a call that has shardings of its own
-    return closed
+def jaxpr_of(function: Callable[..., Any], arguments: Sequence[Any]) -> core.ClosedJaxpr:
+    """The function's jaxpr, with no mark left inside a jitted call."""
+    closed = jax.make_jaxpr(function)(*arguments)
+    return written_out(closed, arguments, lambda eqn: any(marks_inside(eqn)))

@@ -12,8 +12,9 @@ import optax
 from treadle import ConfigError, Tag, TreadleWarning
 from treadle_jax._engine import is_key, widened
 from treadle_jax._inner import inner_values
+from treadle_jax._jaxprs import Atom, ancestors
 from treadle_jax._packing import Leaves
-from treadle_jax._trace import Atom, Loss, Trace, ancestors, trace_loss
+from treadle_jax._trace import Loss, Trace, trace_loss
 from treadle_jax._trees import Tree
 
 

@@ -4,7 +4,7 @@ The step, evaluation, inner values and the graph all come from it, so that looki
 never runs its Python again.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from treadle import ConfigError, Tag
-from treadle_jax._marks import flattened, mark_p, marking, marks_inside
+from treadle_jax._jaxprs import Atom, function_of, scopes
+from treadle_jax._marks import jaxpr_of, mark_p, marking, marks_inside
 from treadle_jax._packing import Leaves
 from treadle_jax._trees import Tree, field_names, subtrees
 
-Atom = core.Var | core.Literal
 Loss = Callable[..., Any]
 
 
@@ -42,7 +42,7 @@ class Trace:
         first_field: int,
     ) -> None:
         """The jaxpr takes the parameters first, and the batch's `fields` from `first_field` on."""
-        self.name, self._groups, self._consts = name, set(params), closed.consts
+        self.name, self._groups, self._closed = name, set(params), closed
         self.jaxpr = closed.jaxpr
         names = [key for group, tree in params.items() for key in tree.keys(f"{group}/")]
         self.parameters = dict(zip(self.jaxpr.invars, names, strict=False))
@@ -77,33 +77,8 @@ class Trace:
 
     def compute(self, wanted: Sequence[Atom], arguments: Any) -> list[jax.Array]:
         """These values of the trace, for other arguments of the same shapes."""
-        jaxpr = self.jaxpr.replace(
-            eqns=[eqn for eqn in self.jaxpr.eqns if eqn.primitive is not mark_p],
-            outvars=list(wanted),
-            debug_info=self.jaxpr.debug_info._replace(result_paths=None),
-        )
-        function = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, self._consts))
-        return function(*jax.tree.leaves(arguments))  # type: ignore[no-any-return]
-
-
-def scopes(eqn: core.JaxprEqn) -> list[str]:
-    """The `jax.named_scope` blocks around an operation, without transformations such as vmap."""
-    stack = eqn.source_info.name_stack.stack
-    return [entry.name for entry in stack if type(entry).__name__ == "Scope"]
-
-
-def ancestors(jaxpr: Any, roots: Sequence[Atom]) -> tuple[list[core.JaxprEqn], set[core.Var]]:
-    """The operations that `roots` come from, in order, and the values that those take."""
-    needed, eqns = set(variables(roots)), []
-    for eqn in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(eqn.outvars):
-            needed.update(variables(eqn.invars))
-            eqns.append(eqn)
-    return eqns[::-1], needed
-
-
-def variables(atoms: Sequence[Atom]) -> Iterator[core.Var]:
-    return (atom for atom in atoms if isinstance(atom, core.Var))
+        eqns = [eqn for eqn in self.jaxpr.eqns if eqn.primitive is not mark_p]
+        return function_of(self._closed, eqns, wanted)(*jax.tree.leaves(arguments))
 
 
 def trace_loss(
@@ -126,7 +101,7 @@ def trace_loss(
             )
         return [_checked_loss(result[0]), *_checked_state(result[1], state, state_leaves)]
 
-    closed = flattened(jax.make_jaxpr(run)(*flat), flat)
+    closed = jaxpr_of(run, flat)
     return Trace(
         name, closed, params, field_names(arguments[2]), len(jax.tree.leaves(arguments[:2]))
     )

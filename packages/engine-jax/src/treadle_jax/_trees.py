@@ -74,26 +74,15 @@ class Tree:
         self.dtypes = [leaf.dtype for leaf in leaves]
         # A schedule sets a hyperparameter at every step, which is quick only if it stands alone.
         self.layout = Layout.of(leaves, [i for i, p in enumerate(self.paths) if is_injected(p)])
+        #: The leaves as programs take and give them.
         self.buffers = self.layout.pack(leaves)
         self.fixed = {names[i]: _own(self._all[i]) for i in self._fixed_places}
         for i in (*self._places, *self._fixed_places):
             self._all[i] = None
 
     @property
-    def buffers(self) -> Leaves:
-        """The leaves as programs take and give them."""
-        return self._buffers
-
-    @buffers.setter
-    def buffers(self, buffers: Leaves) -> None:
-        self._buffers = buffers
-        self._leaves: Leaves | None = None
-
-    @property
     def leaves(self) -> Leaves:
-        if self._leaves is None:
-            self._leaves = self.layout.unpack(self._buffers)
-        return self._leaves
+        return self.layout.unpack(self.buffers)
 
     def whole(self, leaves: Sequence[Any]) -> Any:
         """The pytree, with these for its changing leaves."""

@@ -15,11 +15,12 @@ import numpy as np
 import treadle
 from treadle import ConfigError, Graph, Tag, TreadleError, config
 from treadle_jax import _hyperparameters, _ranks
-from treadle_jax._engine import JaxEngine, make_key
+from treadle_jax._engine import lasting, make_key
 from treadle_jax._graph import graph_of
+from treadle_jax._jaxprs import Atom
 from treadle_jax._packing import Leaves
 from treadle_jax._programs import Optimizer, Programs, accumulated
-from treadle_jax._trace import Atom, Loss, Trace
+from treadle_jax._trace import Loss, Trace
 from treadle_jax._trees import Tree, batch_of_arrays, fitted, restored, subtrees
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
@@ -46,7 +47,7 @@ class JaxUpdater(treadle.Updater):
         clip_norm: float | None = None,
         split: bool = False,
     ) -> None:
-        _check_options(params, optimizers, accumulate, weight, clip_norm)
+        _check_options(params, optimizers, weight, clip_norm)
         self._params = {name: Tree(x, "params", parameters=True) for name, x in params.items()}
         for name in optimizers:
             if not self._params[name].names:
@@ -58,10 +59,12 @@ class JaxUpdater(treadle.Updater):
             name: Optimizer(transform, self._params[name], clip_norm)
             for name, transform in optimizers.items()
         }
+        self._built = self._injected()
         self._stateful, self._state = state is not None, Tree(state, "value")
         self._seed_key = self._key = make_key(key)  # the run's, and this rank's
         self._count = 0  # keys drawn, which is the same on every rank
         self.batches_per_step, self._weight, self._split = accumulate, weight, split
+        self._whole = not split and accumulate == 1  # a step is one program
         self._programs: dict[tuple[str, Loss, bool], Programs] = {}
         self._gradients: dict[str, jax.Array] | None = None
         self._filters: list[Callable[[Tag], bool]] = []
@@ -85,21 +88,17 @@ class JaxUpdater(treadle.Updater):
         self._count += 1
         return jax.random.fold_in(self._key, self._count - 1)
 
-    def step(self, name: str, loss: Loss, batch: Any) -> None:
+    def step(self, name: str, loss: Loss, batch: Any) -> bool:
         """Lower `loss` by one update of `params[name]`, and report it as "NAME/loss".
 
         `loss(params, batch, key)` gets all the pytrees by name; with state, it is
         `loss(params, state, batch, key) -> (loss, state)`. `batch` is what `update` was given.
+        It returns whether the weights were updated.
         """
         if (optimizer := self._optimizers.get(name)) is None:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
-        programs, trainer = self._programs_for(name, loss), self.trainer
-        if (
-            self._split
-            or self.batches_per_step > 1
-            or self.has_gradient_hooks
-            or (trainer is not None and trainer.world.size > 1)
-        ):
+        programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
+        if not self._whole:
             return self._split_step(programs, optimizer, batch)
         own, moments, state = optimizer.params, optimizer.state, self._state
         weight = None if self._weight is None else self._weigh(batch)
@@ -109,12 +108,14 @@ class JaxUpdater(treadle.Updater):
             )
             self._report(traced, values, weight)
         self._count += 1
+        return weight != 0
 
     def measure(self, name: str, loss: Loss, batch: Any) -> None:
         """For `evaluate`: report what `step` would for one batch, and train nothing."""
         if name not in self._params:
             raise ConfigError.unknown("pytree", name, self._params)
-        programs, own = self._programs_for(name, loss), self._params[name].buffers
+        programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
+        own = self._params[name].buffers
         weight = None if self._weight is None else self._weigh(batch)
         if weight != 0:
             traced, values = self._run(programs, programs.forward, batch, own, self._state.buffers)
@@ -123,26 +124,25 @@ class JaxUpdater(treadle.Updater):
 
     # A step's parts.
 
-    def _programs_for(self, name: str, loss: Loss) -> Programs:
-        key = (name, loss, config.train)
-        if (programs := self._programs.get(key)) is None:
-            if sum(other[0] == name for other in self._programs) >= _MAX_LOSSES:
-                self._programs.clear()
-                warnings.warn(
-                    f"step({name!r}, ...) keeps getting new loss functions, and must compile "
-                    "each: define the function once, and put what changes in the batch",
-                    treadle.TreadleWarning,
-                    stacklevel=3,
-                )
-            state = self._state if self._stateful else None
-            programs = Programs(name, loss, self._params, state, self._optimizers.get(name))
-            self._programs[key] = programs
+    def _compile(self, name: str, loss: Loss) -> Programs:
+        if sum(other[0] == name for other in self._programs) >= _MAX_LOSSES:
+            self._programs.clear()
+            warnings.warn(
+                f"step({name!r}, ...) keeps getting new loss functions, and must compile "
+                "each: define the function once, and put what changes in the batch",
+                treadle.TreadleWarning,
+                stacklevel=3,
+            )
+        state = self._state if self._stateful else None
+        programs = Programs(name, loss, self._params, state, self._optimizers.get(name))
+        self._programs[name, loss, config.train] = programs
         return programs
 
     def _run(self, programs: Programs, program: Any, batch: Any, *buffers: Leaves) -> Any:
         """Call a program, whose `buffers` begin with the parameters and end with the state."""
         given = batch_of_arrays(batch) if self._converts else batch
-        rest = ([tree.buffers for tree in programs.others], given, self._key, self._count)
+        others = programs.others and [tree.buffers for tree in programs.others]
+        rest = (others, given, self._key, self._count)
         try:
             if self._filters:
                 for tag, value in programs.inner(self._wants, buffers[0], buffers[-1], *rest):
@@ -156,7 +156,7 @@ class JaxUpdater(treadle.Updater):
         self._converts = True
         return self._run(programs, program, batch, *buffers)
 
-    def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> None:
+    def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> bool:
         own, moments, state = optimizer.params, optimizer.state, self._state.buffers
         weights = [
             self._weigh(part) if examples and self._weight else examples
@@ -178,16 +178,17 @@ class JaxUpdater(treadle.Updater):
         if self.trainer is not None and self.trainer.world.size > 1:
             gradients, state, total = _ranks.average(self.trainer.world, gradients, state, total)
         if not total:
-            return
+            return False
         self._gradients = dict(zip(own.keys(f"{programs.name}/"), gradients, strict=True))
         try:
-            if self.gradient_hooks():
+            if go := self.gradient_hooks():
                 own.buffers, moments.buffers = programs.apply(
                     own.buffers, moments.buffers, list(self._gradients.values())
                 )
                 self._state.buffers = state  # not from a skipped batch, whose statistics may be NaN
         finally:
             self._gradients = None
+        return go
 
     def _weigh(self, batch: Any) -> float:
         assert self._weight is not None
@@ -197,7 +198,9 @@ class JaxUpdater(treadle.Updater):
         return float(value)
 
     def _report(self, traced: Trace, values: Leaves, weight: float | None) -> None:
-        JaxEngine.lasting = set(map(id, values)), values
+        lasting.clear()
+        for each in values:
+            lasting[id(each)] = each
         treadle.report({"loss": values[0]}, traced.name, weight)
         for path, name, value, place in traced.reports:
             treadle.report({name: values[value]}, path, None if place is None else values[place])
@@ -286,7 +289,10 @@ class JaxUpdater(treadle.Updater):
 
     def begin(self) -> None:
         assert self.trainer is not None
-        if (world := self.trainer.world).size > 1:
+        world = self.trainer.world
+        apart = self._split or self.has_gradient_hooks or world.size > 1
+        self._whole = not apart and self.batches_per_step == 1
+        if world.size > 1:
             moments = [optimizer.state for optimizer in self._optimizers.values()]
             for tree in (*self._params.values(), self._state, *moments):
                 tree.buffers = _ranks.broadcast(world, tree.buffers)
@@ -309,6 +315,13 @@ class JaxUpdater(treadle.Updater):
     def _moments(self) -> list[tuple[str, Tree]]:
         return [(f"{name}/", optimizer.state) for name, optimizer in self._optimizers.items()]
 
+    def _injected(self) -> dict[str, Any]:
+        return {
+            name: np.array(value)
+            for prefix, tree in self._moments()
+            for name, value in _hyperparameters.injected(tree, prefix).items()
+        }
+
     def frozen(self) -> Sequence[str]:
         trained = [self._state, *(optimizer.params for optimizer in self._optimizers.values())]
         return [
@@ -318,18 +331,23 @@ class JaxUpdater(treadle.Updater):
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        now = self._injected()
         return {
             "model": _arrays(self._model()),
-            "optimizer": _arrays(self._moments()),
+            "optimizers": _arrays(self._moments()),
+            "as_built": [name for name in now if np.array_equal(now[name], self._built[name])],
             "key": self._seed_key,
             "keys_drawn": self._count,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        whole = "optimizer" in state
+        whole = "optimizers" in state
         model = restored("model", state["model"], _arrays(self._model()), cast=not whole)
         if whole:
-            moments = restored("optimizer", state["optimizer"], _arrays(self._moments()), cast=True)
+            # What the run left as it was built follows the factory, so that an edit applies.
+            built = {name: x for name, x in self._built.items() if name in state["as_built"]}
+            saved = state["optimizers"] | built
+            moments = restored("optimizer", saved, _arrays(self._moments()), cast=True)
             for prefix, tree in self._moments():
                 tree.take(prefix, moments)
             self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
@@ -359,7 +377,7 @@ def _copies(leaves: Leaves) -> Leaves:
     return [leaf.copy() for leaf in leaves]
 
 
-def _check_options(params: Any, optimizers: Any, accumulate: Any, weight: Any, clip: Any) -> None:
+def _check_options(params: Any, optimizers: Any, weight: Any, clip: Any) -> None:
     if not isinstance(params, Mapping) or not isinstance(optimizers, Mapping):
         raise ConfigError(
             'JaxUpdater takes pytrees and optimizers by name: {"critic": params, ...} and '
@@ -375,8 +393,6 @@ def _check_options(params: Any, optimizers: Any, accumulate: Any, weight: Any, c
                 "an optimizer is one of optax's, such as optax.adam(1e-3) with its arguments, "
                 f"not a {type(optimizer).__name__}"
             )
-    if isinstance(accumulate, bool) or not isinstance(accumulate, int) or accumulate < 1:
-        raise ConfigError(f"accumulate is a whole number of batches, 1 or more, not {accumulate!r}")
     if weight is not None and not callable(weight):
         raise ConfigError(f"weight is a function of the batch, not {weight!r}")
     if clip is not None and not (isinstance(clip, Real) and 0 < float(clip) < math.inf):
