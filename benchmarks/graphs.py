@@ -1,6 +1,6 @@
 """How long graphs take to write and to draw.
 
-Writing is `dump_graph(loss, path, format="none")` on a NumPy-engine recurrence that calls a module
+Writing is `dump_graph(loss, path, picture=False)` on a NumPy-engine recurrence that calls a module
 at each step: the walk over the tape and the whole DOT file. It is timed again with the picture, and
 on a chain of operations in random order, where the search for repeats is the longest.
 
@@ -137,7 +137,7 @@ class TimedDump(DumpGraph):
 
 def drawing_time(build, out, format):
     updater, batch = build()
-    dump = TimedDump("main/loss", f"{build.__name__}.dot", format=format)
+    dump = TimedDump("main/loss", f"{build.__name__}.{format}")
     Trainer(updater, [batch], "1 iteration", out=out, plugins=[dump]).run()
     return statistics.median(dump.seconds)
 
@@ -163,11 +163,11 @@ def irregular(operations):
     return x
 
 
-def writing_times(build, path, format):
+def writing_times(build, path, picture):
     def contender(operations):
         def once():  # built anew, or the large graph would slow the collector for the small one
             value = build(operations)
-            return harness.timed(lambda: dump_graph(value, path, format=format))()
+            return harness.timed(lambda: dump_graph(value, path, picture=picture))()
 
         return once
 
@@ -182,12 +182,12 @@ def under(seconds, limit=5):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         rows = []
-        for name, build, format in (
-            ("recurrence, DOT", regular, "none"),
-            ("recurrence, DOT and SVG", regular, "svg"),
-            ("random chain, DOT and SVG", irregular, "svg"),
+        for name, build, picture in (
+            ("recurrence, DOT", regular, False),
+            ("recurrence, DOT and SVG", regular, True),
+            ("random chain, DOT and SVG", irregular, True),
         ):
-            times = writing_times(build, Path(folder, "cg.dot"), format)
+            times = writing_times(build, Path(folder, "cg.dot"), picture)
             small, large = times["small"], times["large"]
             rows.append((name, harness.seconds(small), under(large), harness.bar(large / small)))
         harness.table(("Graph", "10,000 operations", "100,000", "Ratio (linear: 10)"), rows)

@@ -193,7 +193,6 @@ def test_a_jax_loop_without_scopes_is_drawn_as_one_step():
     graph = treadle_jax.trace(unrolled, {"w": np.eye(6, dtype="f"), "spare": X}, X)
     with pytest.warns(TreadleWarning, match="main/spare"):
         drawing = dump_graph(graph)
-    assert drawing.unused == ("main/spare",)
     assert "200 × step 36 shared parameters" in text_of(drawing._repr_svg_())
 
 
@@ -201,8 +200,8 @@ def test_a_numpy_layer_that_is_never_called_and_so_has_no_size_is_unused(tmp_pat
     model, labels = tn.Classifier(tn.Linear(2)), np.zeros(len(X), int)
     model.spare = tn.Linear(3)
     trainer = Trainer(tn.StandardUpdater(model, tn.SGD()), [(X, labels)], "1 epoch", out=tmp_path)
-    trainer.extend(DumpGraph("main/loss", format="none"))
+    trainer.extend(DumpGraph("main/loss", picture=False))
     with pytest.warns(TreadleWarning, match="main/spare/weight, main/spare/bias"):
         trainer.run()
-    drawing = dump_graph(model(X, labels), warn_unused=False)
-    assert drawing.unused == ("main/spare/weight", "main/spare/bias")
+    with pytest.warns(TreadleWarning, match="2 trainable .*: main/spare/weight, main/spare/bias"):
+        dump_graph(model(X, labels))

@@ -389,7 +389,7 @@ def test_only_the_first_step_keeps_its_graph(tmp_path):
 
 
 def test_a_resumed_run_neither_dumps_nor_keeps_a_graph(tmp_path):
-    first = trainer_of(tmp_path, DumpGraph("main/loss", format="none"), budget="5 iterations")
+    first = trainer_of(tmp_path, DumpGraph("main/loss", picture=False), budget="5 iterations")
     first.run()
     (tmp_path / "cg.dot").unlink()
     second = trainer_of(tmp_path, DumpGraph("main/loss"), budget="8 iterations")
@@ -468,7 +468,7 @@ def test_without_dot_the_file_is_written_and_training_goes_on(tmp_path, monkeypa
 def test_a_renderer_that_hangs_or_fails_costs_only_the_picture(tmp_path, monkeypatch, script, said):
     fake_dot(tmp_path, monkeypatch, script)
     (tmp_path / "cg.svg").write_text("of another model")
-    timeout = 0.3 if "sleep" in script else 20
+    timeout = "0.3 seconds" if "sleep" in script else "20 seconds"
     trainer = trainer_of(tmp_path, DumpGraph("main/loss", timeout=timeout))
     with pytest.warns(TreadleWarning, match=said):
         trainer.run()
@@ -483,11 +483,13 @@ def test_a_renderer_that_hangs_or_fails_costs_only_the_picture(tmp_path, monkeyp
         ({"out_name": ""}, "needs a file name"),
         ({"out_name": "cg.JPG"}, "would hold DOT text"),
         ({"out_name": "log.jsonl"}, "would hold DOT text"),
-        ({"format": "jpeg"}, "none, pdf, png, svg"),
+        ({"out_name": "../cg.dot"}, "a file inside out"),
+        ({"out_name": "cg.png", "picture": False}, "picture is off"),
         ({"rankdir": "up"}, "BT, LR, RL, TB"),
         ({"depth": -1}, "depth is a whole number"),
         ({"size": (0, 5)}, "width and a height"),
-        ({"timeout": 0}, "positive number of seconds"),
+        ({"timeout": 20}, 'a time, such as "20 seconds"'),
+        ({"timeout": "3 epochs"}, "timeout is a time"),
         ({"styles": {"parameters": {}}}, "Did you mean 'parameter'"),
         ({"styles": {"root": "red"}}, "table of Graphviz attributes"),
     ],

@@ -96,7 +96,7 @@ def source(view: View, options: Options, caption: Sequence[str], *, picture: boo
 
     @functools.cache
     def attributes(kind: str, label: Label) -> str:
-        scratch.node("n", _attributes={"label": text(label)} | styles[kind])
+        scratch.node("n", **{"label": text(label)} | styles[kind])
         return str(scratch.body.pop().removeprefix("\tn"))
 
     @functools.cache

@@ -17,7 +17,7 @@ from treadle_graphdump import _dot, _renderer
 from treadle_graphdump._fit import Fitter
 from treadle_graphdump._flow import Flow, no_graph
 from treadle_graphdump._labels import counted
-from treadle_graphdump._options import Format, Options, Rankdir, Styles
+from treadle_graphdump._options import Options, Rankdir, Styles, Timeout
 from treadle_graphdump._outline import Box, calls
 from treadle_graphdump._renderer import Renderer, RenderError
 from treadle_graphdump._runs import Runs
@@ -42,12 +42,17 @@ def without_collection() -> Iterator[None]:
 class Drawing:
     """What `dump_graph` returns. A notebook shows its picture."""
 
-    def __init__(self, flow: Flow, options: Options, unused: Iterable[str]) -> None:
-        self._flow, self._options = flow, options
-        #: The trainable parameters that no root depends on.
-        self.unused = tuple(dict.fromkeys(unused))
+    _flow: Flow
+    _options: Options
+    _unused: tuple[str, ...]  # the trainable parameters that no root depends on
 
-    @functools.cached_property
+    @classmethod
+    def _of(cls, flow: Flow, options: Options, unused: Iterable[str]) -> Drawing:
+        self = cls()
+        self._flow, self._options, self._unused = flow, options, tuple(dict.fromkeys(unused))
+        return self
+
+    @property
     @without_collection()
     def dot(self) -> str:
         """The whole graph in the DOT language, with nothing folded."""
@@ -57,7 +62,7 @@ class Drawing:
         return _dot.source(view, self._options, self._caption(), picture=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the DOT file, and the picture beside it. A failed picture is only a warning."""
+        """Write the DOT file and the picture: `path` names either. A failed picture only warns."""
         dot_path, picture = self._options.paths(Path(path))
         _write(dot_path, self.dot.encode())
         if picture is None:
@@ -92,7 +97,7 @@ class Drawing:
     @functools.cached_property
     @without_collection()
     def _picture(self) -> str:
-        renderer = Renderer(self._options.timeout)
+        renderer = Renderer(self._options.seconds())
         scene = Scene(self._flow, Runs(self._flow).fold(self._calls), brief=True)
 
         def source(view: View) -> str:
@@ -101,7 +106,7 @@ class Drawing:
         return source(Fitter(scene, self._options, lambda v: renderer.measure(source(v))).view())
 
     def _render(self, format: str) -> bytes:
-        renderer = Renderer(self._options.timeout)
+        renderer = Renderer(self._options.seconds())
         picture = renderer.render(self._picture, format)
         # Its other remarks, on fonts and layout, are nothing that the user can mend.
         own = {str(value) for style in self._options.styles.values() for value in style.values()}
@@ -118,7 +123,7 @@ class Drawing:
         first = f"{self._totals()}."
         if view and (folds := _folds(view, self._options)):
             first += f" {folds} The DOT file has the whole graph."
-        unused = [f"Unused parameters: {_some(self.unused, 3)}."] if self.unused else []
+        unused = [f"Unused parameters: {_some(self._unused, 3)}."] if self._unused else []
         return [first, *unused, *self._flow.graph.notes[:5]]
 
 
@@ -171,11 +176,11 @@ def graph_of(
 
 
 def warn_of_unused(drawing: Drawing, names: Sequence[str]) -> None:
-    if drawing.unused:
+    if drawing._unused:
         roots = " or ".join(map(printable, names)) or "the value"
         _warn(
-            f"{roots} does not depend on {counted(len(drawing.unused), 'trainable parameter')}, "
-            f"which it cannot train: {_some(drawing.unused, 10)}. If that is meant, freeze them "
+            f"{roots} does not depend on {counted(len(drawing._unused), 'trainable parameter')}, "
+            f"which it cannot train: {_some(drawing._unused, 10)}. If that is meant, freeze them "
             "or set warn_unused to false."
         )
 
@@ -185,20 +190,20 @@ def dump_graph(
     value: Any,
     path: str | os.PathLike[str] | None = None,
     *,
-    format: Format = "svg",
+    picture: bool = True,
     depth: int | None = None,
     variables: bool = True,
     rankdir: Rankdir = "TB",
     styles: Styles | None = None,
     size: tuple[int, int] = (1920, 1080),
-    timeout: float = 20.0,
+    timeout: Timeout = "20 seconds",
     warn_unused: bool = True,
 ) -> Drawing:
     """Draw the graph behind a value, a list or dict of values, or an engine's `trace(...)`.
 
     With a `path`, it writes the DOT file and the picture. The options are `DumpGraph`'s.
     """
-    options = Options(format, depth, variables, rankdir, styles or {}, size, timeout)
+    options = Options(picture, depth, variables, rankdir, styles or {}, size, timeout)
     if callable(value) or not isinstance(path, str | os.PathLike | None):
         raise ConfigError(
             "dump_graph takes a computed value and a path. To draw a model, pass its result, or "
@@ -215,7 +220,7 @@ def dump_graph(
             raise ConfigError("dump_graph needs at least one value")
         graph = graph_of(values, names, arrays.graph)
     flow = Flow(graph, names)
-    drawing = Drawing(flow, options, flow.unused)
+    drawing = Drawing._of(flow, options, flow.unused)
     if path is not None:
         drawing.save(path)
     if warn_unused:

@@ -1,19 +1,19 @@
 """The options that the plugin and `dump_graph` share."""
 
-import math
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import graphviz
 
-from treadle import ConfigError
+from treadle import ConfigError, Duration
 
-Format = Literal["svg", "png", "pdf", "none"]
 Rankdir = Literal["TB", "BT", "LR", "RL"]
 Styles = Mapping[str, Mapping[str, str | float | bool]]
+Timeout = str | tuple[float, str]
 
 # Other kinds of picture, and the run's own log and settings.
 _NOT_DOT = (graphviz.FORMATS - {"dot", "gv"}) | {"json", "jsonl"}
@@ -34,39 +34,45 @@ STYLES: dict[str, dict[str, str]] = {
 
 @dataclass(frozen=True)
 class Options:
-    format: Format
+    picture: bool
     depth: int | None
     variables: bool
     rankdir: Rankdir
     styles: Styles
     size: tuple[int, int]
-    timeout: float
+    timeout: Timeout
 
     def __post_init__(self) -> None:
-        for name, choices in (("format", Format), ("rankdir", Rankdir)):
-            if getattr(self, name) not in typing.get_args(choices):
-                raise ConfigError.unknown(name, getattr(self, name), typing.get_args(choices))
+        if self.rankdir not in typing.get_args(Rankdir):
+            raise ConfigError.unknown("rankdir", self.rankdir, typing.get_args(Rankdir))
         if self.depth is not None and not (isinstance(self.depth, int) and self.depth >= 0):
             raise ConfigError(f"depth is a whole number from 0, not {self.depth!r}")
         pair = isinstance(self.size, tuple | list) and len(self.size) == 2
         if not (pair and all(isinstance(side, int) and side > 0 for side in self.size)):
             raise ConfigError(f"size is a width and a height in pixels, not {self.size!r}")
-        if not (isinstance(self.timeout, int | float) and 0 < self.timeout < math.inf):
-            raise ConfigError(f"timeout is a positive number of seconds, not {self.timeout!r}")
+        self.seconds()
         for kind, style in self.styles.items():
             if kind not in STYLES:
                 raise ConfigError.unknown("kind of node in styles", kind, STYLES)
-            if not isinstance(style, Mapping):
+            if not isinstance(style, Mapping) or "name" in style:
                 raise ConfigError(f"styles.{kind} is a table of Graphviz attributes, not {style!r}")
 
+    def seconds(self) -> float:
+        with suppress(ConfigError):
+            if (timeout := Duration.parse(self.timeout)).unit == "second":
+                return float(timeout.amount)
+        raise ConfigError(f'timeout is a time, such as "20 seconds", not {self.timeout!r}')
+
     def paths(self, path: Path) -> tuple[Path, Path | None]:
-        """The DOT file and the picture. A name that ends like a picture's picks its format."""
+        """The DOT file and the picture, which is SVG unless the name ends like another kind."""
         if path.name in ("", ".."):
             raise ConfigError(f'a graph needs a file name, such as "cg.dot", not {str(path)!r}')
         if path.suffix.lower() in (".svg", ".png", ".pdf"):
+            if not self.picture:
+                raise ConfigError(f"picture is off, but {path.name!r} is one: end the name in .dot")
             return path.with_suffix(".dot"), path
         if path.suffix[1:].lower() in _NOT_DOT:
             raise ConfigError(
                 f"{path.name!r} would hold DOT text: end the name in .dot, .svg, .png or .pdf"
             )
-        return path, None if self.format == "none" else path.with_suffix(f".{self.format}")
+        return path, path.with_suffix(".svg") if self.picture else None

@@ -7,17 +7,21 @@ from pathlib import Path
 from treadle import ConfigError, Report, Trainer, hookimpl, using_config
 from treadle_graphdump._drawing import Drawing, graph_of, warn_of_unused, without_collection
 from treadle_graphdump._flow import Flow
-from treadle_graphdump._options import Format, Options, Rankdir, Styles
+from treadle_graphdump._options import Options, Rankdir, Styles, Timeout
 
 
 class DumpGraph:
     """Draws the first iteration's graph: all of it as DOT, and a picture that fits on a screen.
 
-    `root` is a reported key, or several. `out_name` is the DOT file in the run's folder, and the
-    picture goes beside it. Modules `depth` levels down are drawn as one box, and more is folded
-    until the picture is within `size`, in pixels. `variables = false` leaves only operations,
-    inputs and roots. `styles` maps a kind of node to Graphviz attributes. `timeout` is how many
-    seconds `dot` may take over the trial layouts, and again over the picture.
+    root: a reported key, or several.
+    out_name: the DOT file in out, with an SVG picture beside it; or a .svg, .png or .pdf picture,
+        with the DOT file beside it.
+    picture: false writes only the DOT file.
+    depth: modules this many levels down are drawn as one box.
+    variables: false leaves only operations, inputs and roots.
+    styles: Graphviz attributes, by kind of node.
+    size: the picture is folded until it is within this width and height, in pixels.
+    timeout: how long `dot` may take over the trial layouts, and again over the picture.
     """
 
     def __init__(
@@ -25,13 +29,13 @@ class DumpGraph:
         root: str | Sequence[str],
         out_name: str = "cg.dot",
         *,
-        format: Format = "svg",
+        picture: bool = True,
         depth: int | None = None,
         variables: bool = True,
         rankdir: Rankdir = "TB",
         styles: Styles | None = None,
         size: tuple[int, int] = (1920, 1080),
-        timeout: float = 20.0,
+        timeout: Timeout = "20 seconds",
         warn_unused: bool = True,
     ) -> None:
         roots = list(root) if isinstance(root, list | tuple) else [root]
@@ -40,8 +44,10 @@ class DumpGraph:
                 f'root is a reported key, such as "main/loss", or a list of them, not {root!r}'
             )
         self._roots = list(dict.fromkeys(map(str, roots)))
-        self._options = Options(format, depth, variables, rankdir, styles or {}, size, timeout)
+        self._options = Options(picture, depth, variables, rankdir, styles or {}, size, timeout)
         self._out_name = Path(out_name)
+        if self._out_name.is_absolute() or ".." in self._out_name.parts:
+            raise ConfigError(f'out_name is a file inside out, such as "cg.dot", not {out_name!r}')
         self._files = set(self._options.paths(self._out_name)) - {None}
         self._warn_unused = warn_unused
         self._keeping = ExitStack()
@@ -86,7 +92,7 @@ class DumpGraph:
             *flow.unused,
         ]
         used = {node.name for node in flow.parameters}
-        drawing = Drawing(flow, self._options, (name for name in trainable if name not in used))
+        drawing = Drawing._of(flow, self._options, (name for name in trainable if name not in used))
         drawing.save(trainer.out / self._out_name)
         if self._warn_unused:
             warn_of_unused(drawing, self._roots)
