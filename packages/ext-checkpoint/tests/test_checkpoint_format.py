@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_parts import Holder, make, path, run
+from checkpoint_parts import Holder, files, make, name, path, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from treadle import ConfigError
-from treadle_checkpoint import Checkpoint, _format
+from treadle import ConfigError, TreadleError
+from treadle_checkpoint import Checkpoint, _format, _tensors
 from treadle_checkpoint._inspect import inspect
 
 Pair = namedtuple("Pair", "left right")
@@ -161,6 +161,21 @@ def test_a_newer_format_is_an_error_and_is_not_passed_over(tmp_path, saved):
         run(tmp_path, 9, Checkpoint())
 
 
+def test_a_header_that_could_not_be_read_again_is_not_written(tmp_path, saved, monkeypatch):
+    monkeypatch.setattr(_tensors, "MAX_HEADER", 20_000)
+    before = files(tmp_path)
+    with pytest.raises(TreadleError, match=r"cannot save 1\d\d arrays.*Join small arrays"):
+        run(tmp_path, 9, Checkpoint(keep=2), Holder(list(np.ones((100, 1)))))
+    assert name(7) in before and files(tmp_path) == before
+
+
+def test_the_limit_on_the_header_is_the_librarys(tmp_path):
+    for size, said in ((_tensors.MAX_HEADER, "invalid"), (_tensors.MAX_HEADER + 1, "too large")):
+        (tmp_path / "file").write_bytes(size.to_bytes(8, "little") + b"{}")
+        with pytest.raises(SafetensorError, match=said):
+            safe_open(tmp_path / "file", "numpy")
+
+
 def test_a_checkpoint_has_the_permissions_of_any_other_file(tmp_path, saved):
     assert saved.stat().st_mode == (tmp_path / "log.jsonl").stat().st_mode
 
@@ -181,7 +196,7 @@ def test_inspect_shows_a_checkpoint_and_its_damage(tmp_path, saved, capsys):
 def test_inspect_refuses_what_is_no_checkpoint(tmp_path, saved):
     for file, said in [
         (tmp_path / "log.jsonl", "not a checkpoint"),
-        (saved.with_suffix(".model.safetensors"), "a safetensors file, but not a checkpoint"),
+        (saved.with_suffix(".model.safetensors"), "not a checkpoint, but plain weights"),
         (tmp_path / "missing", "No such file"),
     ]:
         with pytest.raises(ConfigError, match=said):

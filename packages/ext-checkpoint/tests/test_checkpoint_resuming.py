@@ -438,6 +438,46 @@ def test_a_restart_is_not_advised_where_it_would_meet_the_same_file(tmp_path, op
 
 
 def test_a_file_of_another_format_is_not_called_damaged(tmp_path):
-    np.savez(tmp_path / "weights.npz", w=np.ones(3))
+    (tmp_path / "weights.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
     with pytest.raises(ConfigError, match="no other format is read: load it in the factory"):
-        run(tmp_path / "run", 1, Checkpoint(init_from=tmp_path / "weights.npz"))
+        run(tmp_path / "run", 1, Checkpoint(init_from=tmp_path / "weights.h5"))
+
+
+def test_an_npz_file_gives_weights_and_is_never_unpickled(tmp_path):
+    def start(option="init_from"):
+        plugins = [Checkpoint(**{option: file})]
+        trainer = Trainer(Plain(w=np.ones(2)), [0], "1 epoch", out=tmp_path / "o", plugins=plugins)
+        trainer.run(restart=True)
+        return trainer.updater.parameters()["w"].tolist()
+
+    np.savez(file := tmp_path / "weights.npz", w=[3.0, 4.0])
+    assert start() == [3, 4]
+    with pytest.raises(ConfigError, match="plain weights: init_from takes those"):
+        start("resume_from")
+    np.savez(file, w=np.array([3.0, None]))
+    with pytest.raises(ConfigError, match="allow_pickle=False"):
+        start()
+    for content in (pickle.dumps({"w": [3.0, 4.0]}), file.read_bytes()[:-9]):
+        file.write_bytes(content)
+        with pytest.raises(ConfigError, match=r"as an \.npz file of arrays"):
+            start()
+
+
+def test_a_new_trigger_applies_as_one_given_at_first(tmp_path):
+    saver = Checkpoint(keep=1)
+    saver.trigger = {"min": "score"}
+    run(tmp_path, 3, Scores([2, 1, 3]), saver)
+    assert files(tmp_path) == [name(2), name(3, "last-of-checkpoint")]
+
+
+@pytest.mark.parametrize("option", ["resume_from", "init_from"])
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [("", "moved aside"), (f"checkpoints/{name(3)}", "moved aside"), ("../typo", "no file")],
+)
+def test_a_restart_that_would_lose_its_source_moves_nothing(tmp_path, option, source, said):
+    out = run(tmp_path / "result", 3, Checkpoint()).out
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=said):
+        make(out, 5, Checkpoint(**{option: out / source})).run(restart=True)
+    assert contents(tmp_path) == before

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 import safetensors
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
 from treadle import ConfigError
@@ -20,11 +22,11 @@ from treadle_checkpoint import _tensors
 VERSION = 1
 TREE = "tree"
 _MANIFEST, _CHECKSUM = "treadle.manifest", "treadle.sha256"
-_FIELDS = {
+_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("run", "plugin", "written"), str),
     **dict.fromkeys(("iteration", "epoch", "ranks"), int),
     **dict.fromkeys(("settings", "versions", "tensors", "frozen"), dict),
-    "elapsed": float,
+    "elapsed": int | float,
 }
 
 
@@ -33,7 +35,7 @@ class Unsound(ConfigError):
 
 
 class NoManifest(Unsound):
-    """The file is a whole safetensors file, but no checkpoint."""
+    """The file is of plain weights, and no checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,20 @@ def read_weights(path: Path, engine: str) -> dict[str, Bits]:
     return weights
 
 
+def read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    try:
+        with NpzFile(path, allow_pickle=False) as file:
+            return {name: np.asarray(value) for name, value in file.items()}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ConfigError(f"cannot read {path} as an .npz file of arrays: {error}") from error
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
         path.open("rb").close()  # the library's own error doesn't give the cause
+        if path.suffix == ".npz":
+            raise _only_weights(path)
         with safetensors.safe_open(path, "numpy", backend="pread") as file:
             yield file
     except OSError as error:  # it may be sound, so it must not be passed over
@@ -139,7 +151,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def _manifest(path: Path, file: Any) -> dict[str, Any]:
     metadata = file.metadata() or {}
     if _MANIFEST not in metadata and _CHECKSUM not in metadata:
-        raise NoManifest(f"{path} is a safetensors file, but not a checkpoint of Treadle's")
+        raise _only_weights(path)
     # The checksum comes first, or a changed byte could pass for a newer version.
     if _sha256(metadata.get(_MANIFEST, "")) != metadata.get(_CHECKSUM):
         raise Unsound(f"{path} is damaged: its manifest does not match its checksum")
@@ -153,6 +165,10 @@ def _manifest(path: Path, file: Any) -> dict[str, Any]:
         if not isinstance(manifest.get(field), kind):
             raise Unsound(f"{path} is damaged: its manifest lacks {field!r}")
     return manifest
+
+
+def _only_weights(path: Path) -> NoManifest:
+    return NoManifest(f"{path} is not a checkpoint, but plain weights: init_from takes those")
 
 
 def _checked_tensors(path: Path, file: Any, manifest: Any) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -13,7 +13,7 @@ from treadle_checkpoint import _folder, _format, _snapshot, _tree
 from treadle_checkpoint._format import Contents
 
 logger = logging.getLogger("treadle")
-_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".npz", ".h5", ".keras", ".msgpack")
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".keras", ".msgpack")
 
 
 def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
@@ -48,8 +48,8 @@ def checkpoint_at(path: Path) -> Contents:
             if isinstance(error, _format.NoManifest) or path.suffix not in _OTHER_FORMATS:
                 raise
             raise ConfigError(
-                f"{path} is not a checkpoint, nor a .safetensors file, and no other format is "
-                "read: load it in the factory, or convert it"
+                f"{path} is not a checkpoint, nor a .safetensors or .npz file, and no other "
+                "format is read: load it in the factory, or convert it"
             ) from None
     if (contents := newest(folder_in(path))) is None:
         raise ConfigError(f"there is no checkpoint in {path}")
@@ -61,6 +61,9 @@ def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
     try:
         contents = checkpoint_at(path)
     except _format.NoManifest:
+        if path.suffix == ".npz":
+            model = _model(trainer)
+            return {key: _like(a, model.get(key)) for key, a in _format.read_npz(path).items()}
         weights = _format.read_weights(path, _engine_of(trainer))
         return {key: _array(bits) for key, bits in weights.items()}
     if (model := _tree.branch(contents.tree, *_snapshot.MODEL)) is None:
@@ -170,6 +173,12 @@ def _array(bits: Bits) -> Any:
         if bits.dtype != bits.array.dtype.name:
             raise
         return bits.array
+
+
+def _like(array: Any, own: Any) -> Any:
+    """An .npz file has bfloat16 as float32. Any other difference is the updater's to refuse."""
+    fits = arrays.is_array(own) and arrays.to_host(own).dtype == array.dtype
+    return arrays.like(array, own) if fits else array
 
 
 def _model(trainer: Trainer) -> Mapping[str, Any]:

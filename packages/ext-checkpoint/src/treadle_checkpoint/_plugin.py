@@ -27,7 +27,7 @@ class Checkpoint:
     background: copy the state, and write it while training goes on.
     save_separately: also write plain weights ("model") and the log so far ("log").
     resume_from: another run's checkpoint or folder to go on from, while out has no checkpoint.
-    init_from: the same, or a file of plain weights, to take only the weights from.
+    init_from: the same, or a .safetensors or .npz file of weights, to take only those from.
     frozen: false stores only checksums of frozen parameters.
     allow_changes: keys of [experiment] that may differ on a resume.
     """
@@ -56,19 +56,26 @@ class Checkpoint:
             raise ConfigError(
                 "resume_from takes a run's whole state and init_from only its weights: keep one"
             )
-        self.trigger = Trigger(trigger)
-        self.keep, self.background, self.frozen = keep, background, frozen
-        self.save_separately, self.allow_changes = tuple(save_separately), tuple(allow_changes)
-        self.resume_from = None if resume_from is None else Path(resume_from)
-        self.init_from = None if init_from is None else Path(init_from)
-        parts = list(_parts(trigger))
-        # Such an instance's files are the chosen ones, which the run's last must not push out.
-        self._selective = bool(parts) and all(map(_reads_row, parts))
-        self._ranks_may_differ = any(_reads_row(part) or callable(part) for part in parts)
+        self.trigger = trigger
+        self._keep, self._background, self._frozen = keep, background, frozen
+        self._separately, self._allow_changes = frozenset(save_separately), tuple(allow_changes)
+        sources = {"resume_from": resume_from, "init_from": init_from}
+        self._sources = {name: Path(path) for name, path in sources.items() if path is not None}
         self._pretrained: dict[str, str] = {}  # digests of what a fresh start provides
         self._keeper: Keeper | None = None
         self._leads = self._checked = False
         self._loaded: Path | None = None
+
+    @property
+    def trigger(self) -> Trigger:
+        return self._trigger
+
+    @trigger.setter
+    def trigger(self, trigger: TriggerSpec) -> None:
+        self._trigger, parts = Trigger(trigger), list(_parts(trigger))
+        # Such an instance's files are the chosen ones, which the run's last must not push out.
+        self._selective = bool(parts) and all(map(_reads_row, parts))
+        self._ranks_may_differ = any(_reads_row(part) or callable(part) for part in parts)
 
     # The first instance listed does what is done once for all. Which one it is changes nothing.
 
@@ -77,13 +84,13 @@ class Checkpoint:
         instances = _instances(trainer)
         self._leads, self._checked, self._loaded = instances[0] is self, False, None
         if self._leads and not _folder.entries(trainer.out / _folder.NAME):
-            for option in ("resume_from", "init_from"):
-                if (path := _source(trainer, option)) and not path.exists():
-                    raise ConfigError(f"{option}: there is no file or folder {path}")
+            _check_sources(trainer, restart=False)
 
     @hookimpl
-    def claim_out(self, trainer: Trainer) -> None:
+    def claim_out(self, trainer: Trainer, restart: bool) -> None:
         if self._leads:
+            if restart:
+                _check_sources(trainer, restart)
             keeper = Keeper(trainer)
             for instance in _instances(trainer):
                 instance._keeper = keeper
@@ -98,7 +105,7 @@ class Checkpoint:
         if contents is None and base is not None:
             _loading.load_weights(trainer, base)
             _say(trainer, "starting from the weights in %s", base)
-        pretrained = {} if all(each.frozen for each in instances) else _frozen_digests(trainer)
+        pretrained = {} if all(each._frozen for each in instances) else _frozen_digests(trainer)
         if contents is not None:
             _loading.check_changes(trainer, contents, _allowed(trainer))
             with _loading.noting_lost_edits(trainer, contents):
@@ -110,7 +117,7 @@ class Checkpoint:
                 home = contents.path.absolute().parent
                 trainer.log.continue_from(home.parent if home.name == _folder.NAME else home)
         for instance in instances:
-            instance._pretrained = {} if instance.frozen else pretrained
+            instance._pretrained = {} if instance._frozen else pretrained
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -126,7 +133,7 @@ class Checkpoint:
                 if series.name in keeper.saved:
                     keeper.prune(series)
                 elif instance._fires(trainer):
-                    keeper.save(series, instance.background)
+                    keeper.save(series, instance._background)
 
     @hookimpl
     def before_epoch(self, trainer: Trainer) -> None:
@@ -136,10 +143,10 @@ class Checkpoint:
 
     @hookimpl
     def after_iteration(self, trainer: Trainer) -> None:
-        fires = self._fires(trainer) if self._ranks_may_differ else self.trigger(trainer)
+        fires = self._fires(trainer) if self._ranks_may_differ else self._trigger(trainer)
         ending = trainer.stop_reason is not None or trainer.is_last
         if fires:
-            self._running().save(self._series(trainer), self.background and not ending)
+            self._running().save(self._series(trainer), self._background and not ending)
         if ending:  # now, since an `after_training` may change the model, or want the file
             self._save_the_end(trainer)
 
@@ -206,20 +213,20 @@ class Checkpoint:
 
     def _check(self, trainer: Trainer) -> None:
         self._checked = True
-        plain = any("model" in instance.save_separately for instance in _instances(trainer))
+        plain = any("model" in instance._separately for instance in _instances(trainer))
         _snapshot.check(trainer.state_dict(), plain)
 
     def _fires(self, trainer: Trainer) -> bool:
-        fires = self.trigger(trainer)
+        fires = self._trigger(trainer)
         if self._ranks_may_differ and trainer.world.size > 1:  # saving is a collective
             return bool(trainer.world.sum(np.array([float(fires)]))[0])
         return fires
 
     def _series(self, trainer: Trainer, last: bool = False) -> Series:
-        name, keep = trainer.name_of(self), None if self.keep == "all" else self.keep
+        name, keep = trainer.name_of(self), None if self._keep == "all" else self._keep
         if last:
             name, keep = _last_of(name), 1
-        return Series(name, keep, frozenset(self.save_separately), self._pretrained)
+        return Series(name, keep, self._separately, self._pretrained)
 
     def _save_the_end(self, trainer: Trainer) -> None:
         keeper, series = self._running(), self._series(trainer)
@@ -250,15 +257,29 @@ def _own_series(trainer: Trainer) -> set[str]:
 
 
 def _allowed(trainer: Trainer) -> list[str]:
-    return sorted({key for instance in _instances(trainer) for key in instance.allow_changes})
+    return sorted({key for instance in _instances(trainer) for key in instance._allow_changes})
 
 
 def _source(trainer: Trainer, option: str) -> Path | None:
-    paths = {getattr(instance, option) for instance in _instances(trainer)} - {None}
+    paths = {instance._sources.get(option) for instance in _instances(trainer)} - {None}
     if len(paths) > 1:
         listed = " and ".join(sorted(map(str, paths)))
         raise ConfigError(f"checkpoint plugins disagree on {option} ({listed}): keep one")
     return next(iter(paths), None)
+
+
+def _check_sources(trainer: Trainer, restart: bool) -> None:
+    for option in ("resume_from", "init_from"):
+        if (path := _source(trainer, option)) is None:
+            continue
+        if not path.exists():
+            raise ConfigError(f"{option}: there is no file or folder {path}")
+        places = (path.resolve(), path.parent.resolve() / path.name)  # a link moves too
+        if restart and any(place.is_relative_to(trainer.out.resolve()) for place in places):
+            raise ConfigError(
+                f"cannot restart: {option} is {path}, which would be moved aside with the rest of "
+                f"{trainer.out}. Give the new run another out, or copy the source elsewhere."
+            )
 
 
 def _frozen_digests(trainer: Trainer) -> dict[str, str]:

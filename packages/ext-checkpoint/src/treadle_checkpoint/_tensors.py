@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle import TreadleError
 from treadle.arrays import Bits
 
 #: safetensors' names for the types that NumPy has too, and for those that only frameworks have.
@@ -28,6 +29,7 @@ OTHER_CODES = {
     "float8_e5m2": "F8_E5M2",
 }
 _CHUNK = 1 << 22
+MAX_HEADER = 100_000_000  # bytes: the library reads no file with more
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> str:
@@ -86,6 +88,12 @@ def write(
         end += array.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise TreadleError(
+            f"cannot save {len(tensors):,} arrays: their names and shapes take {len(text):,} "
+            f"bytes, and a safetensors file has room for {MAX_HEADER:,}. Join small arrays in "
+            "state_dict. The run can be resumed from the checkpoint before this one."
+        )
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
         for chunk in chunks(tensors[name][2]):
