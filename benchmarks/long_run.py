@@ -65,7 +65,7 @@ def main():
             watch.Evaluator(),
             watch.Timing(),
             watch.Print(),
-            watch.Progress(interval=0.1),
+            watch.Progress(trigger="0.1 seconds"),
             watch.Plot("main/loss", trigger=[]),  # it gathers all along, and draws at the end
             watch.TensorBoard(),
             Checkpoint("5 epochs"),

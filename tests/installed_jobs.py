@@ -105,7 +105,7 @@ def ext_schedule():
     from treadle.testing import TinyUpdater
 
     still = '[plugins.schedule]\nkind = "constant"\nstart = 0\n'
-    train(still + '[plugins.average-weights]\nexport = "average.npz"')
+    train(still + '[plugins.average-weights]\nout_name = "average.npz"')
     untrained = TinyUpdater().parameters()["main/weight"]
     assert (np.load("result/average.npz")["main/weight"] == untrained).all()
 

@@ -38,7 +38,7 @@ CASES = {
         ({"trigger": {"min": SCORE}, "keep": 1, "background": False}, MONITORED),
     ],
     "monitor": [({"trigger": "5 iterations"}, {})],
-    "evaluate": [(OFTEN | {"before_training": True, "at_end": True}, {})],
+    "evaluate": [(OFTEN | {"at_start": True, "at_end": True}, {})],
     "probe": [(OFTEN | {"roles": ["tagged", "weight"]}, {})],
     "statistics": [(OFTEN, {})],
     "nan-guard": [({}, {}), ({"skip": True}, {})],
@@ -49,9 +49,9 @@ CASES = {
     "tensorboard": [({}, MONITORED)],
     "schedule": [
         ({"kind": "cosine", "warmup": "2 iterations"}, {"observer": False}),
-        ({"kind": "plateau", "max": SCORE, "patience": 0}, MONITORED | {"observer": False}),
+        ({"kind": "plateau", "max": SCORE, "patience": 1}, MONITORED | {"observer": False}),
     ],
-    "average-weights": [({"decay": 0.5, "export": "average.npz"}, MONITORED)],
+    "average-weights": [({"decay": 0.5, "out_name": "average.npz"}, MONITORED)],
     "mpi": [({}, {})],
 }
 

@@ -126,13 +126,13 @@ def assert_same(engine, found, expected):
 def every_plugin():
     return [
         watch.TrainingDataMonitoring(trigger="4 iterations"),
-        watch.Evaluator("5 iterations", before_training=True),
+        watch.Evaluator("5 iterations", at_start=True),
         watch.Probe(trigger="3 iterations"),
         watch.Statistics("2 iterations"),
         watch.NanGuard(skip=True),
         watch.Timing(),
         watch.Print(),
-        watch.Progress(interval=0),
+        watch.Progress(trigger="1 iteration"),
         watch.Plot("*/loss", out_name="curves.svg"),
         watch.TensorBoard("*/loss"),
         DumpGraph("main/loss"),

@@ -94,7 +94,8 @@ def test_a_plateau_drops_when_pytorchs_does(tmp_path, seed):
     random = np.random.default_rng(seed)
     mode, scores = ("min", "max")[seed % 2], np.exp(random.normal(0, 0.1, STEPS).cumsum())
     scores[random.integers(STEPS)] = np.nan
-    shared = {"patience": seed % 4, "cooldown": seed % 3, "factor": 0.5, "threshold": seed / 200}
+    patience = seed % 4  # PyTorch's drops one row after its patience has run out
+    shared = {"cooldown": seed % 3, "factor": 0.5, "threshold": seed / 200}
 
     class Scores:
         @treadle.hookimpl
@@ -104,13 +105,13 @@ def test_a_plateau_drops_when_pytorchs_does(tmp_path, seed):
     model, optimizer = parts()
     ours, schedule = (
         rates_used(optimizer),
-        Schedule("plateau", end=1e-4, **{mode: "score"} | shared),
+        Schedule("plateau", end=1e-4, patience=patience + 1, **{mode: "score"} | shared),
     )
     trainer_of(model, optimizer, tmp_path, schedule, Scores()).run()
 
     _, optimizer = parts()
     expected = rates_used(optimizer)
-    scheduler = theirs.ReduceLROnPlateau(optimizer, mode, min_lr=1e-4, **shared)
+    scheduler = theirs.ReduceLROnPlateau(optimizer, mode, min_lr=1e-4, patience=patience, **shared)
     for score in scores:
         optimizer.step()
         scheduler.step(score)
@@ -133,7 +134,7 @@ def test_a_rate_that_a_pytorch_scheduler_drives_is_refused_before_training(tmp_p
     [({"decay": 0.9}, swa_utils.get_ema_multi_avg_fn(0.9)), ({"kind": "equal"}, None)],
 )
 def test_the_average_is_averaged_models(tmp_path, options, function):
-    average = AverageWeights(export="average.npz", **options)
+    average = AverageWeights(out_name="average.npz", **options)
     (trainer := trainer_of(*parts(), tmp_path, average, Evaluator())).run()
 
     model, optimizer = parts()

@@ -94,7 +94,7 @@ def test_training_follows_the_schedule_and_evaluation_the_average(engine, tmp_pa
         samples.append(w := w - rate * 2 * x.T @ (x @ w - y) / len(x))
     mean = np.mean(samples, 0)
 
-    average = AverageWeights("equal", export="average.npz")
+    average = AverageWeights("equal", out_name="average.npz")
     plugins = [Schedule("linear", warmup="2 steps"), average, Evaluator(), Statistics("1 step")]
     (trainer := build(engine, out=tmp_path, plugins=plugins)).run()
     assert [row["lr"] for row in trainer.log] == pytest.approx(rates)
@@ -137,11 +137,11 @@ def test_half_precision_weights_are_averaged_in_more(engine, dtype, tmp_path):
 )
 def test_a_run_stopped_and_resumed_at_every_step_is_the_unbroken_one(engine, dtype, kind, tmp_path):
     def run(out, *more):
-        options = {"max": SCORE, "patience": 1, "cooldown": 1} if kind == "plateau" else {}
+        options = {"max": SCORE, "patience": 2, "cooldown": 1} if kind == "plateau" else {}
         plugins = [
             Checkpoint(background=False),
             Schedule(kind, warmup="2 steps", **options),
-            AverageWeights(decay=0.7, export="average.npz"),
+            AverageWeights(decay=0.7, out_name="average.npz"),
             Evaluator("1 step"),
             Statistics("1 step", parameters=False, batches=False),
         ]
@@ -154,6 +154,17 @@ def test_a_run_stopped_and_resumed_at_every_step_is_the_unbroken_one(engine, dty
     for step in range(1, 12):
         assert len(run("broken", treadle.FinishAfter({"at": (step, "step")}))[0]) == step
     assert run("broken") == reference
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype"), [("numpy", "float32"), ("torch", "bfloat16"), ("jax", "bfloat16")]
+)
+def test_another_run_starts_from_the_exported_average(engine, dtype, tmp_path):
+    build(engine, dtype, tmp_path / "first", [AverageWeights(out_name="average.npz")]).run()
+    plugins = [Checkpoint(init_from=tmp_path / "first/average.npz"), Schedule("constant", start=0)]
+    (trainer := build(engine, dtype, tmp_path / "second", plugins)).run()
+    assert weights(trainer).tobytes() == exported(tmp_path / "first").tobytes()
+    assert dtype in str(trainer.updater.parameters()["main/w"].dtype)
 
 
 def test_a_rate_that_optax_schedules_is_refused(tmp_path):
@@ -186,8 +197,11 @@ def test_a_finished_run_is_scored_and_exported_from_the_command_line(engine, tmp
         scores.append(json.loads(capsys.readouterr().out)[SCORE])
     assert scores[0] == list(treadle.read_log(tmp_path / "result/log.jsonl"))[-1][SCORE] > scores[1]
 
-    assert main(["run", config, "--set", "plugins.average-weights.export=average.npz"]) == 0
+    assert main(["run", config, "--set", "plugins.average-weights.out_name=average.npz"]) == 0
     assert np.mean((X @ exported(tmp_path / "result") - Y) ** 2) == pytest.approx(scores[0], 1e-5)
+    capsys.readouterr()
+    main(["evaluate", config, "--json", "--from", str(tmp_path / "result/average.npz")])
+    assert json.loads(capsys.readouterr().out)[SCORE] == scores[0]
 
 
 def test_two_ranks_resume_exactly_from_one_copy_of_the_average(tmp_path, monkeypatch, request):
@@ -196,7 +210,7 @@ def test_two_ranks_resume_exactly_from_one_copy_of_the_average(tmp_path, monkeyp
 
     def run(out, *more):
         command = [f"{sys.prefix}/bin/mpiexec", "-n", "2", sys.executable, "-m", "treadle", "run"]
-        options = ["--out", tmp_path / out, "--set=plugins.average-weights.export=average.npz"]
+        options = ["--out", tmp_path / out, "--set=plugins.average-weights.out_name=average.npz"]
         subprocess.run([*command, config, *options, *more], check=True, timeout=120)
         return exported(tmp_path / out).tobytes()
 

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import pickle
 import sys
 from html.parser import HTMLParser
@@ -12,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from monitoring_parts import Saver, echo, fit, rows
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from treadle import ConfigError, TreadleWarning
@@ -107,12 +109,14 @@ def test_tensorboard_reads_no_doubled_curve_after_a_kill_and_a_resume(tmp_path):
     saver, folder = Saver(), tmp_path / "tensorboard"
     fit(tmp_path, Monitor(trigger="3 iterations"), TensorBoard(), saver).run()
     running = EventAccumulator(str(folder)).Reload()
+    served = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()  # the server's own
     with next(folder.iterdir()).open("ab") as file:
         file.write(b"\x40\0\0\0\0\0\0\0half a record")
     trainer = fit(tmp_path, Monitor(trigger="3 iterations"), TensorBoard(), Saver(saver.states[10]))
     trainer.run()
     assert len(logged(trainer)) == 7
     assert events(running) == logged(trainer)
+    assert [e.step for e in served.Reload().Tensors("main/loss")] == [i for i, _ in logged(trainer)]
     assert events(EventAccumulator(str(folder), purge_orphaned_data=False)) == logged(trainer)
 
 
@@ -167,6 +171,20 @@ def test_a_report_overlays_runs_with_final_and_best_values_and_configs(tmp_path,
     assert page.tags.count(("tr", {"class": "differs"})) == 1
 
 
+@pytest.mark.parametrize(
+    ("ages", "shown"),
+    [({"svg": 60, "png": 0}, ["png"]), ({"svg": 0, "png": 60}, ["svg+xml"]), ({"svg": 60}, [])],
+)
+def test_a_report_leaves_out_an_earlier_runs_picture(tmp_path, ages, shown):
+    write_run(tmp_path, [1])
+    for suffix, age in {"dot": 0, **ages}.items():
+        (tmp_path / f"cg.{suffix}").write_text("digraph {}")
+        os.utime(tmp_path / f"cg.{suffix}", (1e9 - age, 1e9 - age))
+    report([str(tmp_path)])
+    sources = [attrs["src"] for tag, attrs in Page(tmp_path / "report.html").tags if tag == "img"]
+    assert [source.partition(";")[0] for source in sources] == [f"data:image/{s}" for s in shown]
+
+
 def test_a_trigger_in_the_config_says_which_way_is_best(tmp_path):
     settings = {"plugins": {"best": {"trigger": ["1 epoch", {"max": "main/x"}]}}}
     report([write_run(tmp_path, [1, 7, 2], settings, "main/x")])
@@ -203,7 +221,7 @@ def test_a_report_names_what_is_wrong(tmp_path):
     with pytest.raises(ConfigError, match="Did you mean 'main/loss'"):
         report([folder, "--keys", "loss"])
     with pytest.raises(ConfigError, match=r"an \.html file"):
-        report([folder, "-o", str(tmp_path / "log.jsonl")])
+        report([folder, "--output", str(tmp_path / "log.jsonl")])
     (tmp_path / "run.json").write_text("{")
     with pytest.raises(ConfigError, match=r"run\.json is damaged"):
         report([folder])

@@ -35,7 +35,7 @@ def test_streams_batches_aggregation_and_prefix_can_be_chosen(tmp_path):
 
 
 def test_it_can_also_run_before_training_and_at_the_end(tmp_path):
-    trainer = fit(tmp_path, Evaluator(before_training=True, at_end=True), budget="13 iterations")
+    trainer = fit(tmp_path, Evaluator(at_start=True, at_end=True), budget="13 iterations")
     trainer.run()
     trainer.budget = "2 epochs"
     assert [row["iteration"] for row in run(trainer)] == [0, 10, 13, 20]

@@ -22,6 +22,14 @@ def losses(*values):
     return [{"loss": value} for value in values]
 
 
+def test_a_long_concatenation_is_saved_as_few_arrays(tmp_path):
+    saver, batches = Saver(), [{"x": np.arange(2) + n} for n in range(30)]
+    whole = run(echo(tmp_path, batches, Monitor(aggregate="concatenate"), saver))
+    assert len(list(treadle.arrays.fields(saver.states[20]["plugins"]))) == 1
+    resumed = echo(tmp_path, batches, Monitor(aggregate="concatenate"), Saver(saver.states[20]))
+    assert run(resumed) == whole
+
+
 def test_a_short_last_batch_counts_for_its_examples(tmp_path):
     data = SerialIterator(np.array([1.0] * 8 + [6.0] * 2), 4)
     trainer = Trainer(Averager(), data, "1 epoch", out=tmp_path, plugins=[Monitor()])
@@ -154,7 +162,9 @@ def test_the_host_reads_a_device_value_only_for_a_row(tmp_path):
             return 1.0
 
     data = [{"loss": OnDevice()} for _ in range(100)]
-    trainer = echo(tmp_path, data, Monitor(trigger="50 iterations"), Progress(interval=0), Print())
+    trainer = echo(
+        tmp_path, data, Monitor(trigger="50 iterations"), Progress(trigger="1 step"), Print()
+    )
     assert [row["main/loss"] for row in run(trainer)] == [1, 1]
     assert reads == {50, 100}
 

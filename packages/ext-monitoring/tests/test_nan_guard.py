@@ -85,6 +85,12 @@ def test_skipping_equals_a_run_without_those_batches_buffers_included(tmp_path, 
     assert caplog.text.count("skipping iteration") == 2
 
 
+@pytest.mark.parametrize(("keep", "count"), [(0, 0), ("all", 4)])
+def test_it_keeps_no_batch_or_all(tmp_path, keep, count):
+    fit(tmp_path, NanGuard(skip=True, keep=keep), data=spoilt(0, 13), budget="2 epochs").run()
+    assert len(list(tmp_path.glob("nan-guard/*.npz"))) == count
+
+
 def test_too_many_skips_in_a_row_stop_the_run_also_across_a_resume(tmp_path):
     saver = Saver()
     for plugin in (lambda: saver, lambda: Saver(saver.states[3])):

@@ -24,7 +24,7 @@ import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
 from monitoring_parts import fit
 from treadle_monitoring import *
-plugins = [Progress(interval=0), TrainingDataMonitoring(), Evaluator(), Statistics(), Print()]
+plugins = [Progress(trigger="1 step"), TrainingDataMonitoring(), Evaluator(), Statistics(), Print()]
 fit("result", *plugins, budget="3 epochs").run()
 """
 
@@ -40,7 +40,9 @@ def test_a_pipe_gets_one_header_and_aligned_rows(tmp_path, capsys):
 def test_a_resume_prints_a_header_and_no_history(tmp_path, capsys):
     saver = Saver()
     fit(tmp_path, Monitor(), saver).run()
-    fit(tmp_path, Monitor(), Print(), Progress(interval=0), Saver(saver.states[14])).run()
+    fit(
+        tmp_path, Monitor(), Print(), Progress(trigger="1 iteration"), Saver(saver.states[14])
+    ).run()
     out, err = capsys.readouterr()
     assert [line.split()[0] for line in out.splitlines()] == ["iteration", "20"]
     assert re.match(r"total: 75%, iteration 15,.* epoch 2: 50%, batch 5 of 10 \| main/loss", err)
@@ -84,11 +86,16 @@ def test_data_of_unknown_length_is_measured_by_its_first_epoch(tmp_path, capsys)
         def __iter__(self):
             return iter([{}] * 4)
 
-    echo(tmp_path, Stream(), Progress(interval=0), budget="2 epochs").run()
+    echo(tmp_path, Stream(), Progress(trigger="1 iteration"), budget="2 epochs").run()
     lines = capsys.readouterr().err.splitlines()
     assert re.match(r"total: iteration 2,.*elapsed \| epoch 1: step 2$", lines[1])
     assert re.match(r"total: 75%, iteration 6,.*left \| epoch 2: 50%, step 2$", lines[5])
     assert re.match(r"total: 100%.*epoch 2: 100%", lines[-1])
+
+
+def test_progress_draws_at_first_on_its_trigger_and_at_the_end(tmp_path, capsys):
+    echo(tmp_path, [{}] * 10, Progress(trigger="4 iterations")).run()
+    assert re.findall(r"iteration (\d+)", capsys.readouterr().err) == ["1", "4", "8", "10"]
 
 
 def test_only_rank_0_speaks(tmp_path, capsys):

@@ -76,7 +76,7 @@ def test_evaluation_sees_the_average_and_training_its_own_weights(tmp_path, opti
 
 @pytest.mark.parametrize("kind", ["exponential", "equal"])
 def test_it_keeps_treadles_promises(kind):
-    check_plugin(lambda: AverageWeights(kind, export="average.npz"), beside=[Evaluate])
+    check_plugin(lambda: AverageWeights(kind, out_name="average.npz"), beside=[Evaluate])
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -115,13 +115,13 @@ def test_the_weights_come_back_after_an_error_in_the_block(tmp_path):
 
 
 def test_the_export_has_the_average_under_any_names(tmp_path):
-    run(tmp_path, AverageWeights("equal", export="mean.npz"))
+    run(tmp_path, AverageWeights("equal", out_name="mean.npz"))
     with np.load(tmp_path / "mean.npz") as file:
         assert {k: v.tolist() for k, v in file.items()} == {"file": [2.5, 2.5], "main/scale": 2.5}
 
 
 def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
-    trainer = run(tmp_path, average := AverageWeights(export="mean.npz"))
+    trainer = run(tmp_path, average := AverageWeights(out_name="mean.npz"))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
     def full(*args, **kwargs):
@@ -129,13 +129,13 @@ def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
 
     monkeypatch.setattr(np, "save", full)
     with pytest.raises(treadle.TreadleError, match=r"cannot write .*mean\.npz: No space"):
-        average.export(trainer, tmp_path / "mean.npz")
+        average.save(trainer, tmp_path / "mean.npz")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_exporting_before_any_sample_warns(tmp_path):
     with pytest.warns(TreadleWarning, match="nothing has been averaged"):
-        run(tmp_path, AverageWeights(after="9 epochs", export="mean.npz"))
+        run(tmp_path, AverageWeights(after="9 epochs", out_name="mean.npz"))
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,8 @@ def test_exporting_before_any_sample_warns(tmp_path):
         ({"kind": "equal", "decay": 0.9}, "no use for decay"),
         ({"decay": 1}, "less than 1"),
         ({"after": 3}, "after: expected a number and a unit"),
-        ({"export": "../average.npz"}, "names a file in out"),
-        ({"export": "log.jsonl"}, "names a file in out"),
+        ({"out_name": "../average.npz"}, "an .npz file inside out"),
+        ({"out_name": "log.jsonl"}, "an .npz file inside out"),
         ({"trigger": {"min": "main/loss"}}, "needs the finished row"),
     ],
 )
@@ -158,5 +158,5 @@ def test_a_wrong_option_is_refused_at_once(options, message):
 def test_two_averages_cannot_both_be_scored_or_share_a_file(tmp_path):
     with pytest.raises(ConfigError, match="'p0' and 'p1' both want to be scored"):
         run(tmp_path, AverageWeights(), AverageWeights())
-    with pytest.raises(ConfigError, match="both export to"):
-        run(tmp_path, *(AverageWeights(evaluate=False, export="a.npz") for _ in range(2)))
+    with pytest.raises(ConfigError, match=r"both write a\.npz"):
+        run(tmp_path, *(AverageWeights(evaluate=False, out_name="a.npz") for _ in range(2)))

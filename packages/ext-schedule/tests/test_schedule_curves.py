@@ -101,7 +101,7 @@ def test_each_kind_gives_its_values(run, kind, options, expected):
 
 @pytest.mark.parametrize("kind", ["cosine", "plateau"])
 def test_it_keeps_treadles_promises(kind):
-    options = {"min": "score", "patience": 1, "cooldown": 1} if kind == "plateau" else {}
+    options = {"min": "score", "patience": 2, "cooldown": 1} if kind == "plateau" else {}
     check_plugin(
         lambda: Schedule(kind, warmup="2 iterations", **options),
         observer=False,
@@ -159,7 +159,7 @@ def test_a_resume_keeps_the_optimizers_first_value_unless_start_is_edited(run, s
 
 def test_a_plateau_drops_says_so_and_stops_at_end(run, caplog):
     scores = Scores([-1, math.nan, -1, -1, -0.5, -0.50001, -0.6, -0.6])
-    schedule = Schedule("plateau", max="score", patience=1, factor=0.5, end=0.3)
+    schedule = Schedule("plateau", max="score", patience=2, factor=0.5, end=0.3)
     with caplog.at_level(logging.INFO, "treadle"):
         rates = run(schedule, scores, budget="8 steps").updater.seen
     assert rates == [1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.3]
@@ -168,16 +168,24 @@ def test_a_plateau_drops_says_so_and_stops_at_end(run, caplog):
     )
 
 
+@pytest.mark.parametrize("patience", [1, 3])
+def test_a_plateau_first_drops_where_a_trigger_of_that_patience_fires(run, patience):
+    rule, scores = {"min": "score", "patience": patience}, [3, 2, 2, 4, 5, 6, 7, 8]
+    rates = run(Schedule("plateau", **rule), Scores(scores), budget="8 steps").updater.seen
+    stopped = run(treadle.FinishAfter(rule), Scores(scores), budget="8 steps")
+    assert rates.index(0.1) == stopped.iteration == 2 + patience
+
+
 def test_a_plateau_does_not_count_the_warm_up(run):
-    schedule = Schedule("plateau", min="score", patience=0, warmup="4 steps")
+    schedule = Schedule("plateau", min="score", patience=1, warmup="4 steps")
     rates = run(schedule, Scores([1, 2, 3, 4, 5, 6]), budget="6 steps").updater.seen
     assert rates == [0, 0.25, 0.5, 0.75, 1, 0.1]
 
 
 def test_a_plateau_resumed_on_another_key_forgets_the_best_and_keeps_the_drops(run):
     scores = [1, 2, 3, 4, 5]
-    first = run(Schedule("plateau", min="score", patience=0), Scores(scores), budget="2 steps")
-    edited = Schedule("plateau", max="score", patience=0)
+    first = run(Schedule("plateau", min="score", patience=1), Scores(scores), budget="2 steps")
+    edited = Schedule("plateau", max="score", patience=1)
     second = run(edited, Scores(scores), Restore(first.state_dict()), out=first.out)
     assert second.updater.seen == [0.1, 0.1]
 
@@ -198,6 +206,7 @@ def test_a_plateau_resumed_on_another_key_forgets_the_best_and_keeps_the_drops(r
         ("plateau", {}, "with min or with max"),
         ("plateau", {"min": "a", "max": "b"}, "with min or with max"),
         ("plateau", {"min": 0.001}, "min names a log key"),
+        ("plateau", {"min": "a", "patience": 0}, "rows, 1 or more"),
         ("plateau", {"min": "a", "patience": 1.5}, "patience is a whole number of rows"),
     ],
 )
@@ -247,7 +256,15 @@ def test_a_config_can_name_a_function_and_list_milestones(tmp_path):
         treadle.load_config(tmp_path / "train.toml", ["plugins.slow.warmup=500"])
 
 
-def test_a_warm_up_past_the_budget_is_caught_without_training():
-    trainer = tiny_trainer("3 epochs", plugins=[Schedule("cosine", warmup="5 epochs")])
-    with pytest.raises(ConfigError, match="leaves nothing of the 3 epochs"), trainer.prepared():
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (Schedule("cosine", warmup="5 epochs"), "leaves nothing of the 3 epochs"),
+        (Schedule("cosine", warmup="500 iterations"), "leaves nothing of the 3 epochs"),
+        (Schedule("step", every="1 epoch", end=2), "never comes to end"),
+    ],
+)
+def test_a_curve_that_does_not_fit_is_caught_without_training(schedule, message):
+    trainer = tiny_trainer("3 epochs", plugins=[schedule])
+    with pytest.raises(ConfigError, match=message), trainer.prepared():
         pass

@@ -6,6 +6,7 @@ which a checkpoint changes, makes no difference to a single bit.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -31,6 +32,10 @@ class Aggregation:
 
     def read(self, states: Sequence[Any]) -> Any:
         raise NotImplementedError
+
+    def kept(self, state: Any) -> Any:
+        """`state` in a form that later folds leave as it is."""
+        return list(state) if self.keeps_values else state
 
 
 def _add(total: Array | None, terms: Array) -> Array:
@@ -153,6 +158,10 @@ class Concatenate(Aggregation):
 
     def read(self, states: Sequence[Any]) -> Any:
         return np.concatenate([block for state in states for block in state])
+
+    def kept(self, state: Any) -> Any:
+        # A checkpoint has room for only so many arrays, and there is a block for each step.
+        return [np.concatenate(list(alike)) for _, alike in groupby(state, lambda b: b.dtype)]
 
 
 class Own(Aggregation):

@@ -91,6 +91,7 @@ def chart(title: str, lines: Sequence[Line]) -> str:
         f'<li><svg viewBox="0 0 26 8"><g {line.style}><path class="line" d="M0 4H26"/></g></svg>'
         f"{escape(printable(line.label))}</li>"
         for line in lines
+        if len(lines) > 1 or line.label != "training"
     )
     title = escape(printable(title))
     scale = " <small>log scale</small>" * y.log

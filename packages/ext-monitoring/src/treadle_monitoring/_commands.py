@@ -22,7 +22,7 @@ def evaluate(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="treadle evaluate", description=evaluate.__doc__)
     parser.add_argument("config", metavar="CONFIG", help="a TOML file")
     parser.add_argument(
-        "--from", dest="path", type=Path, metavar="FILE", help="a checkpoint, if not the newest"
+        "--from", dest="path", type=Path, metavar="FILE", help="a checkpoint, or plain weights"
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
@@ -30,8 +30,8 @@ def evaluate(argv: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
-    if args.path and not args.path.is_file():
-        raise ConfigError(f"--from: there is no file {args.path}")
+    if args.path and not args.path.exists():
+        raise ConfigError(f"--from: there is no file or folder {args.path}")
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
@@ -77,7 +77,6 @@ def report(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="treadle report", description=report.__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="OUT", help="a run's folder or log")
     parser.add_argument(
-        "-o",
         "--output",
         type=Path,
         metavar="FILE",

@@ -36,7 +36,7 @@ class Evaluator:
 
     `keys` and `aggregate` are as for `monitor`; their globs leave out the stream's name.
     `metrics` names functions of a whole stream: each gets a mapping from key to all the values
-    reported under it, joined. `before_training` and `at_end` add an evaluation at iteration 0 and
+    reported under it, joined. `at_start` and `at_end` add an evaluation at iteration 0 and
     at the one that spends the budget.
     """
 
@@ -51,7 +51,7 @@ class Evaluator:
         aggregate: Aggregate = "mean",
         metrics: Mapping[str, Callable[[Mapping[str, Array]], Any]] | None = None,
         max_batches: int | None = None,
-        before_training: bool = False,
+        at_start: bool = False,
         at_end: bool = False,
         prefix: str | None = None,
     ) -> None:
@@ -61,7 +61,7 @@ class Evaluator:
         self._streams = [streams] if isinstance(streams, str) else streams
         self._selection, self._metrics = Selection(keys, aggregate), dict(metrics or {})
         self._max_batches, self._prefix = max_batches, prefix
-        self._at_start, self._at_end = before_training, at_end
+        self._at_start, self._at_end = at_start, at_end
         for name, metric in self._metrics.items():
             if not callable(metric):
                 raise ConfigError(f"the metric {name!r} must be a function, not {metric!r}")

@@ -32,6 +32,7 @@ class VariableFilter:
     def __init__(
         self,
         modules: Modules | None = None,
+        *,
         roles: str | Sequence[str] | None = None,
         name: Globs | None = None,
         method: Globs | None = None,

@@ -5,9 +5,10 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import TypeAlias
 
-from treadle import ConfigError, TreadleWarning
+from treadle import ConfigError, Trainer, TreadleWarning
 
 Globs: TypeAlias = str | Sequence[str]
 POSITION = ("iteration", "epoch", "elapsed")
@@ -21,6 +22,10 @@ def prefixed(prefix: str | None, key: str) -> str:
     return f"{prefix.rstrip('/')}/{key}" if prefix else key
 
 
+def folder_of(trainer: Trainer, plugin: object) -> Path:
+    return trainer.out / re.sub(r"[^\w-]", "_", trainer.name_of(plugin))
+
+
 class Keys:
     """Globs that choose keys. One that begins with "!" leaves keys out; None chooses all."""
 
@@ -31,6 +36,7 @@ class Keys:
         self.wanted = [glob for glob in listed if not glob.startswith("!")]
         self._unwanted = [glob[1:] for glob in listed if glob.startswith("!")]
         self._verdicts: dict[str, bool] = {}
+        self._checked = 0
 
     def __contains__(self, key: str) -> bool:
         if (verdict := self._verdicts.get(key)) is None:
@@ -38,6 +44,12 @@ class Keys:
             unwanted = any(matches(key, glob) for glob in self._unwanted)
             verdict = self._verdicts[key] = wanted and not unwanted
         return verdict
+
+    def check(self, logged: Collection[str]) -> None:
+        """Fail on a glob that looks misspelt. It costs nothing until the log has a new key."""
+        if self._checked != len(logged):
+            check_globs(self.wanted, [*POSITION, *logged], sure=False)
+            self._checked = len(logged)
 
     def choose(self, keys: Iterable[str]) -> list[str]:
         """The chosen ones, in the order of the globs, and then by importance."""
@@ -84,7 +96,13 @@ def warn(message: str) -> None:
     warnings.warn(message, TreadleWarning, stacklevel=2)
 
 
-def warn_of_unmatched(name: str, globs: Sequence[str], known: Collection[str]) -> None:
-    for glob in globs:
-        if not any(matches(key, glob) for key in known):
-            warn(f"plugin {name!r} never saw a key: {ConfigError.unknown('key', glob, known)}")
+def warn_at_end(
+    trainer: Trainer, plugin: object, globs: Sequence[str], known: Collection[str] | None = None
+) -> None:
+    """Once the budget is spent: of the globs that match no known key, by default the log's."""
+    if trainer.is_last and trainer.world.rank == 0:
+        known = trainer.log.last if known is None else known
+        for glob in globs:
+            if not any(matches(key, glob) for key in known):
+                error = ConfigError.unknown("key", glob, known)
+                warn(f"plugin {trainer.name_of(plugin)!r} never saw a key: {error}")

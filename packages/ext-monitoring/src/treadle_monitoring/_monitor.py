@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from treadle import Report, Trainer, Trigger, TriggerSpec, hookimpl
-from treadle_monitoring._keys import Globs, check_globs, prefixed, warn_of_unmatched
+from treadle_monitoring._keys import Globs, check_globs, prefixed, warn_at_end
 from treadle_monitoring._window import Aggregate, Selection, Window
 
 
@@ -48,8 +48,7 @@ class TrainingDataMonitoring:
         if self._unmatched:
             # Some keys are reported only now and then, so each has an epoch to appear.
             self._unmatched = check_globs(self._unmatched, seen, sure=trainer.epoch > 0)
-            if trainer.is_last and trainer.world.rank == 0:
-                warn_of_unmatched(trainer.name_of(self), self._unmatched, seen)
+            warn_at_end(trainer, self, self._unmatched, seen)
         trainer.log.record({prefixed(self._prefix, key): value for key, value in values.items()})
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,13 +7,13 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from treadle import ConfigError, Report, Trainer, TreadleError, arrays, hookimpl
 from treadle_monitoring._aggregations import Array
-from treadle_monitoring._keys import Globs, Keys, check_globs
+from treadle_monitoring._keys import Globs, Keys, check_globs, folder_of
 from treadle_monitoring._moments import is_real, numbers, real_batches
 from treadle_monitoring._text import short
 
@@ -39,18 +39,26 @@ class NanGuard:
 
     `keys` are the reports to check, by default those with "loss" in their name. With `skip`, such
     a step is left out and training goes on, unless there are more than `max_skips` in a row. The
-    batch is kept in <out>/nan-guard/; when skipping, only the first `keep` are.
+    batch is kept in <out>/nan-guard/; when skipping, only the first `keep` are, or "all".
     """
 
     replicated = True
 
     def __init__(
-        self, keys: Globs | None = None, *, skip: bool = False, max_skips: int = 100, keep: int = 3
+        self,
+        keys: Globs | None = None,
+        *,
+        skip: bool = False,
+        max_skips: int = 100,
+        keep: int | Literal["all"] = 3,
     ) -> None:
-        if max_skips < 1 or keep < 0:
-            raise ConfigError(f"max_skips is 1 or more and keep 0 or more, not {max_skips}, {keep}")
+        if type(max_skips) is not int or max_skips < 1:
+            raise ConfigError(f"max_skips is a whole number, 1 or more, not {max_skips!r}")
+        if keep != "all" and (type(keep) is not int or keep < 0):
+            raise ConfigError(f'keep is a number of files, 0 or more, or "all", not {keep!r}')
         self._keys, self._unmatched = Keys(keys or "*loss*"), Keys(keys).wanted
-        self._skip, self._max_skips, self._keep = skip, max_skips, keep
+        self._skip, self._max_skips = skip, max_skips
+        self._keep = math.inf if keep == "all" else keep
         self._skipped = self._in_a_row = 0
         self._guarded: dict[str, bool] = {}
         self._buffers: _Buffers | None = None
@@ -169,7 +177,7 @@ class NanGuard:
                 lines += [f"{'; '.join(seen.faults + seen.causes)}{where}."]
         if not any(seen.causes for seen in ranks):
             lines.append("The batch's arrays and the parameters are finite.")
-        folder = trainer.out / re.sub(r"[^\w-]", "_", trainer.name_of(self))
+        folder = folder_of(trainer, self)
         for rank, seen in enumerate(ranks):
             if seen.fields and trainer.world.rank == 0:
                 path = folder / f"batch-{step}{f'-rank-{rank}' * (len(ranks) > 1)}.npz"

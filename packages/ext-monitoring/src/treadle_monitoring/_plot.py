@@ -9,7 +9,7 @@ from typing import Any, Literal
 from treadle import ConfigError, Trainer, TreadleError, Trigger, TriggerSpec, hookimpl, printable
 from treadle_monitoring._curves import Curve, Curves, legend, panels
 from treadle_monitoring._extras import require_extra
-from treadle_monitoring._keys import Globs, Keys, check_globs, warn_of_unmatched
+from treadle_monitoring._keys import POSITION, Globs, Keys, warn_at_end
 
 _PANELS, _MAX_PANELS = 9, 60
 
@@ -33,11 +33,11 @@ class Plot:
         name = PurePath(out_name)
         if name.suffix.lower() not in (".png", ".svg") or name.is_absolute() or ".." in name.parts:
             raise ConfigError(f"out_name is a .png or .svg file inside out, not {out_name!r}")
-        if x not in ("iteration", "epoch", "elapsed"):
-            raise ConfigError.unknown("x", x, ("iteration", "epoch", "elapsed"))
+        if x not in POSITION:
+            raise ConfigError.unknown("x", x, POSITION)
         self.trigger, self._keys, self._name, self._x = Trigger(trigger), Keys(keys), name, x
         self._log_scale = Keys(log_scale) if log_scale else None
-        self._curves, self._stale, self._known = Curves(self._keys, x), False, 0
+        self._curves, self._stale = Curves(self._keys, x), False
 
     @hookimpl
     def setup(self, trainer: Trainer) -> None:
@@ -48,7 +48,7 @@ class Plot:
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
-        self._curves, self._known = Curves(self._keys, self._x), 0
+        self._curves = Curves(self._keys, self._x)
         if trainer.world.rank == 0:
             for row in trainer.log:
                 self._add(trainer, row)
@@ -56,9 +56,7 @@ class Plot:
     @hookimpl
     def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
         if trainer.world.rank == 0:
-            if self._known != len(trainer.log.last):
-                self._known = len(trainer.log.last)
-                check_globs(self._keys.wanted, trainer.log.last, sure=False)
+            self._keys.check(trainer.log.last)
             self._add(trainer, row)
 
     def _add(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
@@ -76,9 +74,8 @@ class Plot:
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
         self._draw(trainer)
-        if trainer.world.rank == 0 and trainer.is_last:
-            globs = [*self._keys.wanted, *(self._log_scale.wanted if self._log_scale else ())]
-            warn_of_unmatched(trainer.name_of(self), globs, trainer.log.last)
+        globs = [*self._keys.wanted, *(self._log_scale.wanted if self._log_scale else ())]
+        warn_at_end(trainer, self, globs)
 
     @hookimpl
     def on_error(self, trainer: Trainer, error: BaseException) -> None:
@@ -146,6 +143,5 @@ def _line(axes: Any, curve: Curve, colour: str) -> Any:
         where = axes.get_xaxis_transform()
         axes.plot(broken, [1] * len(broken), "x", color=colour, transform=where, clip_on=False)
     marker = "." if len(xs) <= 50 else ""
-    return axes.plot(xs, ys, color=colour, marker=marker, linewidth=1.5 if len(xs) < 300 else 0.8)[
-        0
-    ]
+    width = 1.5 if len(xs) < 300 else 0.8
+    return axes.plot(xs, ys, color=colour, marker=marker, linewidth=width)[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle import ConfigError, Trainer, hookimpl, printable
-from treadle_monitoring._keys import POSITION, Globs, Keys, check_globs, warn_of_unmatched
+from treadle_monitoring._keys import POSITION, Globs, Keys, warn_at_end
 from treadle_monitoring._text import clock, is_terminal, say, short
 
 _logger = logging.getLogger("treadle")
@@ -56,7 +56,7 @@ class Print:
         known, width = trainer.log.last, self._width or size.columns
         if self._fitted != (len(known), width):
             self._fitted = (len(known), width)
-            check_globs(self._keys.wanted, [*POSITION, *known], sure=False)
+            self._keys.check(known)
             self._lay_out(known, width, terminal)
         keys = [c.key for line in self._lines for c in line if c.key and c.key not in POSITION]
         only_position = self._keys.wanted and set(self._keys.wanted) <= set(POSITION)
@@ -71,11 +71,9 @@ class Print:
 
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
-        if trainer.world.rank == 0 and trainer.is_last:
-            if not trainer.log.last:
-                _logger.info("nothing was logged, so there was nothing to print: add `monitor`")
-            known = [*POSITION, *trainer.log.last]
-            warn_of_unmatched(trainer.name_of(self), self._keys.wanted, known)
+        if trainer.world.rank == 0 and trainer.is_last and not trainer.log.last:
+            _logger.info("nothing was logged, so there was nothing to print: add `monitor`")
+        warn_at_end(trainer, self, self._keys.wanted, [*POSITION, *trainer.log.last])
 
     def _lay_out(self, known: Mapping[str, Any], width: int, terminal: bool) -> None:
         keys = self._keys.choose(known)

@@ -26,8 +26,8 @@ class Probe:
     """Log statistics of the inner values that a filter matches, with no change to the model.
 
     Give a `VariableFilter`, any function of a `treadle.Tag`, or the filter's options `modules`,
-    `roles`, `name` and `method`. Keys look like "probe/main/predictor/0/output/mean"; they begin
-    with the plugin's name unless `prefix` is given. "zeros" is a share, "nonfinite" a count.
+    `roles`, `name` and `method`. Keys look like "probe/main/predictor/0/output/mean".
+    Among the `statistics`, "zeros" is a share and "nonfinite" a count.
     """
 
     def __init__(
@@ -40,15 +40,14 @@ class Probe:
         name: Globs | None = None,
         method: Globs | None = None,
         statistics: str | Sequence[str] = STATISTICS[:-1],
-        prefix: str | None = None,
+        prefix: str | None = "probe",
     ) -> None:
-        criteria = (modules, roles, name, method)
         if filter is not None and not callable(filter):
             raise ConfigError(f"filter must be a function of a tag, not {filter!r}: use modules=")
-        if filter is not None and any(each is not None for each in criteria):
+        if filter is not None and any(each is not None for each in (modules, roles, name, method)):
             raise ConfigError("give either filter, or modules, roles, name and method")
         self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
-        self._filter = filter or VariableFilter(*criteria)
+        self._filter = filter or VariableFilter(modules, roles=roles, name=name, method=method)
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         if not self._statistics:
             raise ConfigError(f"statistics needs one or more of {', '.join(STATISTICS)}")
@@ -93,10 +92,9 @@ class Probe:
             # All ranks hold the same parameters.
             if (trainer.world.rank == 0 if tag.role in PARAMETERS else counts) and is_real(value):
                 mine.setdefault(_label(tag), []).append(measure(value, self._statistics))
-        prefix = trainer.name_of(self) if self._prefix is None else self._prefix
         for label, parts in gather_lists(trainer.world, mine).items():
             values = pool(parts, self._statistics).items()
-            trainer.log.record({prefixed(prefix, f"{label}/{k}"): v for k, v in values})
+            trainer.log.record({prefixed(self._prefix, f"{label}/{k}"): v for k, v in values})
 
     def _check(self, trainer: Trainer, offered: Mapping[Tag, bool]) -> None:
         self._has_matched = any(trainer.world.gather(any(offered.values())))

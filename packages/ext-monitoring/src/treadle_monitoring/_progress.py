@@ -4,8 +4,8 @@ import math
 from collections import deque
 from time import perf_counter
 
-from treadle import ConfigError, Trainer, hookimpl, printable
-from treadle_monitoring._keys import Globs, Keys, check_globs, warn_of_unmatched
+from treadle import Trainer, Trigger, TriggerSpec, hookimpl, printable
+from treadle_monitoring._keys import Globs, Keys, warn_at_end
 from treadle_monitoring._screens import Bar, Screen, open_screen
 from treadle_monitoring._text import clock, short
 
@@ -16,14 +16,12 @@ _MAX_VALUES = 4
 class Progress:
     """Bars for the run and the epoch, with speed, time left and the log's latest values.
 
-    They go to standard error. `interval` is the seconds between drawings: by default 0.1 in a
-    terminal, 0.5 in a notebook, and 30 when piped, where each is one plain line.
+    They go to standard error. `trigger` says when to draw: by default every 0.1 seconds in a
+    terminal, 0.5 in a notebook, and 30 when piped, where each drawing is one plain line.
     """
 
-    def __init__(self, keys: Globs | None = None, *, interval: float | None = None) -> None:
-        if interval is not None and not interval >= 0:
-            raise ConfigError(f"interval is a number of seconds, 0 or more, not {interval!r}")
-        self._keys, self._interval = Keys(keys), interval
+    def __init__(self, keys: Globs | None = None, trigger: TriggerSpec | None = None) -> None:
+        self._keys, self.trigger = Keys(keys), None if trigger is None else Trigger(trigger)
         self._screen: Screen | None = None
         self._next = math.inf
         self._samples: deque[tuple[float, int]] = deque()  # elapsed, iteration
@@ -51,9 +49,11 @@ class Progress:
         if trainer.elapsed >= self._next:
             if self._screen is None:
                 self._screen = open_screen()
+            elif self.trigger and not self.trigger(trainer):
+                return
             self._draw(trainer)
-            interval = self._screen.interval if self._interval is None else self._interval
-            self._next = trainer.elapsed + interval
+            if self.trigger is None:
+                self._next = trainer.elapsed + self._screen.interval
 
     @hookimpl(optionalhook=True)
     def evaluate_started(self, trainer: Trainer) -> None:
@@ -70,8 +70,7 @@ class Progress:
     def after_training(self, trainer: Trainer) -> None:
         if self._screen is not None:
             self._draw(trainer)
-            if trainer.is_last:
-                warn_of_unmatched(trainer.name_of(self), self._keys.wanted, trainer.log.last)
+            warn_at_end(trainer, self, self._keys.wanted)
 
     @hookimpl
     def finalize(self, trainer: Trainer) -> None:
@@ -86,7 +85,7 @@ class Progress:
         assert self._screen is not None
         last = trainer.log.last
         if len(last) != self._known:
-            check_globs(self._keys.wanted, last, sure=False)
+            self._keys.check(last)
             self._known, self._shown = len(last), self._keys.choose(last)
             if not self._keys.wanted:
                 self._shown = self._shown[:_MAX_VALUES]

@@ -19,6 +19,7 @@ from treadle_monitoring._keys import POSITION, Keys
 from treadle_monitoring._text import clock, short
 
 _OPEN_CHARTS, _OPEN_KEYS, _MAX_GRAPH_BYTES = 6, 12, 8 * 2**20
+_COPYING = 2  # seconds by which copying a folder may put its files' times out of order
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _BETTER = {
     "min": re.compile(r"loss|error|perplexity|cost|\b(nll|mse|mae|rmse|wer|cer)\b"),
@@ -202,13 +203,20 @@ def _config(runs: Sequence[Run]) -> str:
     return _table(["key", *map(_badge, range(len(runs)), runs)], rows) if rows else ""
 
 
+def _picture_of(dot: Path) -> Path | None:
+    """A picture is written after its DOT file, so an older one is of an earlier run's graph."""
+    since = dot.stat().st_mtime - _COPYING
+    pictures = filter(Path.is_file, map(dot.with_suffix, (".svg", ".png")))
+    newest = max(pictures, key=os.path.getmtime, default=None)
+    return newest if newest and newest.stat().st_mtime >= since else None
+
+
 def _graphs(runs: Sequence[Run]) -> str:
     """Each distinct graph once. As an image, an SVG file can run nothing."""
     owners: dict[str, list[str]] = {}
     for run in runs:
         for source in sorted(run.folder.glob("*.dot")):
-            pictures = (source.with_suffix(suffix) for suffix in (".svg", ".png"))
-            path = next((picture for picture in pictures if picture.is_file()), source)
+            path = _picture_of(source) or source
             if path.stat().st_size > _MAX_GRAPH_BYTES:
                 content = f"<p>{_text(path.name)} is too large for this page.</p>"
             elif path is source:

@@ -1,4 +1,8 @@
-"""`tensorboard`: the log's numbers as event files."""
+"""`tensorboard`: the log's numbers as event files.
+
+TensorBoard has no public writer that works without TensorFlow. All uses of its inner modules are
+in this file, and the extra has an upper bound.
+"""
 
 import itertools
 import re
@@ -11,7 +15,7 @@ from typing import IO, Any
 from treadle import Trainer, TreadleError, hookimpl
 from treadle_monitoring._curves import scalars
 from treadle_monitoring._extras import require_extra
-from treadle_monitoring._keys import Globs, Keys, check_globs, warn_of_unmatched
+from treadle_monitoring._keys import Globs, Keys, folder_of, warn_at_end
 
 _OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.treadle\.(\w+)")
 _HEADER, _FOOTER = 12, 4  # a record's length and two checksums
@@ -25,7 +29,7 @@ class TensorBoard:
     """
 
     def __init__(self, keys: Globs | None = None) -> None:
-        self._keys, self._known = Keys(keys), 0
+        self._keys = Keys(keys)
         self._file: IO[bytes] | None = None
 
     @hookimpl
@@ -38,7 +42,7 @@ class TensorBoard:
             return
         from tensorboard.compat.proto.event_pb2 import SessionLog
 
-        folder = trainer.out / re.sub(r"[^\w-]", "_", trainer.name_of(self))
+        folder = folder_of(trainer, self)
         run = trainer.log.run_id
         try:
             folder.mkdir(exist_ok=True)
@@ -52,8 +56,9 @@ class TensorBoard:
         except OSError as error:
             raise TreadleError(f"cannot write in {folder}: {error.strerror}") from error
         self._write(file_version="brain.Event:2")
-        if ours:  # a TensorBoard that has been running forgets what it read beyond this point
-            self._write(step=written + 1, session_log=SessionLog(status=SessionLog.START))
+        # A TensorBoard that has been running forgets what it read beyond this point. It ignores a
+        # run's first START, so a fresh run writes one too.
+        self._write(step=written + 1, session_log=SessionLog(status=SessionLog.START))
         if written < trainer.iteration:
             for row in trainer.log:
                 if row["iteration"] > written:
@@ -62,15 +67,12 @@ class TensorBoard:
     @hookimpl
     def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
         if self._file is not None:
-            if self._known != len(trainer.log.last):
-                self._known = len(trainer.log.last)
-                check_globs(self._keys.wanted, trainer.log.last, sure=False)
+            self._keys.check(trainer.log.last)
             self._write_row(row, time.time())
 
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
-        if trainer.world.rank == 0 and trainer.is_last:
-            warn_of_unmatched(trainer.name_of(self), self._keys.wanted, trainer.log.last)
+        warn_at_end(trainer, self, self._keys.wanted)
 
     @hookimpl
     def finalize(self, trainer: Trainer) -> None:

@@ -8,6 +8,8 @@ from treadle import printable
 
 def short(value: Any, digits: int = 4) -> str:
     if isinstance(value, float):
+        if 10**digits <= abs(value) < 1e7:  # shorter than with an exponent
+            return f"{value:.0f}"
         return f"{value:#.{digits}g}".rstrip(".")
     if isinstance(value, list):
         items = [short(item, digits) for item in value[:8]] + ["..."] * (len(value) > 8)

@@ -143,10 +143,6 @@ class _Track:
             f'or leave it out with keys = ["!{self.key}"].'
         )
 
-    def kept(self) -> Any:
-        """The state, which later steps leave as it is."""
-        return list(self.state) if self.how.keeps_values else self.state
-
     def fold(self) -> None:
         blocks, self.blocks, self.held = self.blocks, [], 0
         with np.errstate(all="ignore"):  # a NaN is a result here, not a mishap
@@ -215,7 +211,9 @@ class Window:
 
     def read(self, world: World) -> Summary:
         """A collective. Keys merge by name, and every rank gets the same result."""
-        mine = {key: (track.shape, track.kept()) for key, track in self._folded().items()}
+        mine = {
+            key: (track.shape, track.how.kept(track.state)) for key, track in self._folded().items()
+        }
         ranks = world.gather((mine, list(self._tracks), self._steps))
         values = {}
         for key in dict.fromkeys(key for states, _, _ in ranks for key in states):
@@ -238,7 +236,7 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         tracks = {
-            key: {"how": track.how.name, "shape": track.shape, "state": track.kept()}
+            key: {"how": track.how.name, "shape": track.shape, "state": track.how.kept(track.state)}
             for key, track in self._folded().items()
         }
         return {"steps": self._steps, "seen": list(self._tracks), "tracks": tracks}

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, arrays, hookimpl
 from treadle_schedule import _kinds, _positions
-from treadle_schedule._export import write_npz
+from treadle_schedule._npz import write_npz
 from treadle_schedule._positions import Written
 
 _KINDS = ("exponential", "equal")
@@ -23,7 +23,7 @@ class AverageWeights:
     trigger: when to take a sample.
     after: take none before this point.
     evaluate: false leaves `evaluate` to score the weights being trained.
-    export: the name of an .npz file in out, written when the run ends.
+    out_name: an .npz file in out, to which the averaged model is saved when the run ends.
     """
 
     replicated = True
@@ -36,7 +36,7 @@ class AverageWeights:
         trigger: TriggerSpec = "1 iteration",
         after: Written | None = None,
         evaluate: bool = True,
-        export: str | None = None,
+        out_name: str | None = None,
     ) -> None:
         if kind not in _KINDS:
             raise ConfigError.unknown("kind of average", kind, _KINDS)
@@ -44,12 +44,14 @@ class AverageWeights:
             raise ConfigError("the kind 'equal' has no use for decay: drop one of the two")
         if decay is not None and not (_kinds.is_number(decay) and 0 <= decay < 1):
             raise ConfigError(f"decay is at least 0 and less than 1, not {decay!r}")
-        if export is not None and not _is_npz_name(export):
-            raise ConfigError(f'export names a file in out, such as "average.npz", not {export!r}')
+        if out_name is not None and not _is_npz_name(out_name):
+            raise ConfigError(
+                f'out_name is an .npz file inside out, such as "average.npz", not {out_name!r}'
+            )
         self.trigger = Trigger(trigger, reads_row=False)
         self._decay = None if kind == "equal" else 0.999 if decay is None else float(decay)
         self._after = None if after is None else _positions.parse("after", after)
-        self._evaluate, self._export = evaluate, export
+        self._evaluate, self._out_name = evaluate, out_name and Path(out_name)
         self._averages: dict[str, Any] = {}
         self._samples: dict[str, int] = {}  # by name, since a parameter may be unfrozen later
         self._loaded = False  # whether the averages have yet to go to their parameters' devices
@@ -69,7 +71,7 @@ class AverageWeights:
         finally:
             updater.set_parameters(own)
 
-    def export(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
+    def save(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
         """Write the averaged model, with its buffers and under its own names, on rank 0."""
         if not self._averages and trainer.world.rank == 0:
             _warn(f"nothing has been averaged yet, so {path} holds the weights being trained")
@@ -88,8 +90,8 @@ class AverageWeights:
                 both = f"the plugins {trainer.name_of(self)!r} and {name!r} both"
                 if self._evaluate and other._evaluate:
                     raise ConfigError(f"{both} want to be scored: give one evaluate = false")
-                if self._export and self._export == other._export:
-                    raise ConfigError(f"{both} export to {self._export}: rename one file")
+                if self._out_name and self._out_name == other._out_name:
+                    raise ConfigError(f"{both} write {self._out_name}: change one's out_name")
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -119,8 +121,8 @@ class AverageWeights:
 
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
-        if self._export and (self._averages or trainer.is_last):
-            self.export(trainer, trainer.out / self._export)
+        if self._out_name and (self._averages or trainer.is_last):
+            self.save(trainer, trainer.out / self._out_name)
 
     def state_dict(self) -> dict[str, Any]:
         return {"averages": dict(self._averages), "samples": dict(self._samples)}
@@ -163,8 +165,9 @@ class AverageWeights:
 
 
 def _is_npz_name(name: Any) -> bool:
-    plain = isinstance(name, str) and name.isprintable() and Path(name).name == name
-    return plain and name.endswith(".npz")
+    if not (isinstance(name, str) and name.isprintable() and name.endswith(".npz")):
+        return False
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _warn(message: str) -> None:

@@ -30,7 +30,6 @@ _EXAMPLES = {
 _Rule = tuple[str, Callable[[Any], bool]]
 _FINITE: _Rule = ("a finite number", lambda x: True)
 _POSITIVE: _Rule = ("a number above 0", lambda x: x > 0)
-_ROWS: _Rule = ("a whole number of rows, 0 or more", lambda x: type(x) is int and x >= 0)
 _NUMBERS: dict[str, _Rule] = {
     "start": _FINITE,
     "end": _FINITE,
@@ -38,8 +37,8 @@ _NUMBERS: dict[str, _Rule] = {
     "factor": _POSITIVE,
     "power": _POSITIVE,
     "threshold": ("a fraction, at least 0 and less than 1", lambda x: 0 <= x < 1),
-    "patience": _ROWS,
-    "cooldown": _ROWS,
+    "patience": ("a whole number of rows, 1 or more", lambda x: type(x) is int and x >= 1),
+    "cooldown": ("a whole number of rows, 0 or more", lambda x: type(x) is int and x >= 0),
 }
 
 
@@ -80,7 +79,7 @@ def _checked(option: str, value: Any) -> Any:
         words, holds = _NUMBERS[option]
         if not (is_number(value) and holds(value)):
             raise ConfigError(f"{option} is {words}, not {value!r}")
-        return value if _NUMBERS[option] is _ROWS else float(value)
+        return value if option in ("patience", "cooldown") else float(value)
     if option == "milestones":
         if isinstance(value, str) or not value:
             raise ConfigError(f"milestones is a list, such as {_EXAMPLES[option]}, not {value!r}")

@@ -40,7 +40,7 @@ class Plateau:
             tally.waited += 1
         if tally.resting:
             tally.resting, tally.waited = tally.resting - 1, 0
-        if tally.waited <= self.patience:
+        if tally.waited < self.patience:
             return False
         tally.waited, tally.resting, tally.drops = 0, self.cooldown, tally.drops + 1
         return True

@@ -38,7 +38,7 @@ class Schedule:
     milestones: the points at which that kind multiplies by factor.
     power: polynomial's; inverse is start / (1 + periods of every) ** power.
     warmup, warmup_from: first rise in a straight line from warmup_from (0), for that long.
-    min or max, patience, threshold, cooldown: plateau multiplies by factor when more than
+    min or max, patience, threshold, cooldown: plateau multiplies by factor when
         patience rows have not bettered that log key's best by the fraction threshold.
     """
 
@@ -71,7 +71,7 @@ class Schedule:
             | {"warmup": warmup, "warmup_from": warmup_from, "min": min, "max": max}
             | {"patience": patience, "threshold": threshold, "cooldown": cooldown},
         )
-        self.hyperparameter = hyperparameter
+        self._hyperparameter = hyperparameter
         self._function = kind if callable(kind) else None
         self._given_start: float | None = options.pop("start", None)
         self._warmup: Duration | None = options.pop("warmup")
@@ -89,9 +89,9 @@ class Schedule:
     @hookimpl
     def setup(self, trainer: Trainer) -> None:
         trainer.require("hyperparameters", "set_hyperparameter")
-        name = self.hyperparameter
+        name = self._hyperparameter
         for other_name, other in trainer.plugins.items():
-            if isinstance(other, Schedule) and other is not self and other.hyperparameter == name:
+            if isinstance(other, Schedule) and other is not self and other._hyperparameter == name:
                 raise ConfigError(
                     f"the plugins {trainer.name_of(self)!r} and {other_name!r} both drive "
                     f"{name!r}: drop one. Any kind takes a warmup, and a callable gives any curve."
@@ -112,8 +112,10 @@ class Schedule:
                 f"the curve is measured by {span} and begins after a warm-up of {warmup}, but "
                 "time cannot be turned into steps: write both as times, or neither"
             )
-        if span and warmup and span.unit == warmup.unit:  # else it needs the epoch's length
+        # For `treadle check`, as far as it goes: a rank doesn't know the epoch's length yet.
+        if span and warmup and (span.unit == warmup.unit or trainer.epoch_length):
             self._begin_after(trainer, warmup, span)
+        self._check_end(self._current(trainer) if self._start is None else self._start)
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -127,20 +129,14 @@ class Schedule:
             self._begin_after(trainer, warmup, span)
         if self._start is None:
             self._start = self._current(trainer)
-        if curve.end is not None and curve.kind not in SPANNING:
-            shrinks = curve.kind == "inverse" or curve.factor < 1
-            if abs(curve.end) > abs(self._start) if shrinks else abs(curve.end) < abs(self._start):
-                raise ConfigError(
-                    f"{self.hyperparameter!r} {'shrinks' if shrinks else 'grows'} from "
-                    f"{self._start}, so it never comes to end = {curve.end}: change either"
-                )
+        self._check_end(self._start)
 
     @hookimpl
     def before_step(self, trainer: Trainer) -> None:
         value = self._value(trainer)
         if self._warmup and (done := trainer.progress(self._warmup.unit)) < self._warmup.amount:
             value = self._warmup_from + (value - self._warmup_from) * (done / self._warmup.amount)
-        trainer.updater.set_hyperparameter(self.hyperparameter, value)
+        trainer.updater.set_hyperparameter(self._hyperparameter, value)
 
     @hookimpl
     def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
@@ -153,13 +149,13 @@ class Schedule:
             if changed and trainer.world.rank == 0:
                 _logger.info(
                     "%s has stopped improving: %s goes from %.3g to %.3g after iteration %d",
-                    *map(printable, (plateau.key, self.hyperparameter)),
+                    *map(printable, (plateau.key, self._hyperparameter)),
                     *(before, self._value(trainer), trainer.iteration),
                 )
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "hyperparameter": self.hyperparameter,
+            "hyperparameter": self._hyperparameter,
             "start": self._start,
             "watched": self._watched(),
             "plateau": dataclasses.asdict(self._tally),
@@ -167,7 +163,7 @@ class Schedule:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # The options may have been edited since, and then the config wins.
-        if state["hyperparameter"] != self.hyperparameter:
+        if state["hyperparameter"] != self._hyperparameter:
             return
         if self._given_start is None:
             self._start = state["start"]
@@ -190,8 +186,18 @@ class Schedule:
                 "shorten it, or set a later over"
             )
 
+    def _check_end(self, start: float) -> None:
+        curve = self._curve
+        if curve.end is not None and curve.kind not in SPANNING:
+            shrinks = curve.kind == "inverse" or curve.factor < 1
+            if abs(curve.end) > abs(start) if shrinks else abs(curve.end) < abs(start):
+                raise ConfigError(
+                    f"{self._hyperparameter!r} {'shrinks' if shrinks else 'grows'} from "
+                    f"{start}, so it never comes to end = {curve.end}: change either"
+                )
+
     def _current(self, trainer: Trainer) -> float:
-        name, known = self.hyperparameter, trainer.updater.hyperparameters()
+        name, known = self._hyperparameter, trainer.updater.hyperparameters()
         if name not in known:
             raise ConfigError.unknown("hyperparameter", name, known)
         if not _kinds.is_number(value := _plain(known[name])):
@@ -208,7 +214,7 @@ class Schedule:
             value = self._curve.value(trainer, self._start, self._origin)
         if not _kinds.is_number(value):
             raise TreadleError(
-                f"the schedule gives {value!r} for {self.hyperparameter!r} in iteration "
+                f"the schedule gives {value!r} for {self._hyperparameter!r} in iteration "
                 f"{trainer.iteration + 1}, and must give a finite number"
             )
         return float(value)
