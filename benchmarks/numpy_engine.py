@@ -11,7 +11,8 @@ others are bare loops. All start from the same weights, and must agree on the lo
 - JAX runs one jitted step with donated buffers, channels-last, and optax's Adam.
 - The hand-written NumPy has its backward pass written out, Adam in place, and the same memory
   layout for images as the engine.
-- The last column times only a dense step's matrix products in NumPy: the least a step can cost.
+- The last two columns time only a dense step's matrix products in NumPy, and those with Adam's ten
+  passes over the weights, which NumPy cannot fuse: the least a step can cost.
 
 Times are medians of interleaved rounds. All share one process, so the engine's setting of the
 allocator, which spares large arrays their page faults, helps the others too.
@@ -36,7 +37,7 @@ from treadle import Trainer  # noqa: E402
 from treadle_numpy import functions as F  # noqa: E402
 
 LR = 1e-3
-FLOOR = "NumPy's products alone"
+FLOORS = {"NumPy's products alone": False, "Products and Adam alone": True}
 
 
 @dataclass(frozen=True)
@@ -254,15 +255,19 @@ def by_hand(weights, batches):
     return train
 
 
-def products_alone(network):
-    """The matrix products of a dense network's step, which no NumPy program can do without."""
+def floor(network, adam):
+    """A dense step's matrix products, and perhaps Adam: no NumPy program can do without them."""
     shapes = [((network.batch[0], i), (o, i), (network.batch[0], o)) for o, i in network.weights]
     layers = [[np.ones(shape, np.float32) for shape in layer] for layer in shapes]
+    weights, optimizer = {str(i): tn.Parameter(w) for i, (_, w, _) in enumerate(layers)}, tn.Adam()
 
     def train():
         for _ in range(network.steps):
-            for i, (x, w, g) in enumerate(layers):
-                _ = x @ w.T, g.T @ x, i and g @ w
+            for i, ((x, _, g), w) in enumerate(zip(layers, weights.values(), strict=True)):
+                w.grad = None
+                _, w.grad, _ = x @ w.data.T, g.T @ x, i and g @ w.data
+            if adam:
+                optimizer.update(weights)
 
     return train
 
@@ -289,7 +294,7 @@ def measure(network, out):
         raise SystemExit(f"{network.title}: the contenders compute different things: {losses}")
     trains = contenders(network, network.steps, out)
     if len(network.batch) == 2:
-        trains[FLOOR] = products_alone(network)
+        trains |= {name: floor(network, adam) for name, adam in FLOORS.items()}
     return harness.race({name: harness.timed(f, network.steps) for name, f in trains.items()})
 
 
@@ -301,14 +306,14 @@ def main(names):
     with tempfile.TemporaryDirectory() as out:
         for network in (NETWORKS[name] for name in names):
             result = measure(network, out)
-            floor = harness.seconds(result.pop(FLOOR)) if FLOOR in result else ""
-            times.append([network.title, *map(harness.seconds, result.values()), floor])
+            least = [harness.seconds(result.pop(f)) if f in result else "" for f in FLOORS]
+            times.append([network.title, *map(harness.seconds, result.values()), *least])
             peers = list(result)[1:]
             bars = dict(zip(["PyTorch", "NumPy by hand"], network.bars, strict=True))
             bars = bars if harness.THREADS == 1 else {}  # they are set for one thread
             row = [harness.bar(result["Treadle"] / result[p], at_most=bars.get(p)) for p in peers]
             ratios.append([network.title, *row])
-    harness.table([f"A step, {harness.THREADS} thread(s)", *result, FLOOR], times)
+    harness.table([f"A step, {harness.THREADS} thread(s)", *result, *FLOORS], times)
     harness.table(["Treadle's time over that of", *peers], ratios)
 
 

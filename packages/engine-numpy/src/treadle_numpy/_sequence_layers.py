@@ -39,8 +39,6 @@ class _Cell(Module):
     def out_size(self) -> int:
         return self._size
 
-    size = out_size
-
     def _state(self, given: Operand | None, gates: Variable) -> Variable:
         shape = (*gates.shape[:-1], self._size)
         state = alike(gates, np.zeros(shape, gates.dtype) if given is None else given)[1]

@@ -1,10 +1,7 @@
 """For packages that build on the engine: layers that take any operand, and tracers."""
 
-from ._context import ShapeError as mistake  # noqa: F401
 from ._tape import Operand, as_array, as_variable
 from ._trace import Trace, in_this_module, is_recording, options
-
-trace = Trace
 
 __all__ = [
     "Operand",
