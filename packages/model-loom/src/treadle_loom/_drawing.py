@@ -24,7 +24,7 @@ _HEAD = (
 
 
 def to_dot(nodes: Nodes, max_nodes: int) -> str:
-    batches, members = group(nodes)
+    batches, members = group(nodes, nodes.value_edges())
     groups = [(batch, members[batch.kind][batch.start : batch.stop]) for batch in batches]
     count = sum(len(own) for _, own in groups)
     calls = sum(len(own) for batch, own in groups if batch.depth)

@@ -28,7 +28,7 @@ class Read(NamedTuple):
     type: int
     rows: Array
     distinct: bool  # no row is here twice
-    exclusive: bool  # and none is read anywhere else
+    exclusive: bool  # and no row of the pool is read twice anywhere
 
 
 class Plan(NamedTuple):
@@ -40,16 +40,18 @@ class Plan(NamedTuple):
     outputs: list[Read]
 
 
-def needed(nodes: Nodes) -> Array | None:
+def needed(nodes: Nodes, value_edges: Array) -> Array | None:
     """The nodes that some output depends on, or None if that is all of them."""
-    makers = nodes.makers()
-    wanted = np.zeros(len(nodes.kinds), bool)
-    for values in nodes.outputs:
-        wanted[makers[values]] = True
-    sources, used = makers[nodes.arguments], wanted.copy()
-    used[sources] = True
-    if np.count_nonzero(used) == len(used):  # with no cycles, a run of uses ends at an output
+    used = np.zeros(value_edges[-1], bool)
+    for values in (nodes.arguments, *nodes.outputs):
+        used[values] = True
+    # With no cycles, a run of uses ends at an output. Mostly, the first values settle it.
+    firsts = value_edges[:-1]
+    if np.count_nonzero(used[firsts]) == len(firsts) or np.logical_or.reduceat(used, firsts).all():
         return None
+    makers, wanted = nodes.makers(), np.zeros(len(firsts), bool)
+    wanted[makers[np.concatenate(nodes.outputs)]] = True
+    sources = makers[nodes.arguments]
     marks, takes, edges = wanted.tolist(), sources.tolist(), nodes.argument_edges().tolist()
     for node in range(len(marks) - 1, -1, -1):
         if marks[node]:
@@ -58,13 +60,13 @@ def needed(nodes: Nodes) -> Array | None:
     return np.flatnonzero(marks)
 
 
-def group(nodes: Nodes) -> tuple[list[Batch], dict[int, Array]]:
+def group(nodes: Nodes, value_edges: Array) -> tuple[list[Batch], dict[int, Array]]:
     """The batches in the order they run, and each kind's needed nodes in order of depth."""
     levels = int(nodes.depths.max(initial=0)) + 1
     keys = nodes.kinds * levels + nodes.depths
     if levels * len(nodes.signature.kinds) < 2**16:
         keys = keys.astype(np.uint16)  # which NumPy sorts by radix
-    live = needed(nodes)
+    live = needed(nodes, value_edges)
     live = keys.argsort(kind="stable") if live is None else live[keys[live].argsort(kind="stable")]
     if not len(live):
         return [], {}
@@ -82,36 +84,40 @@ def group(nodes: Nodes) -> tuple[list[Batch], dict[int, Array]]:
 
 def plan(nodes: Nodes) -> Plan:
     signature = nodes.signature
-    batches, members = group(nodes)
     value_edges, argument_edges = nodes.value_edges(), nodes.argument_edges()
-    row_of, type_of = np.empty((2, value_edges[-1]), np.int64)
+    batches, members = group(nodes, value_edges)
+    count = int(value_edges[-1])
+    row_of, type_of = np.empty(count, np.int64), np.zeros(count, np.int64)
     sizes = [0] * len(signature.types)
     writes: dict[int, list[int]] = {kind: [] for kind in members}
-    taken: dict[int, list[Array]] = {}
     for kind, own in members.items():
-        first_values, first_arguments = value_edges[own], argument_edges[own]
+        firsts = value_edges[own]
         for i, t in enumerate(signature.kinds[kind].outputs):
-            values = first_values + i
-            row_of[values], type_of[values] = np.arange(sizes[t], sizes[t] + len(own)), t
+            row_of[i:][firsts] = np.arange(sizes[t], sizes[t] + len(own))
+            type_of[i:][firsts] = t
             writes[kind].append(sizes[t])
             sizes[t] += len(own)
-        arity = len(signature.kinds[kind].inputs)
-        taken[kind] = [nodes.arguments[first_arguments + i] for i in range(arity)]
+    taken = np.bincount(nodes.arguments, minlength=count)
+    given = np.bincount(np.concatenate(nodes.outputs), minlength=count)
+    shared = np.bincount(type_of[taken + given > 1], minlength=len(sizes)).tolist()
+
+    def read(t: int, values: Array, all_distinct: bool) -> Read:
+        distinct = all_distinct or not shared[t] or np.bincount(values).max() == 1
+        return Read(t, row_of[values], distinct, not shared[t])
+
+    reads, all_distinct = {}, np.count_nonzero(taken) == len(nodes.arguments)  # as in a tree
+    for kind, own in members.items():
+        if inputs := signature.kinds[kind].inputs:
+            firsts = argument_edges[own]
+            reads[kind] = [
+                read(t, nodes.arguments[i:][firsts], all_distinct) for i, t in enumerate(inputs)
+            ]
+    outputs, all_distinct = [], np.count_nonzero(given) == sum(map(len, nodes.outputs))
     for i, values in enumerate(nodes.outputs):
         if not len(values):
             raise LoomError(f"list {i} of outputs is empty, so there is nothing to stack")
-        if np.count_nonzero(type_of[values] != type_of[values[0]]):
-            raise mixed_outputs(type_of[values], signature)
-    every = [*nodes.outputs, *(values for each in taken.values() for values in each)]
-    shared = np.bincount(np.concatenate(every), minlength=len(row_of)) > 1
-    last_seen = np.empty_like(row_of)
-
-    def read(values: Array) -> Read:
-        distinct = exclusive = not np.count_nonzero(shared[values])
-        if not exclusive:
-            last_seen[values] = positions = np.arange(len(values))
-            distinct = not np.count_nonzero(last_seen[values] != positions)
-        return Read(int(type_of[values[0]]), row_of[values], distinct, exclusive)
-
-    reads = {kind: [read(values) for values in each] for kind, each in taken.items()}
-    return Plan(batches, members, reads, writes, sizes, [read(each) for each in nodes.outputs])
+        types = type_of[values]
+        if np.count_nonzero(types - types[0]):
+            raise mixed_outputs(types, signature)
+        outputs.append(read(int(types[0]), values, all_distinct))
+    return Plan(batches, members, reads, writes, sizes, outputs)

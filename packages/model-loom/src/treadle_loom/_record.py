@@ -4,12 +4,13 @@ A handle is `(key, value, depth)`. The key is an object that stands for one type
 so one comparison checks both. Such a tuple is cheap to make, no sum of them passes for a handle,
 and the garbage collector stops tracking it on first sight; instances of a class would be walked
 again and again.
+
+A depth is kept multiplied by the number of kinds, so that one number holds it and a node's kind.
 """
 
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
 from typing import Any, cast
 
 import numpy as np
@@ -20,38 +21,46 @@ from treadle_loom._types import Array, Handle, LoomError
 
 _ABSENT = object()
 
-# Written out for each number of inputs and outputs, since loops over them triple a call's cost.
+# Written out for each op, since loops over its inputs and outputs triple a call's cost.
 _CALLER = """
-def bind(kind, misfit, next_value, kinds, depths, arguments, {keys}):
+def bind(misfit, count, calls, arguments, keys):
+    {named_keys}
     def call({parameters}, /, *more):
         try:
             {unpack}
         except (TypeError, ValueError):
-            raise misfit(kind, [{handles}, *more]) from None
+            raise misfit({kind}, [{handles}, *more]) from None
         if more or {wrong_key}:
-            raise misfit(kind, [{handles}, *more])
+            raise misfit({kind}, [{handles}, *more])
         {steps}
-        depth = depth0 + 1
-        kinds.append(kind)
-        depths.append(depth)
+        depth0 += {level}
+        calls.append(depth0 + {kind})
+        first = count[0]
+        count[0] = first + {output_count}
         return {results}
     return call
 """
 
 
-@functools.cache
-def _binder(input_count: int, output_count: int) -> Callable[..., Callable[..., Any]]:
-    ins, outs = range(input_count), range(output_count)
+@functools.lru_cache(maxsize=4096)
+def _binder(
+    kind: int, level: int, inputs: tuple[int, ...], outputs: tuple[int, ...]
+) -> Callable[..., Callable[..., Any]]:
+    ins = range(len(inputs))
     steps = [f"if depth{i} > depth0: depth0 = depth{i}" for i in ins[1:]]
     steps += [f"arguments.append(value{i})" for i in ins]
+    values = ["first", *(f"first + {i}" for i in range(1, len(outputs)))]
     source = _CALLER.format(
-        keys=", ".join([*(f"input{i}" for i in ins), *(f"output{i}" for i in outs)]),
+        kind=kind,
+        level=level,
+        named_keys="; ".join(f"type{t} = keys[{t}]" for t in {*inputs, *outputs}),
         parameters=", ".join(f"handle{i}=absent" for i in ins),
         handles=", ".join(f"handle{i}" for i in ins),
         unpack="; ".join(f"key{i}, value{i}, depth{i} = handle{i}" for i in ins),
-        wrong_key=" or ".join(f"key{i} is not input{i}" for i in ins),
+        wrong_key=" or ".join(f"key{i} is not type{t}" for i, t in enumerate(inputs)),
         steps="\n        ".join(steps),
-        results=", ".join(f"(output{i}, next_value(), depth)" for i in outs),
+        output_count=len(outputs),
+        results=", ".join(f"(type{t}, {v}, depth0)" for t, v in zip(outputs, values, strict=True)),
     )
     namespace: dict[str, Any] = {"absent": _ABSENT}
     exec(compile(source, "<loom call>", "exec"), namespace)
@@ -80,28 +89,28 @@ class Record:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.keys = [object() for _ in signature.types]
-        self.next_value = count().__next__
-        self.kinds: list[int] = []
-        self.depths: list[int] = []
+        self.level = len(signature.kinds)  # what each depth adds
+        self.count = [0]  # of values; in a list, which the callers share
+        self.calls: list[int] = []  # each node's depth plus its kind
         self.arguments: list[int] = []
         self.rows: list[int] = []
         self.constants: list[list[Any]] = [[] for _ in signature.types]
         self.scalar_types: dict[type, int] = {}
 
     def source(self, kind: int) -> Handle:
-        self.kinds.append(kind)
-        self.depths.append(0)
+        self.calls.append(kind)
+        self.count[0] += 1
         key = self.keys[self.signature.kinds[kind].outputs[0]]
-        return cast(Handle, (key, self.next_value(), 0))
+        return cast(Handle, (key, self.count[0] - 1, 0))
 
     def constant(self, value: Any, tag: str = "") -> Handle:
-        t = None if tag else self.scalar_types.get(type(value))
-        if t is None:
+        if tag or (t := self.scalar_types.get(type(value))) is None:
             t, value = self._typed(value, tag)
         self.constants[t].append(value)
-        self.kinds.append(t)  # as in `source`, but without a second call for every leaf
-        self.depths.append(0)
-        return self.keys[t], self.next_value(), 0  # type: ignore[return-value]
+        self.calls.append(t)  # as in `source`, but without a second call for every leaf
+        count = self.count
+        count[0] = (number := count[0]) + 1
+        return self.keys[t], number, 0  # type: ignore[return-value]
 
     def _typed(self, value: Any, tag: str) -> tuple[int, Array]:
         if _is_handle(value):
@@ -130,9 +139,8 @@ class Record:
     def caller(self, kind: int) -> Callable[..., Any]:
         """The function that records a call of one op."""
         _, name, inputs, outputs = self.signature.kinds[kind]
-        lists = self.kinds, self.depths, self.arguments
-        keys = [self.keys[t] for t in inputs + outputs]
-        call = _binder(len(inputs), len(outputs))(kind, self.misfit, self.next_value, *lists, *keys)
+        bind = _binder(kind, self.level, inputs, outputs)
+        call = bind(self.misfit, self.count, self.calls, self.arguments, self.keys)
         call.__name__ = call.__qualname__ = name
         return call
 
@@ -167,9 +175,9 @@ class Record:
         constants = {
             t: np.array(each, types[t].dtype) for t, each in enumerate(self.constants) if each
         }
-        kinds, depths, arguments, rows = map(
-            _array, (self.kinds, self.depths, self.arguments, self.rows)
-        )
+        calls, arguments, rows = map(_array, (self.calls, self.arguments, self.rows))
+        depths = calls // self.level  # several times as fast as divmod
+        kinds = calls - depths * self.level
         return Nodes(self.signature, kinds, depths, arguments, rows, constants, values)
 
     def _values(self, outputs: Iterable[Any]) -> Array:
@@ -193,8 +201,8 @@ class Record:
 
 
 def _array(numbers: list[int]) -> Array:
-    # Half the cost of np.array or np.fromiter.
-    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}q", *numbers)), np.int64)
+    # Less than half the cost of np.array or np.fromiter.
+    return np.frombuffer(bytearray(struct.Struct(f"{len(numbers)}q").pack(*numbers)), np.int64)
 
 
 # `dtype.name` is worked out in Python at each use, and costs more than a whole call.

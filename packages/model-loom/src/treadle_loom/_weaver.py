@@ -68,7 +68,7 @@ class Weaver:
     def depth(self, handle: Handle) -> int:
         """0 for a value from outside, and otherwise 1 more than its call's deepest argument."""
         self._record.type_of(handle, "the argument")
-        return handle[2]  # type: ignore[index, no-any-return]
+        return handle[2] // self._record.level  # type: ignore[index, no-any-return]
 
     def type_of(self, handle: Handle) -> TypeShape:
         return self._record.signature.types[self._record.type_of(handle, "the argument")]
