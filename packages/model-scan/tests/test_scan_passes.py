@@ -10,20 +10,25 @@ import pytest
 from treadle import ConfigError
 from treadle_numpy import GRUCell, Parameter, Variable, no_grad
 from treadle_numpy import functions as F
-from treadle_scan import PASSES, Scan, explain, scan, without
+from treadle_scan import Scan, explain, explain_all, scan, without
+from treadle_scan._program import PASSES
 
 rng = np.random.default_rng(0)
 W, H0, XS = Parameter(rng.normal(size=(3, 3))), np.ones((2, 3)), rng.normal(size=(5, 2, 3))
 
 
+def explained(first, *arguments, **options):
+    return (explain_all if isinstance(first, Scan) else explain)(first, *arguments, **options)
+
+
 def did(name, *arguments, loop=0, **options):
     """What the pass did to the forward loop (0) or the backward loop (1)."""
-    return re.findall(rf"^  {name}: +(.*)$", explain(*arguments, **options), re.M)[loop]
+    return re.findall(rf"^  {name}: +(.*)$", explained(*arguments, **options), re.M)[loop]
 
 
 def steps(*arguments, loop=0, **options):
     """The lines that run at each step."""
-    source = explain(*arguments, **options).split("\ndef ")[1 + loop]
+    source = explained(*arguments, **options).split("\ndef ")[1 + loop]
     return "\n".join(re.findall(r"^ {12}(.*)$", source, re.M))
 
 
@@ -189,7 +194,7 @@ def test_loops_that_differ_in_length_stopping_or_truncation_or_both_draw_stay_ap
         (Scan(step, H0, XS), Scan(step, H0, XS, truncate_gradient=2)),
         (Scan(noisy, H0, XS), Scan(noisy, H0, XS)),
     ]:
-        assert explain(first, second).count("Forward loop") == 2
+        assert explain_all(first, second).count("Forward loop") == 2
 
 
 def peak(steps, **options):
@@ -244,7 +249,7 @@ def test_no_buffer_is_an_array_that_the_caller_holds():
 
 
 def test_explain_says_which_passes_are_off_and_a_wrong_name_gets_the_right_one():
-    with without(*PASSES):
+    with without("all"):
         assert {did(name, carried(lambda h, x: h + x), H0, XS) for name in PASSES} == {"off"}
     with pytest.raises(ConfigError, match="Did you mean 'in-place'"), without("inplace"):
         pass

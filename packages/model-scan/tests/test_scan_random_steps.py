@@ -7,11 +7,12 @@ import pytest
 
 from treadle_numpy import FunctionNode, Parameter, Variable, no_grad
 from treadle_numpy import functions as F
-from treadle_scan import PASSES, Scan, _emit, _node, scan, scan_all, without
+from treadle_scan import Scan, _emit, _node, scan, scan_all, without
 from treadle_scan._passes import accumulate, hoist_sequences
+from treadle_scan._program import PASSES
 
 B, H = 2, 4
-SWITCHES = [(), PASSES, *(tuple(p for p in PASSES if p != alone) for alone in PASSES)]
+SWITCHES = [(), ("all",), *(tuple(p for p in PASSES if p != alone) for alone in PASSES)]
 
 
 class Swirl(FunctionNode):

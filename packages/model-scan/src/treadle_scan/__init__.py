@@ -1,8 +1,7 @@
 """An optimising scan: a recurrence is traced, differentiated and run as straight-line code."""
 
-from ._program import PASSES
-from ._scan import explain, scan, scan_all, without
+from ._scan import explain, explain_all, scan, scan_all, without
 from ._taps import taps, with_past
 from ._tracing import Scan
 
-__all__ = ["PASSES", "Scan", "explain", "scan", "scan_all", "taps", "with_past", "without"]
+__all__ = ["Scan", "explain", "explain_all", "scan", "scan_all", "taps", "with_past", "without"]

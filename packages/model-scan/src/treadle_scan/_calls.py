@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle_numpy import FunctionNode, Variable
-from treadle_numpy.extend import mistake
+from treadle_numpy import FunctionNode, ShapeError, Variable
 
 from ._kernels import Array
 
@@ -25,7 +24,7 @@ class Applied:
         grad_outputs = [given[i] if i in given else missing(y) for i, y in enumerate(self.results)]
         grads = node.backward(inputs, tuple(grad_outputs))
         if not isinstance(grads, tuple | list) or len(grads) != len(inputs):
-            raise mistake(
+            raise ShapeError(
                 f"{node.label}.backward must return a tuple with a gradient or None for each of "
                 f"its {len(inputs)} inputs"
             )
@@ -33,7 +32,7 @@ class Applied:
         for i, (x, g, needed) in enumerate(zip(inputs, grads, node.needs_grad, strict=True)):
             g = None if not needed else np.zeros_like(x) if g is None else np.asarray(g, x.dtype)
             if g is not None and g.shape != x.shape:
-                raise mistake(
+                raise ShapeError(
                     f"{node.label}.backward returned shape {g.shape} for input {i}, "
                     f"which has shape {x.shape}"
                 )
@@ -66,7 +65,7 @@ class Call:
             results = [np.asarray(y) for y in node.forward(inputs)]
             if (specs := [(y.shape, y.dtype) for y in results]) != self._specs:
                 first, now = (" and ".join(f"{d} {s}" for s, d in x) for x in (self._specs, specs))
-                raise mistake(
+                raise ShapeError(
                     f"scan: {node.label} gave {first} at the first step, and {now} at a later one; "
                     "shapes and dtypes must be the same at every step, so mask, do not select"
                 )

@@ -46,7 +46,7 @@ class ScanNode(FunctionNode):
         sources = [source for loop in loops for source in loop.sources]
         self._same = tuple([firsts.setdefault(source, i) for i, source in enumerate(sources)])
         self._carried = [i < loop.carries for loop in loops for i in range(len(loop.inputs))]
-        self._reverse = [bool(loop.scan.reverse) for loop in loops]
+        self._reverse = [loop.scan.reverse for loop in loops]
         self._flipped = [
             reverse and slot[0] == "sequence"
             for record, reverse in zip(self._records, self._reverse, strict=True)

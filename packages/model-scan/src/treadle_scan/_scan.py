@@ -73,7 +73,7 @@ def _traced(scans: Sequence[Scan]) -> list[Traced]:
             raise ConfigError(
                 f"give each loop as Scan(step, carry, xs), not a {type(each).__name__}"
             )
-    return [Traced(each) for each in scans]
+    return [Traced(each._arguments) for each in scans]
 
 
 def _groups(loops: Sequence[Traced]) -> list[list[int]]:
@@ -112,26 +112,43 @@ def _pass_on(
 
 @contextmanager
 def without(*passes: str) -> Iterator[None]:
-    """Switch off the named `PASSES` for the scans that begin in this block."""
+    """Switch off passes for the scans that begin in this block: "all", or those that are named.
+
+    The names are those that `explain` shows. They are for diagnosis, and may change.
+    """
     for name in passes:
-        if name not in PASSES:
-            raise ConfigError.unknown("pass", name, PASSES)
-    token = _off.set(_off.get().union(passes))
+        if name != "all" and name not in PASSES:
+            raise ConfigError.unknown("pass", name, ("all", *PASSES))
+    token = _off.set(_off.get().union(PASSES if "all" in passes else passes))
     try:
         yield
     finally:
         _off.reset(token)
 
 
-def explain(*arguments: Any, **options: Any) -> str:
-    """What each pass does to a scan, and the code. It takes `scan`'s or `scan_all`'s arguments.
+def explain(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any,
+    *,
+    length: int | None = None,
+    reverse: bool = False,
+    until: Callable[[Any], Any] | None = None,
+    truncate_gradient: int | None = None,
+) -> str:
+    """What each pass does to this `scan`, and the code, as text whose form may change.
 
     The backward loop shown is the one for a loss that uses every output.
     """
-    several = bool(arguments) and isinstance(arguments[0], Scan) and not options
+    options: Any = {"length": length, "reverse": reverse, "until": until}
+    return explain_all(Scan(step, carry, xs, truncate_gradient=truncate_gradient, **options))
+
+
+def explain_all(*scans: Scan) -> str:
+    """As `explain`, for a `scan_all`."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     drawn = generator.state
-    loops = _traced(arguments if several else [Scan(*arguments, **options)])
+    loops = _traced(scans)
     generator.state = drawn
     sections, off = [], _off.get()
     for group in _groups(loops):

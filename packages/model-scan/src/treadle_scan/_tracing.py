@@ -5,31 +5,55 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle import ConfigError, intercept, using_config
-from treadle_numpy import Variable
-from treadle_numpy.extend import as_variable, in_this_module, mistake, trace
+from treadle_numpy import ShapeError, Variable
+from treadle_numpy.extend import Trace, as_variable, in_this_module
 
 from ._recorder import Recorder
 from ._trees import leaves, refill
 
 
-@dataclass(frozen=True)
-class Scan:
-    """The arguments of one `scan`, for `scan_all` and `explain`."""
-
+class Arguments(NamedTuple):
     step: Callable[[Any, Any], tuple[Any, Any]]
     carry: Any
     xs: Any
-    _: KW_ONLY
-    length: int | None = None
-    reverse: bool = False
-    until: Callable[[Any], Any] | None = None
-    truncate_gradient: int | None = None
+    length: int | None
+    reverse: bool
+    until: Callable[[Any], Any] | None
+    truncate_gradient: int | None
+
+
+class Scan:
+    """One loop for `scan_all` or `explain_all`. It takes the arguments of `scan`."""
+
+    __slots__ = ("_arguments",)
+
+    def __init__(
+        self,
+        step: Callable[[Any, Any], tuple[Any, Any]],
+        carry: Any,
+        xs: Any,
+        *,
+        length: int | None = None,
+        reverse: bool = False,
+        until: Callable[[Any], Any] | None = None,
+        truncate_gradient: int | None = None,
+    ) -> None:
+        for name, value in (("length", length), ("truncate_gradient", truncate_gradient)):
+            if value is not None and (
+                isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0
+            ):
+                raise ConfigError(f"scan: {name} is a number of steps, 0 or more, not {value!r}")
+        for name, function in (("step", step), ("until", until or step)):
+            if not callable(function):
+                raise ConfigError(f"scan: {name} must be a function, not {function!r}")
+        self._arguments = Arguments(
+            step, carry, xs, length, bool(reverse), until, truncate_gradient
+        )
 
 
 class Traced:
@@ -38,16 +62,8 @@ class Traced:
     `inputs` are the variables in the record's slots, and `sources` tell which of them are equal.
     """
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Arguments) -> None:
         self.scan = scan
-        for name in ("length", "truncate_gradient"):
-            value = getattr(scan, name)
-            whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
-            if value is not None and not (whole and value >= 0):
-                raise ConfigError(f"scan: {name} is a number of steps, 0 or more, not {value!r}")
-        for name, function in (("step", scan.step), ("until", scan.until or scan.step)):
-            if not callable(function):
-                raise ConfigError(f"scan: {name} must be a function, not {function!r}")
         carry, xs = leaves(scan.carry, "carry"), leaves(scan.xs, "xs")
         given = {**carry, **xs}
         arrays = (getattr(leaf, "dtype", None) for leaf in given.values())
@@ -57,7 +73,7 @@ class Traced:
         self.carries = len(carry)
         self.length = _length({path: variables[path] for path in xs}, scan.length)
         self.sources: list[Hashable] = [("first", id(leaf)) for leaf in carry.values()]
-        self.sources += [(bool(scan.reverse), id(leaf)) for leaf in xs.values()]
+        self.sources += [(scan.reverse, id(leaf)) for leaf in xs.values()]
         self.reports: list[tuple[Mapping[str, Any], Any, Any]] = []
         self.watched: list[tuple[Any, Callable[[Any], None]]] = []
         self._run(list(carry))
@@ -82,7 +98,7 @@ class Traced:
         states = [Variable(first.data.view()) for first in firsts]
         steps = [
             Variable(
-                x.data[-bool(scan.reverse), ...] if self.length else np.zeros(x.shape[1:], x.dtype),
+                x.data[-scan.reverse, ...] if self.length else np.zeros(x.shape[1:], x.dtype),
                 requires_grad=x.requires_grad,
             )
             for x in self.inputs[self.carries :]
@@ -93,7 +109,7 @@ class Traced:
                 stack.enter_context(using_config("train", False))
                 stack.enter_context(np.errstate(all="ignore"))
             self.sinks = stack.enter_context(intercept(report=self._report, tag=self._tag))
-            self.trace = stack.enter_context(trace(*states, *steps))
+            self.trace = stack.enter_context(Trace(*states, *steps))
             returned = scan.step(refill(scan.carry, iter(states)), refill(scan.xs, iter(steps)))
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ConfigError(
@@ -133,7 +149,7 @@ class Traced:
         for path, first in firsts.items():
             new = self._variable(path, returned[path], first.dtype)
             if (new.shape, new.dtype) != (first.shape, first.dtype):
-                raise mistake(
+                raise ShapeError(
                     f"scan: {path} starts as {first.dtype} {first.shape}, but the step returned "
                     f"{new.dtype} {new.shape}; a carry must keep its shape and dtype, so start it "
                     "as the step leaves it (a float as 0.0, not 0)"
@@ -178,7 +194,7 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
     lengths = {} if length is None else {"length": int(length)}
     for path, x in xs.items():
         if not x.ndim:
-            raise mistake(
+            raise ShapeError(
                 f"scan: {path} is a single number, but needs time as its first axis. Lists count "
                 "as nesting, so make a list of steps into an array"
             )
@@ -187,7 +203,7 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
         raise ConfigError("scan: with no xs, give the number of steps as length=")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{path} has {n}" for path, n in lengths.items())
-        raise mistake(
+        raise ShapeError(
             f"scan: the sequences must have one length along their first axis, but {listed}; "
             "cut them, or pad them and pass a mask"
         )

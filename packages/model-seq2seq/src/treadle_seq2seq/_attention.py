@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from treadle_numpy import Linear, Module, Variable
+from treadle_numpy import Linear, Module, ShapeError, Variable
 from treadle_numpy import functions as F
-from treadle_numpy.extend import Operand, as_variable, mistake
+from treadle_numpy.extend import Operand, as_variable
 
 from ._padding import checked_mask, cleared
 
@@ -14,17 +14,17 @@ from ._padding import checked_mask, cleared
 class ContentAttention(Module):
     """`glimpse, weights = attention(state, annotations, mask)`.
 
-    Annotation j scores `v · tanh(W state + U annotation_j + b)`, with `size` terms. The weights
-    (batch, time) are the softmax of the scores where the mask is True, or zeros if it never is.
-    The glimpse is the annotations' weighted sum. One example's annotations serve many states.
+    Annotation j scores `v · tanh(W state + U annotation_j + b)`, with `hidden_size` terms. The
+    weights (batch, time) are the softmax of the scores where the mask is True, or zeros if it never
+    is. The glimpse is the annotations' weighted sum. One example's annotations serve many states.
 
     In a scan, `U annotation + b` is hoisted out of the loop. In a plain loop, compute it once as
     `attention.key(annotations)`, and pass that as `keys`; the padding must then be finite.
     """
 
-    def __init__(self, size: int) -> None:
-        self.query = Linear(size, bias=False)
-        self.key = Linear(size)
+    def __init__(self, hidden_size: int) -> None:
+        self.query = Linear(hidden_size, bias=False)
+        self.key = Linear(hidden_size)
         self.score = Linear(1, bias=False)
 
     def forward(
@@ -37,7 +37,7 @@ class ContentAttention(Module):
     ) -> tuple[Variable, Variable]:
         state, annotations = as_variable(state), as_variable(annotations)
         if state.ndim != 2 or annotations.ndim != 3 or len(annotations) not in (1, len(state)):
-            raise mistake(
+            raise ShapeError(
                 f"the state has shape {state.shape} and the annotations {annotations.shape}, but "
                 "they need (batch, features) and (batch, time, features)"
             )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,7 +13,8 @@ import numpy.typing as npt
 from treadle import ConfigError, TreadleError, arrays
 
 
-class Hypothesis(NamedTuple):
+@dataclass(frozen=True)
+class Hypothesis:
     """`cost` is the summed -log p, and `score` is the cost after length normalisation.
 
     A `finished` one has the end symbol as its last; the others were cut at the length limit.
@@ -24,11 +26,11 @@ class Hypothesis(NamedTuple):
     finished: bool
 
 
-def take_rows(state: Any, rows: npt.NDArray[np.intp]) -> Any:
+def _take_rows(state: Any, rows: npt.NDArray[np.intp]) -> Any:
     if isinstance(state, dict):
-        return {key: take_rows(item, rows) for key, item in state.items()}
+        return {key: _take_rows(item, rows) for key, item in state.items()}
     if isinstance(state, tuple | list):
-        return getattr(type(state), "_make", type(state))(take_rows(item, rows) for item in state)
+        return getattr(type(state), "_make", type(state))(_take_rows(item, rows) for item in state)
     return state[rows] if getattr(state, "ndim", 0) else state  # a number is common to all
 
 
@@ -40,7 +42,7 @@ def beam_search(
     max_length: int,
     width: int = 5,
     normalize: float = 0.0,
-    select: Callable[[Any, npt.NDArray[np.intp]], Any] = take_rows,
+    select: Callable[[Any, npt.NDArray[np.intp]], Any] | None = None,
 ) -> list[Hypothesis]:
     """The best `width` sequences found, lowest score first.
 
@@ -79,7 +81,7 @@ def beam_search(
         if not len(live):
             break
         chains, costs, symbols = [chains[i] for i in live], costs[live], symbols[live]
-        state = select(state, rows[live])
+        state = (select or _take_rows)(state, rows[live])
     return done
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,11 +15,12 @@ from treadle_numpy import (
     Linear,
     Module,
     Parameter,
+    ShapeError,
     Variable,
     no_grad,
 )
 from treadle_numpy import functions as F
-from treadle_numpy.extend import Operand, as_array, mistake
+from treadle_numpy.extend import Operand, as_array
 from treadle_scan import scan
 
 from ._attention import ContentAttention
@@ -30,7 +32,8 @@ from ._recurrent import checked_cell, output_of, zero_state
 Look: TypeAlias = Callable[[Any], tuple[list[Variable], Variable | None]]
 
 
-class Samples(NamedTuple):
+@dataclass(frozen=True)
+class Samples:
     """Each is (batch, time). `mask` is True up to each sequence's end symbol, and at it; past
     that, `costs` (-log p) are 0. The attention's `weights` have the annotations as a third axis."""
 
@@ -45,7 +48,7 @@ class SequenceGenerator(Module):
 
     At each step the attention takes a glimpse with the cell's state. The state, the glimpse and the
     previous symbol predict the next symbol, and the cell reads that symbol and the glimpse. The
-    first state is learned. Calling the generator gives `cost`.
+    first state is learned. Calling the generator gives the teacher-forced cost.
     """
 
     def __init__(
@@ -59,17 +62,20 @@ class SequenceGenerator(Module):
         self.readout = Linear(symbols)
         # The extra row stands for the symbol before the first.
         self.feedback = Embedding(symbols + 1, embedding_size)
-        self.symbols, self.cell, self.attention = symbols, checked_cell(cell), attention
+        self._symbols, self.cell, self.attention = symbols, checked_cell(cell), attention
         zeros = zero_state(cell, 1, np.dtype(np.float32))
         several = isinstance(zeros, tuple | list)
         self.first_state = tuple(map(Parameter, zeros)) if several else Parameter(zeros)
 
-    def forward(self, *arguments: Any, **options: Any) -> Variable:
-        return self.cost(*arguments, **options)
-
-    def cost(self, *arguments: Any, **options: Any) -> Variable:
-        """The mean over the batch of each sequence's summed `costs`, whose arguments it takes."""
-        return self.costs(*arguments, **options).sum(1).mean()
+    def forward(
+        self,
+        targets: Operand,
+        mask: Operand | None = None,
+        annotations: Operand | None = None,
+        annotation_mask: Operand | None = None,
+    ) -> Variable:
+        """The mean over the batch of each sequence's summed `costs`."""
+        return self.costs(targets, mask, annotations, annotation_mask).sum(1).mean()
 
     def costs(
         self,
@@ -81,7 +87,7 @@ class SequenceGenerator(Module):
         """-log p of each of `targets` (batch, time), fed the true symbols; 0 where masked."""
         targets = as_array(targets)
         if targets.ndim != 2 or targets.dtype.kind not in "iu":
-            raise mistake(
+            raise ShapeError(
                 f"the targets are {targets.dtype} {targets.shape}, but need to be symbol ids of "
                 "shape (batch, time)"
             )
@@ -93,7 +99,7 @@ class SequenceGenerator(Module):
             glimpse, _ = look(state)
             return self._advance(state, fed, glimpse), [output_of(state), *glimpse]
 
-        fed = self.feedback(np.concatenate([np.full((1, len(targets)), self.symbols), ids]))
+        fed = self.feedback(np.concatenate([np.full((1, len(targets)), self._symbols), ids]))
         _, seen = scan(step, self._first(len(targets)), fed[1:])
         scores = self.readout(F.concatenate([*seen, fed[:-1]], -1))
         costs = F.cross_entropy(scores, ids, reduction="none").T
@@ -120,8 +126,8 @@ class SequenceGenerator(Module):
         for name, value in (("max_length", max_length), ("count", count)):
             if not isinstance(value, int | np.integer) or value < 1:
                 raise ConfigError(f"{name} is a whole number, 1 or more, not {value!r}")
-        if end is not None and not 0 <= end < self.symbols:
-            raise ConfigError(f"end is {end}, but the symbols are 0 to {self.symbols - 1}")
+        if end is not None and not 0 <= end < self._symbols:
+            raise ConfigError(f"end is {end}, but the symbols are 0 to {self._symbols - 1}")
         look, dtype = self._looker(annotations, annotation_mask), self.feedback.weight.dtype
 
         def step(carry: Any, _: None) -> tuple[Any, Any]:
@@ -140,7 +146,7 @@ class SequenceGenerator(Module):
             return carry, (symbol, live, F.where(live, cost, dtype.type(0)), weights)
 
         with no_grad():
-            first = self._first(count), self.feedback([self.symbols] * count), np.ones(count, bool)
+            first = self._first(count), self.feedback([self._symbols] * count), np.ones(count, bool)
             _, ys = scan(step, first, None, length=max_length, until=lambda c: ~c[2].max())
         return Samples(*(None if y is None else y.data.swapaxes(0, 1) for y in ys))  # type: ignore[arg-type]
 
@@ -157,7 +163,7 @@ class SequenceGenerator(Module):
         if annotations is not None:
             annotations = as_array(annotations)
             if annotations.ndim != 2:
-                raise mistake(
+                raise ShapeError(
                     "search takes one example's annotations, of shape (time, features), but got "
                     f"{annotations.shape}"
                 )
@@ -165,7 +171,7 @@ class SequenceGenerator(Module):
 
         def step(carry: Any, symbols: Any) -> tuple[Any, Variable]:
             state, glimpse = carry
-            fed = self.feedback([self.symbols] if symbols is None else symbols)
+            fed = self.feedback([self._symbols] if symbols is None else symbols)
             state = state if symbols is None else self._advance(state, fed, glimpse)
             glimpse, _ = look(state)
             return (state, glimpse), self._predict(state, glimpse, fed)

@@ -9,9 +9,9 @@ import numpy as np
 import numpy.typing as npt
 
 from treadle import ConfigError
-from treadle_numpy import Variable
+from treadle_numpy import ShapeError, Variable
 from treadle_numpy import functions as F
-from treadle_numpy.extend import Operand, as_variable, mistake
+from treadle_numpy.extend import Operand, as_variable
 
 Array: TypeAlias = npt.NDArray[Any]
 
@@ -64,5 +64,7 @@ def checked_mask(mask: Operand | None, shape: tuple[int, ...]) -> Variable | Non
         return None
     mask = as_variable(mask)
     if mask.shape != shape[:2]:
-        raise mistake(f"the mask has shape {mask.shape}, but needs (batch, time), here {shape[:2]}")
+        raise ShapeError(
+            f"the mask has shape {mask.shape}, but needs (batch, time), here {shape[:2]}"
+        )
     return mask if mask.dtype == bool else mask != 0

@@ -7,18 +7,21 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError
-from treadle_numpy import LSTMCell, Module, Variable
+from treadle_numpy import LSTMCell, Module, ShapeError, Variable
 from treadle_numpy import functions as F
-from treadle_numpy.extend import Operand, as_variable, mistake
+from treadle_numpy.extend import Operand, as_variable
 from treadle_scan import Scan, scan_all
 
 from ._padding import checked_mask, cleared
 
 
 def checked_cell(cell: Any) -> Any:
-    if not isinstance(cell, Module) or not (hasattr(cell, "size") or hasattr(cell, "zero_state")):
+    if not isinstance(cell, Module) or not (
+        hasattr(cell, "out_size") or hasattr(cell, "zero_state")
+    ):
         raise ConfigError(
-            f"a cell is a module such as GRUCell(64), with a `size` or a `zero_state`, not {cell!r}"
+            "a cell is a module such as GRUCell(64), with an `out_size` or a `zero_state`, "
+            f"not {cell!r}"
         )
     return cell
 
@@ -26,7 +29,7 @@ def checked_cell(cell: Any) -> Any:
 def zero_state(cell: Any, batch: int, dtype: np.dtype[Any]) -> Any:
     if hasattr(cell, "zero_state"):
         return cell.zero_state(batch, dtype)
-    zeros = np.zeros((batch, cell.size), dtype)
+    zeros = np.zeros((batch, cell.out_size), dtype)
     return (zeros, zeros) if isinstance(cell, LSTMCell) else zeros
 
 
@@ -43,7 +46,7 @@ def _masked(keep: Variable, new: Any, old: Any) -> Any:
 def _scan(cell: Any, xs: Operand, mask: Any, state: Any, reverse: bool) -> Scan:
     xs = as_variable(xs)
     if xs.ndim < 3 or xs.dtype.kind != "f":
-        raise mistake(
+        raise ShapeError(
             f"the input is {xs.dtype} {xs.shape}, but needs floats of shape (batch, time, "
             "features); pass symbol ids through an Embedding first"
         )
@@ -68,12 +71,12 @@ class Recurrent(Module):
     """
 
     def __init__(self, cell: Module, *, reverse: bool = False) -> None:
-        self.cell, self.reverse = checked_cell(cell), reverse
+        self.cell, self._reverse = checked_cell(cell), reverse
 
     def forward(
         self, xs: Operand, mask: Operand | None = None, state: Any = None
     ) -> tuple[Variable, Any]:
-        [(last, outputs)] = scan_all(_scan(self.cell, xs, mask, state, self.reverse))
+        [(last, outputs)] = scan_all(_scan(self.cell, xs, mask, state, self._reverse))
         return F.swapaxes(outputs, 0, 1), last
 
 
@@ -95,7 +98,7 @@ class Bidirectional(Module):
     ) -> tuple[Variable, tuple[Any, Any]]:
         state = (None, None) if state is None else state
         if not isinstance(state, tuple | list) or len(state) != 2:
-            raise mistake("the state must be a pair: the forward cell's, and the backward's")
+            raise ShapeError("the state must be a pair: the forward cell's, and the backward's")
         (end, ahead), (start, back) = scan_all(
             _scan(self.forward_cell, xs, mask, state[0], False),
             _scan(self.backward_cell, xs, mask, state[1], True),
