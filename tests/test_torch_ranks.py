@@ -15,7 +15,7 @@ import treadle
 ANY_NUMBER = ["uneven_tail", "empty_share", "accumulated", "per_token", "unused_parameter"]
 ANY_NUMBER += ["without_searching", "thawed", "sampled", "compiled", "custom"]
 OF_TWO = ["one_to_five", "own_wrapper", "noisy", "one_rank_only", "same_data", "unequal_lengths"]
-OF_TWO += ["unbroken"]
+OF_TWO += ["shared_sampler", "unbroken"]
 
 
 def torchrun(ranks, *arguments):
@@ -99,9 +99,14 @@ def test_one_ranks_key_is_logged_and_its_stop_is_everyones(two):
 def test_the_same_data_on_every_rank_draws_one_warning(two):
     first, second = two["same_data"]
     counts = {name: len(messages) for name, messages in first.items()}
-    assert counts == {"shuffled": 1, "list": 1, "by hand": 0, "sampler": 0}
+    assert counts == {"shuffled": 1, "in order": 1, "list": 1, "by hand": 0, "sampler": 0}
     assert "DistributedSampler" in first["shuffled"][0]
     assert not any(second.values())
+
+
+def test_a_sampler_that_must_go_on_padding_draws_one_warning(two):
+    [message], others = two["shared_sampler"]
+    assert "count twice" in message and not others
 
 
 def test_unequal_numbers_of_batches_are_an_error_and_no_hang(two):

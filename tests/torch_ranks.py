@@ -118,10 +118,12 @@ def compiled(out):
 def custom(out):
     class Alternating(TorchUpdater):
         def update(self, batch):
-            for name in ("first", "last"):
-                loss = F.cross_entropy(model(batch[0]), batch[1])
-                treadle.report({name: loss})
-                self.step(name, loss)
+            self.step("first", loss(batch))
+            self.step("last", loss)
+
+    def loss(batch):
+        treadle.report({"loss": (value := F.cross_entropy(model(batch[0]), batch[1]))})
+        return value
 
     model = network()
     modules = {"first": model[0], "last": model[2]}
@@ -179,6 +181,7 @@ def same_data(out):
     rank, found = join().rank, {}
     for name, data in {
         "shuffled": DataLoader(TensorDataset(x, y), 4, shuffle=True),
+        "in order": DataLoader(TensorDataset(x, y), 4),
         "list": [(x, y)],
         "by hand": DataLoader(TensorDataset(x[rank::2], y[rank::2]), 4, shuffle=True),
         "sampler": shards((x, y), 4),
@@ -188,6 +191,14 @@ def same_data(out):
             finish(out / name, standard(network()), data)
         found[name] = [str(warning.message) for warning in caught]
     return found
+
+
+def shared_sampler(out):
+    loader = shards(examples(5), 4)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        finish(out, standard(network()), loader, Evaluator(), eval_data={"train": loader})
+    return [str(warning.message) for warning in caught]
 
 
 def unequal_lengths(out):

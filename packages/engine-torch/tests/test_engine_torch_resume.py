@@ -294,6 +294,33 @@ def test_what_pytorchs_own_state_leaves_out_resumes_exactly(build):
         assert_same(run(Restore(as_from_a_file(state))), reference)
 
 
+def test_a_resume_takes_an_edited_hyperparameter_unless_the_run_had_changed_it():
+    def build(x):
+        groups = [{"params": (model := network())[0].parameters(), "lr": x / 2}]
+        groups += [{"params": model[2].parameters()}]
+        optimizer = AdamW(groups, x, betas=(x, x), weight_decay=x, foreach=x > 0.1)
+        return StandardUpdater(model, optimizer, F.cross_entropy)
+
+    earlier = train(build(0.1)).updater
+    earlier.set_hyperparameter("beta2", 0.9)
+    for x in (0.2, 0.4):
+        (later := build(x)).load_state_dict(earlier.state_dict())
+        groups, earlier = later.optimizer.param_groups, later
+        found = [(g["lr"], g["betas"], g["weight_decay"], g["foreach"]) for g in groups]
+        assert found == [(x / 2, (x, 0.9), x, True), (x, (x, 0.9), x, True)]
+
+
+def test_a_schedulers_rate_and_a_momentum_that_was_never_kept_come_back_as_saved():
+    def build(lr, momentum):
+        optimizer = torch.optim.RMSprop((model := network()).parameters(), lr, momentum=momentum)
+        scheduler = lr_scheduler.StepLR(optimizer, 100)
+        return StandardUpdater(model, optimizer, F.cross_entropy, scheduler=scheduler)
+
+    later = build(0.2, 0.9)
+    later.load_state_dict(train(build(0.1, 0)).updater.state_dict())
+    assert train(later).updater.hyperparameters().items() >= {("lr", 0.1), ("momentum", 0)}
+
+
 def test_a_scheduler_of_another_class_is_refused():
     def make(kind):
         optimizer = SGD((model := network()).parameters())

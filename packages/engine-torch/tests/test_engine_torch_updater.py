@@ -171,8 +171,13 @@ def test_parameter_groups_keep_their_proportions():
 
 def test_hooks_see_unscaled_gradients_and_no_overflow():
     def first_gradients(precision):
-        updater, seen = standard(precision=precision, lr=0.0), []
-        updater.loss = lambda output, y: 8 * F.cross_entropy(output, y)
+        model, seen = network(), []
+        updater = StandardUpdater(
+            model,
+            SGD(model.parameters(), 0.0),
+            lambda output, y: 8 * F.cross_entropy(output, y),
+            precision=precision,
+        )
         note = OnGradients(lambda _: seen.append(updater.gradients()["main/2/weight"].clone()))
         train(updater, batches()[:1], "8 epochs", note)
         return seen
@@ -241,6 +246,60 @@ def test_one_optimizers_backward_pass_stays_out_of_anothers_sum():
     assert updater.b.bias.item() == pytest.approx(before - 0.1 * 2)
 
 
+class ByFunction(TorchUpdater):
+    def __init__(self, **options):
+        self.net, self.stepped = network(), []
+        optimizer = SGD(self.net.parameters(), 0.1, momentum=0.9)
+        super().__init__({"main": self.net}, {"main": optimizer}, **options)
+
+    def update(self, batch):
+        self.stepped.append(self.step("main", lambda b: F.cross_entropy(self.net(b[0]), b[1])))
+
+
+def test_a_custom_step_accumulates_a_function_as_the_standard_one_does():
+    x, y = examples()
+    data = treadle.SerialIterator((x.numpy(), y.masked_fill(torch.arange(23) < 9, -100)), 4)
+    options = {"accumulate": 2, "weight": lambda batch: (batch[1] >= 0).sum(), "precision": "bf16"}
+    custom = train(ByFunction(**options), data).updater
+    assert custom.stepped == [False, True, True]
+    assert_same(custom, train(standard(**options), data).updater)
+    with pytest.raises(ConfigError, match="for step in update"):
+        custom.step("main", len)
+
+
+def test_a_rank_whose_first_batch_weighs_nothing_can_unscale():
+    class Beside(treadle.World):
+        size = 2
+
+        def gather(self, value):
+            return [value, value]
+
+        def sum(self, array):
+            return array + (len(array) > 2)  # gradients of 1, with the weight 1
+
+    updater = ByFunction(precision="fp16", weight=lambda batch: 0)
+    trainer = treadle.Trainer(updater, treadle.SerialIterator(examples(), 4), "1 iteration")
+    trainer.world = Beside()
+    trainer.run()
+    assert updater.stepped == [True]
+
+
+def test_an_fp16_run_goes_on_after_an_error_in_a_gradient_hook():
+    hook = OnGradients(lambda _: 1 / 0)
+    trainer = treadle.Trainer(standard(precision="fp16"), batches(), "1 epoch", plugins=[hook])
+    with pytest.raises(ZeroDivisionError):
+        trainer.run()
+    hook.function = id
+    trainer.run()
+    assert trainer.iteration == 6
+
+
+@pytest.mark.parametrize("name", ["model", "optimizer", "optimizers", "device"])
+def test_a_part_cannot_be_swapped_unnoticed(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(standard(), name, None)
+
+
 def test_a_trainer_pickles_and_goes_on():
     trainer = train(standard(network(noisy=True)), None, "4 iterations")
     twin = pickle.loads(pickle.dumps(trainer))
@@ -279,7 +338,7 @@ def test_a_wrong_loss_is_named_at_the_first_step(result, message):
         ({"device": "cuda:99"}, "the device cuda:99 is not there"),
         ({"device": "gpu"}, "not 'gpu'"),
         ({"precision": "bf15"}, "Did you mean 'bf16'"),
-        ({"accumulate": 0}, "accumulate is a number of batches"),
+        ({"accumulate": 0}, "whole number of batches"),
         ({"clip_norm": -1}, "clip_norm is a number above 0"),
         ({"weight": lambda batch: batch[1]}, "weight(batch) must give one number"),
         ({"scheduler": lr_scheduler.StepLR(SGD(network().parameters()), 1)}, "same optimizer"),

@@ -1,9 +1,12 @@
 """Telling what is wrong with what an updater was handed."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
@@ -21,6 +24,13 @@ def check_parts(modules: Any, optimizers: Any) -> None:
             )
 
 
+def check_options(weight: Any, clip_norm: Any) -> None:
+    if weight is not None and not callable(weight):
+        raise ConfigError(f"weight is a function of the batch, not {weight!r}")
+    if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+        raise ConfigError(f"clip_norm is a number above 0, or None, not {clip_norm!r}")
+
+
 def check_schedulers(
     schedulers: Mapping[str, Any], optimizers: Mapping[str, Any], step: str, metric: str | None
 ) -> None:
@@ -35,6 +45,28 @@ def check_schedulers(
     for name in schedulers:
         if name not in optimizers:
             raise ConfigError.unknown("optimizer for a scheduler", name, optimizers)
+
+
+def check_sized(parameters: Mapping[str, Tensor]) -> None:
+    if lazy := [name for name, parameter in parameters.items() if is_lazy(parameter)]:
+        raise ConfigError(
+            f"{lazy[0]} is lazy, and ranks must start from the same weights: call the model once "
+            "in the factory"
+        )
+
+
+def checked_metric(row: Mapping[str, Any], key: str) -> float:
+    if key not in row:
+        error = ConfigError.unknown("scheduler_metric", key, row)
+        raise ConfigError(f"{error} It must be logged at the end of every epoch.")
+    return float(row[key])
+
+
+def checked_weight(given: Any) -> float:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if 0 <= (weight := float(given)) < math.inf:
+            return weight
+    raise ConfigError(f"weight(batch) must give one number, 0 or more, not {given!r}")
 
 
 def checked_loss(loss: Any, what: str, fix: str = "") -> Tensor:

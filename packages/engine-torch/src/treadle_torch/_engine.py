@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import treadle
-from treadle_torch import _graph, _loaders
+from treadle_torch import _devices, _graph, _loaders
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -39,12 +39,8 @@ class TorchEngine(treadle.Engine):
     def get_random_state(self, generator: Any = None) -> Any:
         if generator is not None:
             return generator.get_state()
-        state = {"cpu": torch.get_rng_state()}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            state["cuda"] = torch.cuda.get_rng_state()
-        if torch.backends.mps.is_available():
-            state["mps"] = torch.mps.get_rng_state()
-        return state
+        states = {kind: backend.get_rng_state() for kind, backend in _devices.in_use().items()}
+        return {"cpu": torch.get_rng_state(), **states}
 
     def set_random_state(self, state: Any, generator: Any = None) -> None:
         # Clones, because a generator misreads a view into a larger buffer, such as a file's.
@@ -52,19 +48,15 @@ class TorchEngine(treadle.Engine):
             generator.set_state(state.clone())
             return
         torch.set_rng_state(state["cpu"].clone())
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"].clone())
-        if "mps" in state and torch.backends.mps.is_available():
-            torch.mps.set_rng_state(state["mps"].clone())
+        for kind in state.keys() - {"cpu"}:
+            if (backend := torch.get_device_module(kind)).is_available():
+                backend.set_rng_state(state[kind].clone())
 
     def begin_pass(self, data: Iterable[Any], number: int, world: treadle.World) -> None:
         _loaders.set_epoch(data, number)
 
     def resuming(self, data: Iterable[Any]) -> None:
         _loaders.resume(data)
-
-    def sample_of(self, data: Iterable[Any]) -> Any:
-        return _loaders.sample_of(data)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, Tensor) else value

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treadle import ConfigError, Graph, Node, arrays
+from treadle_torch._internals import leaf_of, next_node_number, node_number, result_of
 from treadle_torch._modules import Place, named_parameters, walk
 from treadle_torch._taps import argument_names, following
 from treadle_torch._tensors import dtype_name
@@ -40,7 +41,7 @@ class Trace:
         running = [""]
 
         def begin(scope: str, inputs: list[Tensor]) -> None:
-            self._starts.append(torch._C._autograd._get_sequence_nr())
+            self._starts.append(next_node_number())
             self._spans.append((scope, inputs))
 
         def enter(place: Place, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -49,7 +50,8 @@ class Trace:
             fields = (self._named[key][0] for key in given if key in self._named)
             self.first_field = self.first_field or next(fields, "")
             # Autograd forgets what needs no gradient. Only in a single layer is its use known.
-            layer = place.compiled or place.module._parameters or not place.module._modules
+            weighted = list(nn.Module.parameters(place.module, recurse=False))
+            layer = place.compiled or weighted or not list(place.module.children())
             begin(place.path, [x for x in given.values() if layer and not x.requires_grad])
 
         def leave(place: Place, output: Any) -> None:
@@ -60,7 +62,7 @@ class Trace:
             yield
 
     def span_of(self, function: Any) -> int:
-        return bisect.bisect_right(self._starts, function._sequence_nr()) - 1
+        return bisect.bisect_right(self._starts, node_number(function)) - 1
 
     def scope(self, span: int) -> str:
         return self._spans[span][0]
@@ -118,14 +120,13 @@ def build(
 
     def value(edge: Edge) -> int:
         function, output = edge
-        if hasattr(function, "variable"):
-            return leaf(function.variable)
+        if (tensor := leaf_of(function)) is not None:
+            return leaf(tensor)
         if edge in index:
             return index[edge]
-        made, operation = function._input_metadata[output], index[function]
-        shape = None if made.is_nested_tensor else tuple(made.shape)
+        (shape, dtype), operation = result_of(function, output), index[function]
         scope = nodes[operation].scope
-        return add(edge, Node("value", "", (operation,), shape, dtype_name(made.dtype), scope))
+        return add(edge, Node("value", "", (operation,), shape, dtype_name(dtype), scope))
 
     for function in functions:
         span = trace.span_of(function)
@@ -163,7 +164,7 @@ def _ancestors(roots: list[Any]) -> list[Any]:
         function, expanded = stack.pop()
         if expanded:
             order.append(function)
-        elif function is not None and function not in seen and not hasattr(function, "variable"):
+        elif function is not None and function not in seen and leaf_of(function) is None:
             seen.add(function)
             stack.append((function, True))
             stack += [(parent, False) for parent, _ in reversed(function.next_functions)]
@@ -171,14 +172,14 @@ def _ancestors(roots: list[Any]) -> list[Any]:
     when: dict[Any, int] = {}
     for function in order:
         inputs = (when.get(parent, 0) for parent, _ in function.next_functions)
-        when[function] = max([function._sequence_nr(), *inputs])
+        when[function] = max([node_number(function), *inputs])
     return sorted(order, key=when.__getitem__)
 
 
 def leaves(value: Tensor) -> list[Tensor]:
     """The tensors that a backward pass from `value` would give a gradient."""
     parents = (parent for each in _ancestors([value.grad_fn]) for parent, _ in each.next_functions)
-    return [parent.variable for parent in dict.fromkeys(parents) if hasattr(parent, "variable")]
+    return [leaf for leaf in map(leaf_of, dict.fromkeys(parents)) if leaf is not None]
 
 
 def _takers(functions: list[Any], trace: Trace) -> dict[int, Any]:
@@ -186,7 +187,7 @@ def _takers(functions: list[Any], trace: Trace) -> dict[int, Any]:
 
     def rank(function: Any) -> tuple[bool, int]:
         full = all(parent is not None for parent, _ in function.next_functions)
-        return full, function._sequence_nr()
+        return full, node_number(function)
 
     return {trace.span_of(each): each for each in sorted(functions, key=rank, reverse=True)}
 

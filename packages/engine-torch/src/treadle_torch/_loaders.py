@@ -2,12 +2,15 @@
 
 import logging
 import warnings
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
 from torch.utils import data as loading
 
 import treadle
+from treadle import arrays
+from treadle_torch import _internals
 from treadle_torch._ranks import join
 
 _UNSHARDED = (loading.SequentialSampler, loading.RandomSampler, loading.WeightedRandomSampler)
@@ -32,33 +35,45 @@ def resume(data: Iterable[Any]) -> None:
     if not isinstance(data, loading.DataLoader):
         return
     speaks = join().rank == 0
-    sought = getattr(data, "next_iter_state", None)  # torchdata's StatefulDataLoader
-    if sought and sought.get("_iterator_finished"):
-        # Left to itself, it would open the spent pass along with the next, and draw two seeds.
-        next(data._get_iterator(), None)
-    elif sought and speaks and data.num_workers and not hasattr(data.dataset, "state_dict"):
+    # Left to itself, a StatefulDataLoader would open a spent pass with the next, and draw twice.
+    midway = not _internals.close_spent_pass(data) and _internals.sought_state(data)
+    if midway and speaks and data.num_workers and not hasattr(data.dataset, "state_dict"):
         logging.getLogger("treadle").warning(
             "a StatefulDataLoader does not save its workers' random state: if the dataset draws "
             "random numbers, the resume is not exact. Give the dataset a state_dict that holds "
             "that state, or use a stock DataLoader."
         )
     if data.persistent_workers and speaks:
-        warnings.warn(
+        _warn(
             "the resume is not exact: the random state of the DataLoader's persistent workers "
-            "cannot be recovered. For an exact resume, use persistent_workers=False.",
-            treadle.TreadleWarning,
-            stacklevel=2,
+            "cannot be recovered. For an exact resume, use persistent_workers=False."
         )
 
 
-def unpad(trainer: treadle.Trainer) -> None:
-    """Stop evaluation's DistributedSamplers from repeating examples to make the shares equal."""
-    training = {id(sampler) for sampler in _samplers(trainer.data)}
-    for data in trainer.eval_data.values():
+def renew_workers(streams: Iterable[Iterable[Any]]) -> None:
+    for data in streams:
+        if isinstance(data, loading.DataLoader) and data.persistent_workers:
+            _internals.drop_workers(data)
+
+
+def unpad(trainer: treadle.Trainer) -> bool:
+    """Stop evaluation's DistributedSamplers from repeating examples to make the shares equal.
+
+    One that training uses too must go on doing so. That draws a warning, and gives True.
+    """
+    training, warned = {id(sampler) for sampler in _samplers(trainer.data)}, False
+    for stream, data in trainer.eval_data.items():
         for sampler in _samplers(data):
-            if isinstance(sampler, loading.DistributedSampler) and id(sampler) not in training:
-                size = sampler.total_size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
-                sampler.num_samples = len(range(sampler.rank, size, sampler.num_replicas))
+            if not (isinstance(sampler, loading.DistributedSampler) and _internals.pads(sampler)):
+                continue
+            if id(sampler) not in training:
+                _internals.stop_padding(sampler)
+            elif warned := trainer.world.rank == 0:
+                _warn(
+                    f"eval_data[{stream!r}] shares the training data's sampler, which repeats "
+                    "examples to give all ranks as many, so they count twice: give it its own"
+                )
+    return warned
 
 
 def equal_share(data: Iterable[Any]) -> tuple[int, int | None] | None:
@@ -73,10 +88,29 @@ def equal_share(data: Iterable[Any]) -> tuple[int, int | None] | None:
     return None
 
 
-def sample_of(data: Iterable[Any]) -> list[Any] | None:
-    """Ranks shuffle and augment differently, so their batches would hide that the data is one."""
-    if not any(isinstance(sampler, _UNSHARDED) for sampler in _samplers(data)):
-        return None
-    dataset = data.dataset  # type: ignore[attr-defined]
-    treadle.seed(0)
-    return [dataset[0], dataset[len(dataset) - 1]]
+def check_shared_out(trainer: treadle.Trainer, batch: Any) -> None:
+    """Warn if all ranks load one dataset whole, hidden by their own shuffling or augmentation.
+
+    Where the first batches are equal, the core has said so.
+    """
+    mine = None
+    if any(isinstance(sampler, _UNSHARDED) for sampler in _samplers(trainer.data)):
+        dataset = trainer.data.dataset  # type: ignore[attr-defined]
+        with trainer.isolated():
+            treadle.seed(0)
+            ends = [dataset[0], dataset[len(dataset) - 1]]
+        mine = zlib.crc32(repr(ends).encode(), _checksum(ends))
+    datasets, batches = map(set, zip(*trainer.world.gather((mine, _checksum(batch))), strict=True))
+    if mine is not None and len(datasets) == 1 and len(batches) > 1 and trainer.world.rank == 0:
+        _warn(
+            f"all {trainer.world.size} ranks have the same training data, so they repeat each "
+            "other's work: give the DataLoader a DistributedSampler"
+        )
+
+
+def _checksum(nest: Any) -> int:
+    return zlib.crc32(b"".join(arrays.to_bits(x).array.tobytes() for _, x in arrays.fields(nest)))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, treadle.TreadleWarning, stacklevel=3)

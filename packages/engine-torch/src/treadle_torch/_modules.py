@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treadle import ConfigError, arrays
+from treadle_torch._internals import COMPILED_CHILD, compiled_in_place, is_compiled, wraps_compiled
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
 
@@ -22,20 +23,16 @@ class Place(NamedTuple):
     hidden: bool  # it is inside one
 
 
-def _wrapped(module: nn.Module | None) -> str | None:
+def _wrapped(module: object) -> str | None:
     """The attribute in which a wrapper holds its module."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
-    return "_orig_mod" if module is not None and "_orig_mod" in module._modules else None
+    return COMPILED_CHILD if isinstance(module, nn.Module) and wraps_compiled(module) else None
 
 
 def takes_hooks(module: nn.Module) -> bool:
     """Whether a hook on this module would run outside compiled code."""
-    return not isinstance(module, torch.jit.ScriptModule) and not module._compiled_call_impl
-
-
-def is_compiled(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
+    return not isinstance(module, torch.jit.ScriptModule) and not compiled_in_place(module)
 
 
 def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
@@ -46,7 +43,7 @@ def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
         path, called, hidden = stack.pop()
         module, compiled = called, False
         while inner := _wrapped(module):
-            module, compiled = getattr(module, inner), compiled or inner == "_orig_mod"
+            module, compiled = getattr(module, inner), compiled or inner == COMPILED_CHILD
         if id(module) not in seen:
             seen.add(id(module))
             forward = getattr(module, "forward", None)  # a scripted container has none
@@ -60,19 +57,20 @@ def named_parameters(roots: Mapping[str, nn.Module]) -> dict[str, nn.Parameter]:
     """Every parameter, frozen ones too. A shared one has its first name."""
     found: dict[int, tuple[str, nn.Parameter]] = {}
     for place in walk(roots):
-        for name, parameter in place.module._parameters.items():
-            if parameter is not None:
-                found.setdefault(id(parameter), (f"{place.path}/{name}", parameter))
+        # The stock method, since some libraries' modules override it with other arguments.
+        for name, parameter in nn.Module.named_parameters(place.module, recurse=False):
+            found.setdefault(id(parameter), (f"{place.path}/{name}", parameter))
     return dict(found.values())
 
 
-def saved_buffers(roots: Mapping[str, nn.Module]) -> list[Tensor]:
+def saved_buffers(roots: Mapping[str, nn.Module]) -> list[tuple[nn.Module, str]]:
+    """Each as its module and its name there, since `forward` may replace the tensor."""
+    saved = {id(x) for root in roots.values() for x in root.state_dict(keep_vars=True).values()}
     return [
-        buffer
-        for root in roots.values()
-        for module in root.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        (place.module, name)
+        for place in walk(roots)
+        for name, buffer in place.module.named_buffers(recurse=False)
+        if id(buffer) in saved
     ]
 
 
@@ -90,13 +88,14 @@ def evaluating(roots: Mapping[str, nn.Module]) -> Iterator[None]:
 
 
 def _plain(root: nn.Module, key: str) -> str:
-    module: nn.Module | None = root
+    module: object = root
+    *path, name = key.split(".")
     parts = []
-    for part in key.split("."):
+    for part in path:
         if part != _wrapped(module):
             parts.append(part)
-        module = module._modules[part] if module is not None and part in module._modules else None
-    return ".".join(parts)
+        module = getattr(module, part, None)
+    return ".".join([*parts, name])
 
 
 def live_weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
 from treadle_torch._tensors import beside, packed, unpacked
 
 _BETAS = ("beta1", "beta2")
-_OURS = ("kind", "scheduler", "scheduler_kind", "scaler", "added_groups", "gradients")
+_KERNELS = ("foreach", "fused", "capturable")  # they suit a device, and a run may move
+_OURS = ("kind", "as_built", "scheduler", "scheduler_kind", "scaler", "added_groups", "gradients")
 
 
 class Drive:
@@ -68,7 +69,7 @@ class Drive:
 
     def overflowed(self) -> bool:
         grads = [p.grad for p in self.parameters() if p.grad is not None]
-        finite = [(g._values() if g.is_sparse else g).isfinite().all() for g in grads]
+        finite = [(g.coalesce().values() if g.is_sparse else g).isfinite().all() for g in grads]
         return not torch.stack([each.to(finite[0].device) for each in finite]).all()
 
     def _leader(self, name: str) -> int:
@@ -91,12 +92,7 @@ class Drive:
         lead = self._initial[self._leader(name)][name]
         for group, initial in zip(groups, self._initial, strict=True):
             own = value if initial.get(name, lead) == lead else value * (initial[name] / lead)
-            if name in _BETAS and name not in group:
-                group["betas"] = tuple(own if n == name else _numbers(group)[n] for n in _BETAS)
-            elif isinstance(group.get(name), Tensor):
-                group[name].fill_(own)
-            else:
-                group[name] = own
+            _set(group, name, own)
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """PyTorch's own state, with the parameters' names where it has their positions."""
@@ -114,6 +110,11 @@ class Drive:
                 state[key] = part.state_dict()
         if self.scheduler is not None:
             state["scheduler_kind"] = type(self.scheduler).__name__
+        built = zip(self._initial[: self._built], self.optimizer.param_groups, strict=False)
+        state["as_built"] = [
+            [name for name, value in _numbers(group).items() if value == initial.get(name)]
+            for initial, group in built
+        ]
         later = map(_numbers, self.optimizer.param_groups[len(self._initial) :])
         if added := [*self._initial, *later][self._built :]:
             state["added_groups"] = added
@@ -168,7 +169,11 @@ class Drive:
             for name, each in saved["state"].items()
         }
         for group, own_group in zip(groups, own["param_groups"], strict=True):
-            group["params"] = own_group["params"]
+            group |= {key: own_group[key] for key in ("params", *_KERNELS) if key in own_group}
+            for key, value in own_group.items():
+                if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
+                    group[key] = group[key].to(value.device)
+        self._take_edits(groups, saved["as_built"])
         state = {key: value for key, value in saved.items() if key not in _OURS}
         optimizer.load_state_dict(state | {"state": {number_of[n]: values[n] for n in values}})
         for name, each in values.items():
@@ -182,6 +187,28 @@ class Drive:
             self.zero_grad()
             for name, value in saved["gradients"].items():
                 parameters[name].grad = beside(unpacked(value), parameters[name])
+
+    def _take_edits(self, groups: list[dict[str, Any]], as_built: list[list[str]]) -> None:
+        """What the saved run left as it was built follows the factory, so that an edit applies."""
+        for group, names, built in zip(groups, as_built, self._initial, strict=False):
+            for name, value in _numbers(group).items():
+                # A scheduler goes on from its own copy of the rates, and RMSprop cannot begin
+                # to keep a momentum.
+                scheduled = self.scheduler is not None and name.endswith("lr")
+                unkept = name == "momentum" and not value and not isinstance(self.optimizer, SGD)
+                if name in names and name in built and not (scheduled or unkept):
+                    _set(group, name, built[name])
+
+
+def _set(group: dict[str, Any], name: str, value: Any) -> None:
+    if name in _BETAS and name not in group:
+        betas, at = list(group["betas"]), _BETAS.index(name)
+        betas[at] = betas[at].fill_(value) if isinstance(betas[at], Tensor) else value
+        group["betas"] = tuple(betas)
+    elif isinstance(group.get(name), Tensor):
+        group[name].fill_(value)
+    else:
+        group[name] = value
 
 
 def _put_right(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:

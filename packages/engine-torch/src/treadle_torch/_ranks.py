@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -106,10 +106,21 @@ class TorchWorld(treadle.World):
             dist.all_reduce(tensor, group=self._group)
         return tensor.numpy()
 
-    def start_sum(self, number: float) -> Any:
-        """A future for the sum over ranks, as a list of one tensor."""
+    def start_sum(self, number: float) -> Callable[[], float]:
+        """Begin a sum over ranks. The function returned waits for it."""
         tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
-        return dist.all_reduce(tensor, group=self._group, async_op=True).get_future()
+        work = dist.all_reduce(tensor, group=self._group, async_op=True)
+
+        def result() -> float:
+            with exchanging():
+                work.wait()
+            return tensor.item()
+
+        return result
+
+    def group_for(self, tensor: Tensor) -> Any:
+        """The user's own default group may be NCCL's, which takes no tensor on the CPU."""
+        return self._group if tensor.is_cpu else None
 
 
 def _by_kind(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -126,7 +137,7 @@ def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in group])
         if isinstance(world, TorchWorld):
             with exchanging():
-                dist.broadcast(flat.view(torch.uint8), 0)
+                dist.broadcast(flat.view(torch.uint8), 0, world.group_for(flat))
         else:
             flat = world.broadcast(flat.cpu())
         if world.rank:
@@ -137,8 +148,12 @@ def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
 
 
 @torch.no_grad()
-def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight: float) -> None:
-    """Make each gradient the weighted mean over ranks. One that no rank has stays None."""
+def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight: float) -> float:
+    """Make each gradient the weighted mean over ranks, and return the sum of their weights.
+
+    A gradient that no rank has stays None.
+    """
+    total = weight
     for group in _by_kind([p for p in parameters if p.requires_grad]):
         grads = [p.grad if weight else None for p in group]
         sizes = [p.numel() for p in group]
@@ -151,10 +166,11 @@ def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight
         tail.copy_(torch.tensor([*(grad is not None for grad in grads), weight]))
         if isinstance(world, TorchWorld):
             with exchanging():
-                dist.all_reduce(flat)
+                dist.all_reduce(flat, group=world.group_for(flat))
         else:
             flat.copy_(as_tensor(world.sum(arrays.to_host(flat))))
         *users, total = tail.real.tolist()
         for parameter, part, used in zip(group, parts, users, strict=True):
             mean = part.div_(total).view(parameter.shape) if used else None
             parameter.grad = None if mean is None else torch.empty_like(parameter).copy_(mean)
+    return total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from treadle import ConfigError, report
 from treadle_torch import _graph, _loaders, _ranks
 from treadle_torch._checks import checked_loss
+from treadle_torch._optimizers import Drive
 from treadle_torch._updater import Interval, Precision, TorchUpdater, logger
 
 _TARGETS = ("labels", "label", "targets", "target", "y")
@@ -47,11 +49,8 @@ class StandardUpdater(TorchUpdater):
         scheduler_metric: str | None = None,
         ddp: Mapping[str, Any] | None = None,
     ) -> None:
-        if type(accumulate) is not int or accumulate < 1:
-            raise ConfigError(f"accumulate is a number of batches, 1 or more, not {accumulate!r}")
-        for name, given in (("loss", loss), ("weight", weight)):
-            if given is not None and (isinstance(given, type) or not callable(given)):
-                raise ConfigError(f"{name} is a function or a callable instance, not {given!r}")
+        if loss is not None and (isinstance(loss, type) or not callable(loss)):
+            raise ConfigError(f"loss is a function or a callable instance, not {loss!r}")
         modules = {"main": model}
         if isinstance(loss, nn.Module) and loss.state_dict():
             modules["loss"] = loss
@@ -60,20 +59,31 @@ class StandardUpdater(TorchUpdater):
             {"main": optimizer},
             device=device,
             precision=precision,
+            accumulate=accumulate,
+            weight=weight,
             clip_norm=clip_norm,
             schedulers={"main": scheduler},
             scheduler_step=scheduler_step,
             scheduler_metric=scheduler_metric,
         )
         # A loss's own weights are kept apart, so that the model's load without Treadle.
-        self._sections = {"model" if n == "main" else n: {"": m} for n, m in modules.items()}
-        self.model, self.optimizer, self.loss, self.scheduler = model, optimizer, loss, scheduler
-        self.batches_per_step, self._weight = accumulate, weight
+        sections = {"model" if name == "main" else name: {"": m} for name, m in modules.items()}
+        self._parts.sections, self._model, self._loss_function = sections, model, loss
+        if device is not None and isinstance(loss, nn.Module):
+            loss.to(self.device)  # it may have buffers that are not saved
         self._ddp_options = {**_DDP, **(ddp or {})}
         self._replica: _Replica | None = None
         self._equal_weights = False
         if not any(module.training for module in model.modules()) and not _ranks.join().rank:
             logger.warning("the model trains in eval mode, as it was given: call model.train()")
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._drives["main"].optimizer
 
     def begin(self) -> None:
         super().begin()
@@ -85,17 +95,19 @@ class StandardUpdater(TorchUpdater):
     def update(self, batch: Any) -> None:
         drive = self._drives["main"]
         if self.batches_per_step == 1 and self._weight is None and self._world.size == 1:
-            self._backward(drive, self._loss(self.model, batch, None))
+            self._backward(drive, self._loss(self._model, batch, None))
             self._apply(drive)
-        elif self._accumulate(batch):
-            self._apply(drive)
+        elif isinstance(self._world, _ranks.TorchWorld):
+            self._step_with_ddp(drive, self._world)
+        else:
+            self._accumulate(drive, functools.partial(self._loss, self._model))
 
     def evaluate(self, batch: Any) -> None:
         model = self.model
         if isinstance(model, DistributedDataParallel):  # ranks may have unequal shares
             model = model.module
         with torch.no_grad():
-            self._loss(model, batch, self._weigh(batch, 1) if self._weight else None)
+            self._loss(model, batch, self._weigh(batch) if self._weight else None)
 
     def _loss(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
         """Run the model on one batch, and report its loss."""
@@ -114,16 +126,17 @@ class StandardUpdater(TorchUpdater):
         return result
 
     def _forward(self, model: nn.Module, batch: Any) -> Any:
+        function = self._loss_function
         if isinstance(batch, tuple | list):
-            if self.loss is None:
+            if function is None:
                 return model(*batch)
             if len(batch) > 1:
-                return self.loss(model(*batch[:-1]), batch[-1])
-        elif self.loss is None:
+                return function(model(*batch[:-1]), batch[-1])
+        elif function is None:
             return model(**batch) if isinstance(batch, dict) else model(batch)
         elif isinstance(batch, dict) and (keys := [key for key in _TARGETS if key in batch]):
             target = batch.pop(keys[0])
-            return self.loss(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
+            return function(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
         got = f"has the keys {list(batch)}" if isinstance(batch, dict) else "is a single value"
         raise ConfigError(
             f"with a loss function, a batch is (x, y), or a dict with one of the keys "
@@ -131,7 +144,8 @@ class StandardUpdater(TorchUpdater):
         )
 
     def _unpacked(self, result: Any) -> Tensor:
-        source = "the model" if self.loss is None else "the loss function"
+        own = self._loss_function is None
+        source, fix = ("the model", _NO_LOSS) if own else ("the loss function", "")
         if isinstance(result, Mapping):
             if result.get("loss") is None:
                 raise ConfigError(
@@ -141,49 +155,28 @@ class StandardUpdater(TorchUpdater):
             scalars = {k: v for k, v in result.items() if isinstance(v, Tensor) and not v.dim()}
             report({key: value for key, value in scalars.items() if key != "loss"}, "main")
             result = result["loss"]
-        return checked_loss(result, f"the loss from {source}", "" if self.loss else _NO_LOSS)
+        return checked_loss(result, f"the loss from {source}", fix)
 
-    def _weigh(self, batch: Any, examples: int) -> float:
-        if self._weight is None or not examples:
-            return examples
-        given = self._weight(batch)
-        try:
-            weight = float(given)
-        except (TypeError, ValueError, RuntimeError):
-            weight = -1.0
-        if not 0 <= weight < float("inf"):
-            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {given!r}")
-        return weight
-
-    def _accumulate(self, batch: Any) -> bool:
-        """Work out the gradient of the weighted mean loss. False if nothing has any weight."""
-        drive, world = self._drives["main"], self._world
-        weights = [self._weigh(*each) for each in self.micro_batches(batch)]
-        total: float | None = sum(weights)
-        replica = pending = None
-        if isinstance(world, _ranks.TorchWorld):
-            replica = self._replicated()
-            if not self._equal_weights:  # the others' arrive during the forward pass
-                pending, total = world.start_sum(sum(weights)), None
-        for number, (part, examples) in enumerate(self.micro_batches(batch)):
+    def _step_with_ddp(self, drive: Drive, world: _ranks.TorchWorld) -> None:
+        """`_accumulate`, with the exchange inside the last backward pass."""
+        weights, replica = self._weights(), self._replicated()
+        # The others' weights arrive during the forward pass.
+        pending = None if self._equal_weights else world.start_sum(sum(weights))
+        total = sum(weights)  # the mean over ranks
+        for number, (part, examples) in enumerate(self.micro_batches(self._batch)):
             weight, last = weights[number], number == len(weights) - 1
-            own_weight = weight if self._weight else None
-            with replica.ddp.no_sync() if replica and not last else nullcontext():
-                run = replica.run if replica else self._loss
-                loss = run(self.model, part, own_weight)
-                if total is None:
-                    with _ranks.exchanging():
-                        total = pending.wait()[0].item() / world.size  # type: ignore[union-attr]
-                if weight or (replica and not examples):  # a filler's loss is a real batch's
+            with nullcontext() if last else replica.ddp.no_sync():
+                loss = replica.run(self._model, part, weight if self._weight else None)
+                if pending and not number:
+                    total = pending() / world.size
+                if weight or not examples:  # a filler's loss is a real batch's
                     share = weight and weight / total
                     self._backward(drive, loss if share == 1 else loss * share)
-                elif replica and last:  # a mean over nothing is NaN, but the others are waiting
+                elif last:  # a mean over nothing is NaN, but the others are waiting
                     self._backward(drive, replica.nothing(loss))
-        if world.size > 1 and not replica:
-            _ranks.average_gradients(world, drive.parameters(), sum(weights))
-            total = sum(world.gather(total or 0))
         drive.accumulating = False
-        return bool(total)
+        if total:
+            self._apply(drive)
 
     def _replicated(self) -> _Replica:
         trainable = [p.requires_grad for p in self._drives["main"].parameters()]

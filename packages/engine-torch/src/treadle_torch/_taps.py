@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.module_tracker import ModuleTracker
 
 import treadle
 from treadle import Tag, arrays
@@ -14,11 +15,12 @@ from treadle_torch._modules import Place, takes_hooks
 
 Enter = Callable[[Place, tuple[Any, ...], dict[str, Any]], None]
 Leave = Callable[[Place, Any], None]
+_TRACKER = ModuleTracker()  # never entered, so it has no hooks
 
 
 def _recomputing() -> bool:
     """Activation checkpointing calls modules a second time, from the backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return bool(_TRACKER.is_bw)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 import treadle
+from treadle_torch._internals import sparse_parts
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,7 +41,7 @@ def packed(value: Any) -> Any:
     """A sparse tensor as its parts, since the order of its entries decides how sums round."""
     if not (isinstance(value, Tensor) and value.is_sparse):
         return value
-    return {"sparse_coo": (value._indices(), value._values(), value.shape, value.is_coalesced())}
+    return {"sparse_coo": (*sparse_parts(value), value.shape, value.is_coalesced())}
 
 
 def unpacked(value: Any) -> Any:

@@ -15,14 +15,26 @@ from torch.optim import Optimizer
 
 import treadle
 from treadle import ConfigError, config
-from treadle_torch import _devices, _graph, _loaders, _modules, _ranks, _taps, _tensors
-from treadle_torch._checks import check_parts, check_schedulers, checked_loss
+from treadle_torch import (
+    _checks,
+    _devices,
+    _graph,
+    _internals,
+    _loaders,
+    _modules,
+    _ranks,
+    _taps,
+    _tensors,
+)
+from treadle_torch._checks import checked_loss, checked_weight
 from treadle_torch._optimizers import Drive
+from treadle_torch._parts import Parts
 from treadle_torch._relay import Relay
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Interval = Literal["iteration", "epoch"]
 _HALVES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NO_BATCH = ...  # outside `update`
 logger = logging.getLogger("treadle")
 
 
@@ -30,7 +42,7 @@ class TorchUpdater(treadle.Updater):
     """The base for a step of your own: define `update(batch)`, and call `step(name, loss)` in it.
 
     A key of `modules` begins the paths of that module's parts. `schedulers` has the keys of the
-    `optimizers` that have one.
+    `optimizers` that have one. The other options are `StandardUpdater`'s.
     """
 
     def __init__(
@@ -40,45 +52,43 @@ class TorchUpdater(treadle.Updater):
         *,
         device: str | torch.device | None = None,
         precision: Precision = "fp32",
+        accumulate: int = 1,
+        weight: Callable[[Any], Any] | None = None,
         clip_norm: float | None = None,
         schedulers: Mapping[str, Any] | None = None,
         scheduler_step: Interval = "iteration",
         scheduler_metric: str | None = None,
     ) -> None:
         schedulers = schedulers or {}
-        check_parts(modules, optimizers)
-        check_schedulers(schedulers, optimizers, scheduler_step, scheduler_metric)
+        _checks.check_parts(modules, optimizers)
+        _checks.check_schedulers(schedulers, optimizers, scheduler_step, scheduler_metric)
         if precision not in _HALVES:
             raise ConfigError.unknown("precision", precision, _HALVES)
-        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
-            raise ConfigError(f"clip_norm is a number above 0, not {clip_norm!r}")
-        self.device = _devices.choose(device, modules.values())
-        self.clip_norm, self._half = clip_norm, _HALVES[precision]
-        self._by_epoch = scheduler_step == "epoch"
-        self._metric = scheduler_metric
+        _checks.check_options(weight, clip_norm)
+        self.batches_per_step, self._weight, self._clip_norm = accumulate, weight, clip_norm
+        self._device, self._half = _devices.choose(device, modules.values()), _HALVES[precision]
+        self._by_epoch, self._metric = scheduler_step == "epoch", scheduler_metric
         self._roots = dict(modules)
-        # The parts of the state that hold weights, each with its modules by their keys' prefix.
-        self._sections = {"model": {f"{n}." * (len(modules) > 1): m for n, m in modules.items()}}
         self._drives = {
             name: Drive(
                 optimizer,
                 schedulers.get(name),
-                torch.amp.GradScaler(self.device.type) if precision == "fp16" else None,
+                torch.amp.GradScaler(self._device.type) if precision == "fp16" else None,
             )
             for name, optimizer in optimizers.items()
         }
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        self._parts = Parts(self._roots, self._drives)
+        _devices.make_current(self._device)
         if device is not None:
-            self._move()
-        self._names()
-        self._frozen = {name for name, p in self._all().items() if not p.requires_grad}
+            self._parts.move(self._device)
+        self._parts.names()
         self._at_hand: Drive | None = None
         self._trace: _graph.Trace | None = None
         self._relay: Relay | None = None
         self._world = treadle.World()  # the trainer's, once a run has begun
-        self._examples: float = 1
-        self._updating = self._has_buffers = self._said_opaque = False
+        self._buffers: list[tuple[nn.Module, str]] = []  # those that ranks share
+        self._batch: Any = _NO_BATCH
+        self._said_opaque = self._said_padded = False
         _ranks.join()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -88,29 +98,26 @@ class TorchUpdater(treadle.Updater):
         if evaluate := vars(cls).get("evaluate"):
             cls.evaluate = _relayed(evaluate)  # type: ignore[method-assign, assignment]
 
-    def _move(self) -> None:
-        for root in self._roots.values():
-            root.to(self.device)
-        for optimizer in self.optimizers.values():
-            if optimizer.state:  # loading puts each tensor beside its parameter
-                optimizer.load_state_dict(optimizer.state_dict())
-
-    # What a subclass's `update` calls.
+    @property
+    def device(self) -> torch.device:
+        return self._device
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         return {name: drive.optimizer for name, drive in self._drives.items()}
 
+    # What a subclass's `update` calls.
+
     def to_device(self, batch: Any) -> Any:
         """The batch with its tensors on `device`, and NumPy's arrays as tensors."""
         if batch.__class__ in (tuple, list) and self._trace is None:
             for item in batch:  # the usual batch is there already
-                if item.__class__ is not Tensor or item.device != self.device:
+                if item.__class__ is not Tensor or item.device != self._device:
                     break
             else:
                 return batch
         batch = _tensors.to_device(batch, self.device)
-        if self._trace and self._updating:
+        if self._trace and self._batch is not _NO_BATCH:
             self._trace.name_inputs(batch)
         return batch
 
@@ -122,17 +129,53 @@ class TorchUpdater(treadle.Updater):
         """Add to the gradients that the next `step(name, ...)` applies."""
         self._backward(self._drive(name), checked_loss(loss, f"the loss for {name!r}"))
 
-    def step(self, name: str, loss: Tensor | None = None) -> bool:
+    def step(self, name: str, loss: Tensor | Callable[[Any], Tensor] | None = None) -> bool:
         """The backward pass, the gradient hooks, clipping, and the update by that optimizer.
 
-        It returns whether the weights were updated.
+        `loss` is a scalar, or a function that gives one for a batch. A function is applied to
+        each of the step's batches, in `device` and `precision`, and their gradients are
+        accumulated. It returns whether the weights were updated.
         """
-        drive = self._drive(name)
+        drive, outside = self._drive(name), self._batch is _NO_BATCH
+        if callable(loss):
+            if outside:
+                raise ConfigError("a loss that is a function of the batch is for step in update()")
+
+            def of(part: Any, weight: float | None) -> Tensor:
+                with self.autocast():
+                    return checked_loss(loss(self.to_device(part)), f"the loss for {name!r}")
+
+            return self._accumulate(drive, of)
         if loss is not None or not drive.accumulating:
             self.backward(name, loss)  # type: ignore[arg-type]
+        weighed = not outside and (self._weight or self._world.size > 1)
+        return self._average(drive, sum(self._weights()) if weighed else 1)
+
+    def _weights(self) -> list[float]:
+        batches = self.micro_batches(self._batch)
+        return [self._weigh(part) if count and self._weight else count for part, count in batches]
+
+    def _weigh(self, batch: Any) -> float:
+        assert self._weight is not None
+        return checked_weight(self._weight(batch))
+
+    def _accumulate(self, drive: Drive, loss_of: Callable[[Any, float | None], Tensor]) -> bool:
+        """Step on the weighted mean of the batches' losses."""
+        total = sum(weights := self._weights())
+        for (part, _), weight in zip(self.micro_batches(self._batch), weights, strict=True):
+            loss = loss_of(part, weight if self._weight else None)
+            if weight:  # a mean over nothing is NaN
+                self._backward(drive, loss if weight == total else loss * (weight / total))
+        return self._average(drive, total)
+
+    def _average(self, drive: Drive, weight: float) -> bool:
+        """Step on the mean of the ranks' gradients, unless none has any weight."""
         if self._world.size > 1:
-            _ranks.average_gradients(self._world, drive.parameters(), self._examples)
-        return self._apply(drive)
+            if drive.scaler and not weight:  # it cannot unscale before it has ever scaled
+                drive.scaler.scale(torch.zeros((), device=self._device))
+            weight = _ranks.average_gradients(self._world, drive.parameters(), weight)
+        drive.accumulating = False
+        return bool(weight) and self._apply(drive)
 
     def _drive(self, name: str) -> Drive:
         if name not in self._drives:
@@ -164,18 +207,20 @@ class TorchUpdater(treadle.Updater):
             drive.check_gradients()
         if scaler:
             scaler.unscale_(optimizer)
-        # An overflow is how the scaler finds its scale, so it is not for plugins to see.
-        go = not (scaler and drive.overflowed()) and self.gradient_hooks()
-        if go:
-            if self.clip_norm is not None:
-                nn.utils.clip_grad_norm_(drive.parameters(), self.clip_norm)
+        try:
+            # An overflow is how the scaler finds its scale, so it is not for plugins to see.
+            if (scaler and drive.overflowed()) or not self.gradient_hooks():
+                return False
+            if self._clip_norm is not None:
+                nn.utils.clip_grad_norm_(drive.parameters(), self._clip_norm)
             optimizer.step()
-            drive.has_stepped = True
-            if drive.scheduler is not None and not (self._by_epoch or drive.follows_metric):
-                drive.scheduler.step()
-        if scaler:
-            scaler.update()
-        return go
+        finally:
+            if scaler:  # after an error too, or it would refuse to unscale again
+                scaler.update()
+        drive.has_stepped = True
+        if drive.scheduler is not None and not (self._by_epoch or drive.follows_metric):
+            drive.scheduler.step()
+        return True
 
     # The run.
 
@@ -185,126 +230,93 @@ class TorchUpdater(treadle.Updater):
                 f"{type(self).__name__}.__init__ must call super().__init__(modules, optimizers)"
             )
         super().attach(trainer)
-        _ = self._first_switches
-        self._names()
-        compiled = any(place.compiled for place in _modules.walk(self._roots))
-        if compiled or any(map(_modules.is_compiled, vars(self).values())):
+        _ = self._parts.first_switches
+        self._parts.names()
+        compiled = any(place.compiled for place in self._parts.places())
+        if compiled or any(map(_internals.is_compiled, vars(self).values())):
             self._relay = self._relay or Relay()
         # A plain World is the user's own choice: separate runs.
         chosen = type(trainer.world) is treadle.World or trainer.world.size > 1
         if not chosen and (world := _ranks.join()).size > 1:
             trainer.world = world
-        if trainer.world.size > 1:
-            _loaders.unpad(trainer)
+        self._unpad(trainer)
+
+    def _unpad(self, trainer: treadle.Trainer) -> None:
+        if trainer.world.size > 1 and not self._said_padded:
+            self._said_padded = _loaders.unpad(trainer)
 
     def begin(self) -> None:
         assert self.trainer is not None
-        self._world = self.trainer.world
+        self._world, self._buffers = self.trainer.world, []
+        self._unpad(self.trainer)  # again, as a plugin may have brought the world
         if self._world.size > 1:
-            if lazy := [name for name, p in self._all().items() if is_lazy(p)]:
-                raise ConfigError(
-                    f"{lazy[0]} is lazy, and ranks must start from the same weights: call the "
-                    "model once in the factory"
-                )
-            buffers = _modules.saved_buffers(self._roots)
-            self._has_buffers = bool(buffers)
-            _ranks.broadcast(self._world, [*self._all().values(), *buffers])
-            _loaders.unpad(self.trainer)  # again, as a plugin may have brought the world
+            parameters = self._parts.parameters()
+            _checks.check_sized(parameters)
+            self._buffers = _modules.saved_buffers(self._roots)
+            _ranks.broadcast(self._world, list(parameters.values()))
+            self._share_buffers()
+
+    def _share_buffers(self) -> None:
+        _ranks.broadcast(self._world, [getattr(module, name) for module, name in self._buffers])
 
     @contextmanager
     def _unusual_step(self, batch: Any) -> Iterator[None]:
         """What a step takes besides for its graph, for compiled code, or with several ranks."""
-        world = self._world
-        if world.size > 1:
-            self._examples = sum(examples for _, examples in self.micro_batches(batch))
+        if self._world.size > 1 and self.trainer and self.trainer.iteration == 0:
+            _loaders.check_shared_out(self.trainer, batch)
         with ExitStack() as stack:
             if self._relay:
                 stack.enter_context(self._relay.open())
             if config.keep_graph_on_report:
-                self._trace = _graph.Trace(list(_modules.walk(self._roots)))
+                self._trace = _graph.Trace(self._parts.places())
                 self._trace.name_inputs(batch)
                 stack.enter_context(self._trace.recording())
             yield
-        if world.size > 1 and self._has_buffers:
-            # After the step, so that every rank evaluates the very model that is saved.
-            _ranks.broadcast(world, _modules.saved_buffers(self._roots))
+        if self._buffers:  # after the step, so that every rank evaluates the model that is saved
+            self._share_buffers()
 
     def end_epoch(self) -> None:
         for drive in self._drives.values():
             if drive.follows_metric:
-                drive.scheduler.step(self._latest_metric())
+                assert self.trainer is not None and self._metric is not None
+                row = self.trainer.log[self.trainer.iteration]
+                drive.scheduler.step(_checks.checked_metric(row, self._metric))
             elif drive.scheduler is not None and self._by_epoch:
                 drive.scheduler.step()
 
-    def _latest_metric(self) -> float:
-        assert self.trainer is not None and self._metric is not None
-        row = self.trainer.log[self.trainer.iteration]
-        if self._metric not in row:
-            error = ConfigError.unknown("scheduler_metric", self._metric, row)
-            raise ConfigError(f"{error} It must be logged at the end of every epoch.")
-        return float(row[self._metric])
-
     @contextmanager
     def isolated(self) -> Iterator[None]:
+        if self.trainer and self.trainer.stop_signal is not None:  # it killed the workers too
+            _loaders.renew_workers(self.trainer.eval_data.values())
         with _modules.evaluating(self._roots), torch.no_grad():
             yield
 
     # Parameters and gradients.
 
     def modules(self) -> dict[str, nn.Module]:
-        return {place.path: place.module for place in _modules.walk(self._roots)}
-
-    def _all(self) -> dict[str, nn.Parameter]:
-        return _modules.named_parameters(self._roots)
-
-    def _names(self) -> dict[int, str]:
-        """Each parameter's name by its id. Every optimizer's parameters must be among them."""
-        names = {id(parameter): name for name, parameter in self._all().items()}
-        for key, drive in self._drives.items():
-            own = drive.parameters()
-            if foreign := sum(id(parameter) not in names for parameter in own):
-                which = f" {key!r}" if len(self._drives) > 1 else ""
-                raise ConfigError(
-                    f"the optimizer{which} is over other parameters: {foreign} of its {len(own)} "
-                    f"are not in {' or '.join(self._roots)}. Make it from the parameters of the "
-                    "very modules that the updater gets, after any layer has been replaced."
-                )
-        return names
+        return {place.path: place.module for place in self._parts.places()}
 
     def parameters(self) -> dict[str, Tensor]:
-        found = self._all().items()
+        found = self._parts.parameters().items()
         return {name: p.detach() for name, p in found if p.requires_grad and not is_lazy(p)}
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         with torch.no_grad():
-            for parameter, value in self._matched(values):
+            for parameter, value in self._parts.matched(values):
                 parameter.copy_(value)
 
     def gradients(self) -> dict[str, Tensor]:
         drives = [self._at_hand] if self._at_hand else self._drives.values()
         own = {id(parameter) for drive in drives for parameter in drive.parameters()}
-        found = self._all().items()
+        found = self._parts.parameters().items()
         return {name: p.grad for name, p in found if p.grad is not None and id(p) in own}
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
-        for parameter, value in self._matched(values):
+        for parameter, value in self._parts.matched(values):
             if value.layout == torch.strided:  # laid out as the parameter, as fused steps expect
                 parameter.grad = torch.empty_like(parameter).copy_(value)
             else:
                 parameter.grad = value.to(parameter)
-
-    def _matched(self, values: Mapping[str, Any]) -> list[tuple[nn.Parameter, Tensor]]:
-        parameters, pairs = self._all(), []
-        for name, given in values.items():
-            if name not in parameters:
-                raise ConfigError.unknown("parameter", name, parameters)
-            parameter, value = parameters[name], _tensors.as_tensor(given)
-            if value.shape != parameter.shape:
-                raise ConfigError(
-                    f"{name} has the shape {tuple(parameter.shape)}, not {tuple(value.shape)}"
-                )
-            pairs.append((parameter, value))
-        return pairs
 
     def hyperparameters(self) -> dict[str, Any]:
         return {
@@ -323,11 +335,11 @@ class TorchUpdater(treadle.Updater):
 
     def graph(self, value: Any) -> treadle.Graph:
         values = value if isinstance(value, list | tuple) else [value]
-        trace = self._trace or _graph.Trace(list(_modules.walk(self._roots)))
-        return _graph.build(values, self._names(), trace)
+        trace = self._trace or _graph.Trace(self._parts.places())
+        return _graph.build(values, self._parts.names(), trace)
 
     def tapped(self) -> AbstractContextManager[Any]:
-        places = list(_modules.walk(self._roots))
+        places = self._parts.places()
         regions = [place.path for place in places if place.compiled]
         if regions and not self._said_opaque and not _ranks.join().rank:
             self._said_opaque = True
@@ -338,45 +350,17 @@ class TorchUpdater(treadle.Updater):
 
     # State.
 
-    @functools.cached_property
-    def _first_switches(self) -> dict[str, bool]:
-        """As the first run found them. Only what it changes is saved, so the factory may change."""
-        return _modules.switches(self._roots)
-
     def state_dict(self) -> dict[str, Any]:
-        names = self._names()
-        state = {key: _modules.weights(roots) for key, roots in self._sections.items()}
-        if switched := _modules.switches(self._roots).items() - self._first_switches.items():
-            state["switched"] = dict(sorted(switched))
-        return state | {"optimizers": {k: d.state_dict(names) for k, d in self._drives.items()}}
+        return self._parts.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        names, saved = self._names(), state.get("optimizers", {})
-        sections = {key: roots for key, roots in self._sections.items() if key in state or saved}
-        for key, roots in sections.items():
-            _modules.check_weights(roots, state.get(key, {}), key, cast=not saved)
-        if saved and set(saved) != set(self._drives):
-            raise ConfigError(
-                f"the optimizers have changed: they were {sorted(saved)}, and are now "
-                f"{sorted(self._drives)}"
-            )
-        for key, each in saved.items():
-            self._drives[key].check_state(each, names, f"optimizers/{key}")
-        if saved:
-            _modules.set_switches(self._roots, self._first_switches | state.get("switched", {}))
-        for key, roots in sections.items():
-            _modules.load_weights(roots, state.get(key, {}))
-        for key, each in saved.items():
-            self._drives[key].load_state_dict(each, self._all())
-            if "gradients" in each and self.trainer and self.trainer.world.rank == 1:
-                logger.warning("the resume is not exact: only rank 0's open gradients were saved")
+        self._parts.load_state_dict(state)
+        held = any("gradients" in each for each in state.get("optimizers", {}).values())
+        if held and self.trainer and self.trainer.world.rank == 1:
+            logger.warning("the resume is not exact: only rank 0's open gradients were saved")
 
     def frozen(self) -> Sequence[str]:
-        # Only what has been frozen from the start is sure to come out of the factory again.
-        trained = {id(p) for d in self._drives.values() for p, s in d.optimizer.state.items() if s}
-        still = {id(p) for n, p in self._all().items() if n in self._frozen and not p.requires_grad}
-        weights = _modules.live_weights(self._sections["model"])
-        return [key for key, value in weights.items() if id(value) in still - trained]
+        return self._parts.frozen()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_trace": None, "_paths": {}}
@@ -385,10 +369,11 @@ class TorchUpdater(treadle.Updater):
 def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     @functools.wraps(update)
     def surrounded(self: TorchUpdater, batch: Any) -> None:
-        if self._updating:  # a subclass called super().update
-            return update(self, batch)
-        self._updating, self._trace = True, None
+        outer, self._batch = self._batch, batch
         try:
+            if outer is not _NO_BATCH:  # a subclass called super().update
+                return update(self, batch)
+            self._trace = None
             if config.keep_graph_on_report or self._relay or self._world.size > 1:
                 with self._unusual_step(batch):
                     return update(self, batch)
@@ -398,7 +383,7 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
                 drive.accumulating = False
             raise
         finally:
-            self._updating, self._at_hand = False, None
+            self._batch, self._at_hand = outer, None
 
     return surrounded
 
