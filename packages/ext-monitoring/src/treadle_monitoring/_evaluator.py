@@ -1,6 +1,6 @@
 """`evaluate`: the model's reports on held-out data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle import ConfigError, Report, Trainer, Trigger, TriggerSpec, hookimpl, hookspec
 from treadle_monitoring._aggregations import Array
-from treadle_monitoring._keys import Globs, check_globs, prefixed, warn
+from treadle_monitoring._keys import Globs, check_globs, prefixed
 from treadle_monitoring._window import Aggregate, Selection, Summary, Window, on_host, snapshot
 
 Observation = dict[str, Report]
@@ -87,11 +87,6 @@ class Evaluator:
                     f"eval_data[{stream!r}] is a {type(data).__name__}, which cannot be iterated "
                     "again and again. Pass a list, or an object whose __iter__ starts afresh."
                 )
-            if trainer.world.rank == 0 and _padded(data):
-                warn(
-                    f"the sampler of eval_data[{stream!r}] repeats examples to give all ranks as "
-                    "many, and they are counted twice: use a SerialIterator, which does not"
-                )
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -126,8 +121,6 @@ class Evaluator:
             if trainer.stop_signal is None:
                 raise
             # The signal killed the loader's workers. New ones let this iteration end and be saved.
-            if getattr(data := trainer.eval_data[stream], "persistent_workers", False):
-                data._iterator = None  # type: ignore[attr-defined]
             window, kept = self._pass(trainer, stream)
         scores: dict[str, Any] = {}
         if self._metrics:
@@ -169,11 +162,6 @@ def _kept(value: Any) -> Any:
     with suppress(ValueError):  # a list of sentences of several lengths stays a list
         return on_host(value)
     return value
-
-
-def _padded(data: Iterable[Any]) -> bool:
-    sampler: Any = getattr(data, "sampler", None)
-    return hasattr(sampler, "num_replicas") and sampler.total_size > len(sampler.dataset)
 
 
 class _Whole(Mapping[str, Array]):
