@@ -1,9 +1,12 @@
 """The speed-up of two one-thread MPI ranks over one, on the NumPy engine.
 
 A 1024-1024-1024-10 network with SGD takes 2,048 examples a step: one rank all of them, or two ranks
-half each. The time is that of 12 steps, after two to warm up, by the wall clock.
+half each. The time is the median of 8 steps by the wall clock, after two to warm up, so starting a
+run is not counted. Two processes that take half each and exchange nothing show what the machine
+allows: they share its caches and memory, and each applies the whole update.
 """
 
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -19,10 +22,16 @@ import numpy as np
 import treadle
 import treadle_numpy as tn
 
-BATCH, STEPS = 2048, 12
+BATCH, STEPS = 2048, 8
 
 
-def train(ranks: int) -> None:
+class Laps(list[float]):
+    @treadle.hookimpl
+    def after_iteration(self) -> None:
+        self.append(time.perf_counter())
+
+
+def train(ranks: int, joined: bool) -> None:
     from treadle_mpi import MPI
 
     treadle.seed(0)
@@ -32,24 +41,31 @@ def train(ranks: int) -> None:
     layers = tn.Sequential(tn.Linear(1024), relu, tn.Linear(1024), relu, tn.Linear(10))
     updater = tn.StandardUpdater(tn.Classifier(layers), tn.SGD(0.01))
     with tempfile.TemporaryDirectory() as out:
-        trainer = treadle.Trainer(updater, data, "2 iterations", out=out, plugins=[MPI()])
+        trainer = treadle.Trainer(updater, data, (2 + STEPS, "iteration"), out=out)
+        laps = trainer.extend(Laps())
+        if joined:
+            trainer.extend(MPI())
+        else:
+            trainer.world = treadle.World()
         trainer.run()
-        trainer.budget = (2 + STEPS, "iteration")
-        start = time.perf_counter()
-        trainer.run()
-        if trainer.world.rank == 0:
-            print((time.perf_counter() - start) / STEPS)
+    sys.stdout.write(f"{statistics.median(np.diff(laps[1:]))}\n")  # one write, as ranks share it
 
 
-def launch(ranks: int) -> float:
+def launch(ranks: int, how: str) -> float:
     mpiexec = Path(sysconfig.get_path("scripts"), "mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, str(ranks)]
-    return float(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, str(ranks), how]
+    return max(map(float, subprocess.check_output(command, stdin=subprocess.DEVNULL).split()))
 
 
 if __name__ == "__main__" and sys.argv[1:]:
-    train(int(sys.argv[1]))
+    train(int(sys.argv[1]), sys.argv[2] == "joined")
 elif __name__ == "__main__":
-    one, two = harness.race({"one": lambda: launch(1), "two": lambda: launch(2)}, 3).values()
+    contenders = {
+        "one": lambda: launch(1, "joined"),
+        "two": lambda: launch(2, "joined"),
+        "apart": lambda: launch(2, "apart"),
+    }
+    one, two, apart = harness.race(contenders, 3).values()
     row = [harness.seconds(one), harness.seconds(two), harness.bar(one / two, at_least=1.6)]
-    harness.table(["One rank", "Two ranks", "Speed-up"], [row])
+    header = ["One rank", "Two ranks", "Speed-up", "Speed-up with no exchange"]
+    harness.table(header, [[*row, harness.bar(one / apart)]])

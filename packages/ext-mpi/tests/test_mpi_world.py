@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import treadle
+from treadle.testing import tiny_trainer
 from treadle_mpi import MPI
 
 MODEL = """
@@ -98,6 +99,16 @@ def test_several_ranks_without_the_plugin_are_an_error(mpiexec, tmp_path):
     job = mpiexec(2, plugins="")
     assert job.returncode == 2 and "[plugins.mpi]" in job.stderr
     assert not (tmp_path / "result").exists()
+
+
+def test_another_launchers_world_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    trainer = tiny_trainer(out=tmp_path, plugins=[MPI()])
+    with pytest.raises(treadle.ConfigError, match="torchrun needs the PyTorch engine"):
+        trainer.run()
+    trainer.world = world = treadle.World()
+    trainer.run()
+    assert trainer.world is world and trainer.iteration
 
 
 def test_without_mpiexec_it_is_a_world_of_one(mpiexec, tmp_path):

@@ -28,8 +28,8 @@ def _library() -> Any:
 
 
 def _launched_with() -> str | None:
-    """The variable that shows this to be one of several processes."""
-    names = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "WORLD_SIZE")
+    """The variable that shows this to be one of several processes of MPICH's or Open MPI's."""
+    names = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
     return next((name for name in names if os.environ.get(name, "1") not in ("", "1")), None)
 
 
@@ -49,14 +49,17 @@ if _launched_with():
 class _World(treadle.World):
     def __init__(self) -> None:
         self._mpi = _library()
+        from mpi4py.util import pkl5
+
         self._all = self._mpi.COMM_WORLD
+        self._large = pkl5.Intracomm(self._all)  # before MPI 4, a plain message ends at 2 GiB
         self.rank, self.size = self._all.rank, self._all.size
 
     def gather(self, value: T) -> list[T]:
         return self._all.allgather(value)  # type: ignore[no-any-return]
 
     def broadcast(self, value: T) -> T:
-        return self._all.bcast(value)  # type: ignore[no-any-return]
+        return self._large.bcast(value)  # type: ignore[no-any-return]
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         array = np.require(array, requirements=["C", "W"])
@@ -68,17 +71,17 @@ class _World(treadle.World):
 
 
 class MPI:
-    """Train on all of mpiexec's processes together. Without mpiexec, it is a world of one."""
+    """Train on all of mpiexec's processes together. Without mpiexec, it does nothing."""
 
     @treadle.hookimpl
     def setup(self, trainer: treadle.Trainer) -> None:
-        world = _World()
-        if world.size == 1 and (name := _launched_with()):
+        if (world := _World()).size > 1:
+            trainer.world = world
+        elif name := _launched_with():
             raise treadle.ConfigError(
                 f"several processes were started ({name}={os.environ[name]}), but MPI sees one: "
                 "start them with the mpiexec of the library that mpi4py loads"
             )
-        trainer.world = world
 
     @treadle.hookimpl
     def on_error(self, error: BaseException) -> None:
