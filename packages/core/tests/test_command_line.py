@@ -11,6 +11,7 @@ from core_parts import rows
 
 from treadle import load_config
 from treadle._cli import main
+from treadle._toml import override
 
 MODEL = """
 from collections.abc import Callable
@@ -156,6 +157,7 @@ def test_an_installed_plugin_is_listed_described_checked_and_run(config, install
     assert not Path("job/result").exists()
     assert (main(["run", *arguments]), main(["greet", "you"])) == (0, 7)
     assert capsys.readouterr().out == "A\n" * 4 + "hello you\n"
+    assert main(["plugins", "greeter:Hello"]) == 0 and "times" in capsys.readouterr().out
     assert main(["run", *arguments, "--set", "plugins.hello.times=-1"]) == 2
     assert "plugins.hello: times cannot be negative" in capsys.readouterr().err
     assert main(["run", *arguments, "--set", "plugins.hello.times=3"]) == 1  # its own fault
@@ -241,3 +243,16 @@ def test_an_out_that_cannot_be_made_is_one_message(config, capsys, out):
     Path("dangling").symlink_to("nowhere")
     assert main(["run", str(config), "--out", out]) == 2
     assert "Traceback" not in capsys.readouterr().err
+
+
+def test_the_command_line_turns_a_plugin_off_and_its_out_is_a_setting(config):
+    trainer = load_config(config, ["plugins.finish-after=false"], out="elsewhere")
+    assert not trainer.plugins and not trainer.settings["plugins"]
+    assert trainer.settings["out"] == "elsewhere"
+
+
+@pytest.mark.parametrize(("typed", "value"), [(".03", 0.03), ("-5.", -5.0), (".1e-2", 0.001)])
+def test_a_number_needs_no_digit_on_both_sides_of_its_point(typed, value):
+    table = {}
+    override(table, f"lr={typed}")
+    assert table == {"lr": value}

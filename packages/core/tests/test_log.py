@@ -118,3 +118,17 @@ def test_a_log_saved_by_an_editor_reads_the_same_and_a_damaged_one_names_its_lin
     LOG.write_bytes(whole + b"oops\n")
     with pytest.raises(treadle.ConfigError, match="line 3"):
         list(read_log(LOG))
+
+
+def test_the_runs_settings_change_only_when_it_trains_on_and_keep_their_seed(caplog):
+    def go(budget, state, **settings):
+        keeping = Keeping(state)
+        trainer = Trainer(Noting(), range(4), budget, plugins=[Recording(), keeping])
+        trainer.settings = settings
+        trainer.run()
+        return keeping.states, json.loads(Path("result/run.json").read_text())["settings"]
+
+    (_, state), first = go("2 iterations", None, seed=0, note="a")
+    assert go("1 iteration", state, seed=1, note="b")[1] == first == {"seed": 0, "note": "a"}
+    assert "nothing was trained" in caplog.text and "its budget is 1 iteration" in caplog.text
+    assert go("3 iterations", state, seed=1, note="c")[1] == {"seed": 0, "note": "c"}

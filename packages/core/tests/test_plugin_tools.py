@@ -86,6 +86,24 @@ def test_sound_plugins_pass_and_the_callers_generators_are_left_alone():
     assert random.getstate() == state and not os.listdir()
 
 
+def truncate(self, trainer):
+    (trainer.out / "steps").write_text("")
+
+
+def append(self, trainer):
+    with (trainer.out / "steps").open("a") as file:
+        print(trainer.iteration, file=file)
+
+
+def set_rate(self, trainer):
+    trainer.updater.set_hyperparameter("lr", 0.01)
+
+
+def test_a_trigger_that_the_check_never_reaches_draws_a_warning():
+    with pytest.warns(treadle.TreadleWarning, match="every 100 iterations.*unchecked"):
+        check_plugin(lambda: treadle.FinishAfter("100 iterations"))
+
+
 @pytest.mark.parametrize(
     ("broken", "message"),
     [
@@ -94,6 +112,9 @@ def test_sound_plugins_pass_and_the_callers_generators_are_left_alone():
         (Counting, r"after step 1 and resumed, log\[2\]\['count'\] is 1 and not 2.*state_dict"),
         (sound_but(before_training=reset), "resumed.*before_training"),
         (sound_but(after_step=peek), "listed last.*same phase"),
+        (sound_but(setup=lambda self, trainer: trainer.out.mkdir(exist_ok=True)), "treadle check"),
+        (sound_but(before_training=truncate, after_step=append), r"files\['steps'\].*its files"),
+        (sound_but(before_step=set_rate), "sets the rate.*observer=False"),
         (Unsaveable, r"\['lock'\] is a object, which a checkpoint cannot hold"),
         (
             sound_but(finalize=lambda self: self.file, setup=lambda self: setattr(self, "file", 1)),

@@ -4,12 +4,13 @@ import argparse
 import inspect
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from treadle import _discovery
-from treadle._config import load_config
-from treadle._errors import logger, printable
+from treadle._config import import_from, load_config
+from treadle._errors import ConfigError, logger, printable
 from treadle._hooks import CORE, marks_of, specs_of
-from treadle._options import at, in_words, options_of
+from treadle._options import at, in_words, options_of, resolve
 from treadle._trainer import Trainer
 
 
@@ -84,15 +85,22 @@ def _describe(trainer: Trainer) -> None:
 def plugins(argv: Sequence[str]) -> None:
     """List the installed plugins, or show one's options and hooks."""
     parser = argparse.ArgumentParser(prog="treadle plugins", description=plugins.__doc__)
-    parser.add_argument("name", nargs="?", metavar="NAME")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="or module:Class")
     name = parser.parse_args(argv).name
     points = _discovery.installed(_discovery.PLUGINS)
     if name is None:
         print_table(((p.name, _discovery.package_of(p), p.value) for p in points), indent="")
         return
-    cls = _discovery.load(_discovery.PLUGINS, name)
-    point = next(point for point in points if point.name == name)
-    print(printable(f"{name}: {point.value}, from {_discovery.package_of(point)}"), end="\n\n")
+    if ":" in name:
+        import_from(Path.cwd())
+        cls = resolve(name)
+        if not isinstance(cls, type):
+            raise ConfigError(f"{name} is not a class but a {type(cls).__name__}")
+    else:
+        cls = _discovery.load(_discovery.PLUGINS, name)
+        point = next(point for point in points if point.name == name)
+        name = f"{name}: {point.value}, from {_discovery.package_of(point)}"
+    print(printable(name), end="\n\n")
     print("\n".join(map(printable, (inspect.getdoc(cls) or "").splitlines())))
     options = options_of(cls).values()
     print("\nOptions" if options else "\nIt has no options.")

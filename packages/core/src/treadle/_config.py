@@ -45,7 +45,7 @@ def load_config(
             folder = (
                 convert(settings["out"], Path, lambda _: base("out")) if "out" in settings else None
             )
-        _import_from(path.absolute().parent)
+        import_from(path.absolute().parent)
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
                 _random.seed(settings["seed"])
@@ -58,7 +58,7 @@ def load_config(
         trainer = _build(tables["experiment"], settings.get("seed"), base)
         trainer.budget = budget or trainer.budget
         trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
-        trainer.settings, trainer._config = settings, path
+        trainer.settings, trainer._config = settings | ({"out": str(out)} if out else {}), path
         for name, make in makers.items():
             with at(f"plugins.{name}"):
                 trainer.extend(make(), name)
@@ -80,12 +80,14 @@ def _check_layout(settings: dict[str, Any]) -> None:
         )
     if not isinstance(plugins, dict):
         raise ConfigError("plugins: give each plugin a table of its own, such as [plugins.print]")
-    for name, table in plugins.items():
-        if not isinstance(table, dict):
+    for name, table in list(plugins.items()):
+        if table is False:  # how the command line turns one off
+            del plugins[name]
+        elif not isinstance(table, dict):
             raise ConfigError(f"plugins.{name}: expected a table, [plugins.{name}], not {table!r}")
 
 
-def _import_from(folder: Path) -> None:
+def import_from(folder: Path) -> None:
     """Make the config's neighbours importable, in place of an earlier config's of equal name."""
     for name, module in list(sys.modules.items()):
         home = os.path.dirname(getattr(module, "__dict__", {}).get("__file__") or "")

@@ -57,9 +57,6 @@ class Engine:
         Whatever this draws from the random generators is put back.
         """
 
-    def sample_of(self, data: Iterable[Any]) -> Any:
-        """Examples by which ranks can tell that a shuffling loader's data is the same, or None."""
-
     def detach(self, value: Any) -> Any:
         return value
 

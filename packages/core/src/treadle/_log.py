@@ -114,11 +114,22 @@ class Log:
         trainer.out.mkdir(parents=True, exist_ok=True)
         found = _logfile.find(source or trainer.out, self.run_id)
         if found != self.path:
+            earlier = found and _logfile.settings_of(found)
             _logfile.replace(trainer.out, found)
         if _logfile.cut(self.path, trainer.iteration) != self._newest.get("iteration"):
             warn(f"{self.path} lacks rows of this run from before iteration {trainer.iteration}")
-        _logfile.describe(trainer.out, self.run_id, trainer.settings)
+        if found != self.path:
+            _logfile.describe(trainer.out, self.run_id, earlier or trainer.settings)
         self._file = self.path.open("ab", buffering=0)
+
+    def _describe(self) -> None:
+        """Training goes on, so these settings are now the run's. Its seed was spent long ago."""
+        trainer = self._trainer
+        if trainer.iteration and trainer.world.rank == 0:
+            earlier, settings = _logfile.settings_of(self.path), dict(trainer.settings)
+            if "seed" in earlier:
+                settings["seed"] = earlier["seed"]
+            _logfile.describe(trainer.out, self.run_id, settings)
 
     def _complete(self) -> Mapping[str, Any]:
         trainer, values, self._open = self._trainer, self._open, {}

@@ -101,6 +101,12 @@ def find(folder: Path, run: str) -> Path | None:
     return None
 
 
+def settings_of(log: Path) -> dict[str, Any]:
+    """Those that stand beside a log which `find` gave."""
+    run = log.with_name(f"run{log.name.removeprefix('log').removesuffix('l')}")
+    return dict(_mapped(json.loads(run.read_bytes()).get("settings", {}), _unspelt))
+
+
 def replace(folder: Path, source: Path | None) -> None:
     """Move the folder's log aside, and put a copy of `source`, or nothing, in its place."""
     staged = folder / f".{LOG}.partial"

@@ -29,11 +29,21 @@ def begin(trainer: Trainer) -> None:
     log._closed, log._going_on = trainer._turn, False
     if log._open:
         hook.on_log._call(trainer, log._complete())
-    if trainer._restored:
-        trainer._restored = False
+    restored, trainer._restored = trainer._restored, False
+    if restored:
         for reason in hook.should_stop._call(trainer):
             trainer._stop_for(reason)
     trainer._generators.set(random)
+    if trainer._stop_request is None and not trainer.is_last:
+        with _out.writing_to(trainer.out):
+            log._describe()
+    elif restored and trainer.world.rank == 0 and trainer.stop_signal is None:
+        logger.warning(
+            "nothing was trained: the run in %s has ended already (%s). Let it go further, or "
+            "restart it, or choose another out.",
+            trainer.out,
+            trainer._stop_request or f"its budget is {trainer.budget}",
+        )
 
 
 def train(trainer: Trainer) -> None:

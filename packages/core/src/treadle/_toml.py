@@ -13,6 +13,7 @@ MAX_SIZE, MAX_DEPTH = 1 << 20, 32
 _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
 _LOOKALIKES = "\u00a0\u200b\u2013\u2018\u2019\u201c\u201d\u2212"  # what pasted text brings
+_BARE_POINT = re.compile(r"[-+]?(\.\d+|\d+\.)([eE][-+]?\d+)?")  # .03: a number to all but TOML
 _TOO_DEEP = f"a config is nested at most {MAX_DEPTH} deep"
 
 
@@ -58,7 +59,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def override(table: dict[str, Any], change: str) -> str:
-    """Apply "a.b=VALUE", and return "a.b". A VALUE that isn't TOML is a string as it stands."""
+    """Apply "a.b=VALUE", and return "a.b". A VALUE that is no TOML or number is a string."""
     key, equals, text = (part.strip() for part in change.partition("="))
     try:
         nest: Any = _parse(f"{key} = 0") if equals else None
@@ -75,7 +76,7 @@ def override(table: dict[str, Any], change: str) -> str:
     except tomllib.TOMLDecodeError as error:
         if text.startswith(("[", "{", '"', "'")):
             raise ConfigError(f"--set {key}: {text} is not valid TOML: {error}") from None
-        value = text
+        value = float(text) if _BARE_POINT.fullmatch(text) else text
     for name in parts[:-1]:
         table = table.setdefault(name, {})
         if not isinstance(table, dict):

@@ -4,6 +4,7 @@ import copy
 import enum
 import fnmatch
 import itertools
+import math
 import os
 import signal
 import sys
@@ -19,10 +20,13 @@ import numpy as np
 
 import treadle
 from treadle import hookimpl
+from treadle._errors import warn
 from treadle._random import Generators
 from treadle.testing._tiny import tiny_trainer
 
 Factory = Callable[[], Any]
+_RUN = {"iteration": 12, "epoch": 3}
+_MEANT = "If it is meant to change training, pass observer=False."
 _PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, Fraction, PurePath)
 
 
@@ -37,13 +41,14 @@ def check_plugin(
 
     Each run is `tiny_trainer()`'s 12 steps, so give the plugin a trigger that fires within those.
     `observer=False` is for a plugin that is meant to change training. `beside` makes plugins that
-    it needs. `ignore` has globs for log keys and state entries that differ by nature, like times.
+    it needs. `ignore` has globs for log keys, state entries and files that differ by nature.
     """
     generators = Generators({}, None)
     random = generators.get()
     try:
         with tempfile.TemporaryDirectory() as folder:
             check = _Check(factory, list(beside), list(ignore), observer, Path(folder))
+            check.sets_up()
             check.cleans_up()
             check.repeats()
             if observer:
@@ -122,7 +127,7 @@ class _Check:
         self._factory, self._beside, self._observer = factory, beside, observer
         self._ignore = ["elapsed", *ignore]
         self._folders = (root / str(number) for number in itertools.count())
-        self._reference = self._run(self._trainer())
+        self._reference: dict[str, Any] = {}
 
     def _trainer(
         self,
@@ -142,7 +147,11 @@ class _Check:
     def _run(self, trainer: treadle.Trainer) -> dict[str, Any]:
         trainer.run()
         state = _saveable_state(trainer)
+        files = (path for path in trainer.out.rglob("*") if path.is_file())
         return {
+            "files": {
+                path.relative_to(trainer.out).as_posix(): path.read_bytes() for path in files
+            },
             "log": {row["iteration"]: row for row in trainer.log},
             "weights": state["updater"],
             "random state": state["random"],
@@ -151,18 +160,42 @@ class _Check:
         }
 
     def _compare(self, found: Mapping[str, Any], when: str, fix: str, *parts: str) -> None:
-        for part in parts or found:
+        # Only files that two unbroken runs write alike are compared: the rest hold times or ids.
+        files = self._reference["files"]
+        found = {**found, "files": {k: v for k, v in found["files"].items() if k in files}}
+        for part in parts or self._reference:
             one, other = (
                 dict(_leaves(r[part], part, self._ignore)) for r in (found, self._reference)
             )
             for path in {**other, **one}:
                 a, b = one.get(path, "absent"), other.get(path, "absent")
                 if not _equal(a, b):
-                    raise AssertionError(f"{when}, {path} is {a!r} and not {b!r}. {fix}")
+                    raise AssertionError(f"{when}, {path} is {a!r:.200} and not {b!r:.200}. {fix}")
+
+    def sets_up(self) -> None:
+        trainer = self._trainer()
+        with trainer.prepared():
+            trigger = getattr(list(trainer.plugins.values())[1], "trigger", None)
+        if trainer.out.exists():
+            raise AssertionError(
+                "The plugin wrote to `out` without a run, as it would in `treadle check`. Write "
+                "from before_training on."
+            )
+        lengths = trigger._durations() if isinstance(trigger, treadle.Trigger) else []
+        if lengths and all(each.amount > _RUN.get(each.unit, math.inf) for each in lengths):
+            warn(f"the trigger ({trigger}) does not fire in 12 steps, so its work goes unchecked")
+        try:
+            self._reference = self._run(self._trainer())
+        except treadle.ConfigError as error:
+            if "'neighbour' both write the hyperparameter" not in str(error):
+                raise
+            raise AssertionError(f"The plugin sets the rate. {_MEANT}") from None
 
     def repeats(self) -> None:
+        again, files = self._run(self._trainer()), self._reference.pop("files")
+        self._reference["files"] = dict(sorted(files.items() & again["files"].items()))
         self._compare(
-            self._run(self._trainer()),
+            again,
             "In a second run from the same seed",
             "Have the factory make a new plugin that shares nothing with the last, and seed its "
             "generators. If the value is a time, name it in `ignore`.",
@@ -177,8 +210,7 @@ class _Check:
             bare,
             "Without the plugin",
             "Run the model, read data and draw random numbers only in `with trainer.isolated():`, "
-            "and copy an array before changing it. If it is meant to change training, pass "
-            "observer=False.",
+            f"and copy an array before changing it. {_MEANT}",
             "random state",
             "weights",
         )
@@ -198,7 +230,8 @@ class _Check:
                 self._run(self._trainer(_Driver(state=stop.state), first.out, seed=1)),
                 f"Stopped after step {step} and resumed",
                 "Put all that the plugin remembers in state_dict and load_state_dict, change none "
-                "of it after should_stop, and don't reset it in before_training.",
+                "of it after should_stop, and don't reset it, or its files, in before_training. "
+                "Keep copies of the updater's arrays, which the next step overwrites.",
             )
 
     def cleans_up(self) -> None:
