@@ -90,7 +90,9 @@ def torch_run(hidden: int = 8, workers: int = 2):
     optimizer = torch.optim.AdamW(model.parameters(), 0.03)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7, 15], 0.5)
     data = torch.utils.data.DataLoader(Jittered(), 4, shuffle=True, num_workers=workers)
-    updater = StandardUpdater(model, optimizer, nn.CrossEntropyLoss(), scheduler=scheduler)
+    updater = StandardUpdater(
+        model, optimizer, nn.CrossEntropyLoss(), scheduler=scheduler, scheduler_step="iteration"
+    )
     return _trainer(updater, data)
 
 

@@ -120,12 +120,12 @@ def test_a_plateau_drops_when_pytorchs_does(tmp_path, seed):
 
 def test_a_rate_that_a_pytorch_scheduler_drives_is_refused_before_training(tmp_path):
     model, optimizer = parts()
-    scheduler = theirs.StepLR(optimizer, 5)
-    trainer = trainer_of(model, optimizer, tmp_path, Schedule("cosine"), scheduler=scheduler)
+    options = {"scheduler": theirs.StepLR(optimizer, 5), "scheduler_step": "iteration"}
+    trainer = trainer_of(model, optimizer, tmp_path, Schedule("cosine"), **options)
     with pytest.raises(treadle.ConfigError, match="StepLR already"), trainer.prepared():
         pass
     other = Schedule("linear", "weight_decay", end=0.1, over="1 epoch")
-    trainer_of(model, optimizer, tmp_path, other, scheduler=scheduler).run()
+    trainer_of(model, optimizer, tmp_path, other, **options).run()
     assert optimizer.param_groups[0]["weight_decay"] == 0.1
 
 

@@ -241,6 +241,15 @@ def test_every_evaluation_gets_the_same_keys_and_each_batch_its_own(train):
     assert keys[0] == keys[1] and keys[0][0] != keys[0][1]
 
 
+def test_a_mappings_loss_is_minimised_and_its_scalars_are_reported(train):
+    def loss(params, x, key):
+        return {"loss": params**2, "double": 2 * params, "logits": x, "name": "a"}
+
+    [step] = train(updater := StandardUpdater(loss, 3.0, optax.sgd(0.5)), [X])
+    assert {key: report.value for key, report in step.items()} == {"main/loss": 9, "main/double": 6}
+    assert updater.params == 0
+
+
 def test_setting_a_rate_compiles_nothing(train, compiled):
     updater = StandardUpdater(lambda p, x, key: p, 0.0, optax.inject_hyperparams(optax.sgd)(0.1))
     assert updater.hyperparameters() == {"lr": 0.1}
@@ -300,6 +309,7 @@ def test_other_libraries_arrays_and_mappings_are_taken(train):
     ("loss", "options", "words"),
     [
         (lambda p, x, key: (squares(p, x, key), {}), {}, "returned a tuple.*treadle.report"),
+        (lambda p, x, key: {"cost": p["b"]}, {}, "and no 'loss'"),
         (lambda p, x, key: p["w"].argmax(), {}, "floating-point scalar"),
         (lambda p, x, key: squares(line(), x, key), {}, "doesn't depend on the parameters"),
         (lambda p, x: 0, {}, r"called as loss\(params, batch, key\), but it takes \(p, x\)"),

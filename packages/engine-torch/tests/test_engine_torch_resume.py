@@ -310,21 +310,57 @@ def test_a_resume_takes_an_edited_hyperparameter_unless_the_run_had_changed_it()
         assert found == [(x / 2, (x, 0.9), x, True), (x, (x, 0.9), x, True)]
 
 
-def test_a_schedulers_rate_and_a_momentum_that_was_never_kept_come_back_as_saved():
-    def build(lr, momentum):
-        optimizer = torch.optim.RMSprop((model := network()).parameters(), lr, momentum=momentum)
-        scheduler = lr_scheduler.StepLR(optimizer, 100)
-        return StandardUpdater(model, optimizer, F.cross_entropy, scheduler=scheduler)
+def test_a_momentum_that_was_never_kept_comes_back_as_saved():
+    def build(momentum):
+        optimizer = torch.optim.RMSprop((model := network()).parameters(), momentum=momentum)
+        return StandardUpdater(model, optimizer, F.cross_entropy)
 
-    later = build(0.2, 0.9)
-    later.load_state_dict(train(build(0.1, 0)).updater.state_dict())
-    assert train(later).updater.hyperparameters().items() >= {("lr", 0.1), ("momentum", 0)}
+    (later := build(0.9)).load_state_dict(train(build(0)).updater.state_dict())
+    assert train(later).updater.hyperparameters()["momentum"] == 0
+
+
+@pytest.mark.parametrize("edit", [(0.1, 20), (0.2, 20), (0.1, 40)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, lr, steps: lr_scheduler.StepLR(optimizer, steps // 5),
+        lambda optimizer, lr, steps: lr_scheduler.CosineAnnealingLR(optimizer, steps, 0.01),
+        lambda optimizer, lr, steps: lr_scheduler.OneCycleLR(optimizer, lr, steps),
+    ],
+)
+def test_an_edited_scheduler_goes_on_as_if_the_run_had_begun_with_it(make, edit, caplog):
+    def build(lr, steps):
+        optimizer = AdamW((model := network()).parameters(), lr)
+        options = {"scheduler": make(optimizer, lr, steps), "scheduler_step": "iteration"}
+        return StandardUpdater(model, optimizer, F.cross_entropy, **options)
+
+    saved, resumed = train(build(0.1, 20)).updater, build(*edit)
+    saved.set_hyperparameter("weight_decay", 0.5)
+    resumed.load_state_dict(saved.state_dict())
+    expected = train(build(*edit), None, "2 epochs").updater.hyperparameters()
+    assert train(resumed).updater.hyperparameters() == expected | {"weight_decay": 0.5}
+    assert ("as if the run had begun so" in caplog.text) == (edit != (0.1, 20))
+
+
+def test_an_edited_rate_keeps_a_plateaus_cuts():
+    def build(lr):
+        optimizer = SGD((model := network()).parameters(), lr)
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return StandardUpdater(model, optimizer, scheduler=plateau, scheduler_metric="x"), plateau
+
+    (saved, plateau), (resumed, _) = build(1.0), build(0.5)
+    for score in (1, 2):
+        plateau.step(score)
+    resumed.load_state_dict(saved.state_dict())
+    assert resumed.hyperparameters()["lr"] == 0.25
 
 
 def test_a_scheduler_of_another_class_is_refused():
     def make(kind):
         optimizer = SGD((model := network()).parameters())
-        return StandardUpdater(model, optimizer, scheduler=kind(optimizer, 1))
+        return StandardUpdater(
+            model, optimizer, scheduler=kind(optimizer, 1), scheduler_step="epoch"
+        )
 
     with pytest.raises(treadle.ConfigError, match="was StepLR, and is now ExponentialLR"):
         make(lr_scheduler.ExponentialLR).load_state_dict(make(lr_scheduler.StepLR).state_dict())

@@ -135,6 +135,15 @@ def test_the_scheduler_steps_by_iteration_or_epoch(unit, expected):
         updater.set_hyperparameter("lr", 0.1)
 
 
+def test_when_a_scheduler_steps_must_be_said_unless_its_class_settles_it():
+    optimizer = SGD((model := network()).parameters())
+    with pytest.raises(ConfigError, match="say when the StepLR steps"):
+        StandardUpdater(model, optimizer, scheduler=lr_scheduler.StepLR(optimizer, 2))
+    cycle = lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    train(StandardUpdater(model, optimizer, F.cross_entropy, scheduler=cycle))
+    assert cycle.last_epoch == 6
+
+
 def test_a_plateau_scheduler_follows_the_log():
     class Score:
         @treadle.hookimpl

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from treadle import ConfigError, Tag
+from treadle import ConfigError, Tag, report
 from treadle_jax._jaxprs import Atom, function_of, scopes
 from treadle_jax._marks import jaxpr_of, mark_p, marking, marks_inside
 from treadle_jax._packing import Leaves
@@ -93,13 +93,14 @@ def trace_loss(
         paths = {id(node): path for n, tree in trees.items() for path, node in subtrees(tree, n)}
         with marking(lambda observer: paths.get(id(observer), "main")):
             if state is None:
-                return [_checked_loss(loss(trees, batch, key))]
+                return [_checked_loss(name, loss(trees, batch, key))]
             result = loss(trees, state.whole(state_leaves), batch, key)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise ConfigError(
-                f"with state=, the loss function returns (loss, state), not {_described(result)}"
-            )
-        return [_checked_loss(result[0]), *_checked_state(result[1], state, state_leaves)]
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise ConfigError(
+                    "with state=, the loss function returns (loss, state), not "
+                    f"{_described(result)}"
+                )
+            return [_checked_loss(name, result[0]), *_checked_state(result[1], state, state_leaves)]
 
     closed = jaxpr_of(run, flat)
     return Trace(
@@ -113,10 +114,19 @@ def _described(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def _checked_loss(loss: Any) -> jax.Array:
+def _checked_loss(name: str, loss: Any) -> jax.Array:
+    """Of a mapping it is the "loss", and the other scalars are reported."""
+    if isinstance(loss, Mapping):
+        if "loss" not in loss:
+            raise ConfigError(f"the loss function returned {list(loss)} and no 'loss'")
+        for key, value in loss.items():
+            scalar = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+            if scalar and key != "loss":
+                report({key: value}, name)
+        loss = loss["loss"]
     if loss is None:
         fix = "is its return statement missing?"
-    elif isinstance(loss, tuple | list | Mapping):
+    elif isinstance(loss, tuple | list):
         fix = "give other values to treadle.report, and for model state, pass state= to the updater"
     elif not isinstance(loss, jax.Array) or not jnp.issubdtype(loss.dtype, jnp.floating):
         fix = "compute it from the parameters with jax.numpy"

@@ -298,7 +298,8 @@ class StandardUpdater(NumpyUpdater):
     """Trains a model that returns its own loss, and reports that as `main/loss`.
 
     A tuple batch is given as `model(*batch)`, as is a list of arrays; a dict as `model(**batch)`;
-    and anything else whole. The options are `NumpyUpdater`'s.
+    and anything else whole. The result may be a mapping with a "loss"; its other scalars are
+    reported too. The options are `NumpyUpdater`'s.
     """
 
     def __init__(
@@ -338,6 +339,8 @@ class StandardUpdater(NumpyUpdater):
             loss = self._main(*batch)
         else:
             loss = self._main(**batch) if isinstance(batch, Mapping) else self._main(batch)
+        if loss.__class__ is not Variable and isinstance(loss, Mapping):
+            loss = _unpacked(loss)
         _check_loss(loss)
         weight = None if self._weight is None else self._weigh(batch)
         if weight != 0:
@@ -355,6 +358,15 @@ def _check_parts(what: str, parts: Any, kind: type) -> None:
                 f"the {what[:-1]} {name!r} must be an instance of treadle_numpy.{kind.__name__}, "
                 f"but is {got}"
             )
+
+
+def _unpacked(result: Mapping[str, Any]) -> Any:
+    if "loss" not in result:
+        raise ConfigError(f"the model returned {list(result)} and no 'loss'")
+    for key, value in result.items():
+        if key != "loss" and (isinstance(value, int | float) or getattr(value, "ndim", None) == 0):
+            report({key: value}, "main")
+    return result["loss"]
 
 
 def _check_loss(loss: Any) -> None:

@@ -32,9 +32,9 @@ def check_options(weight: Any, clip_norm: Any) -> None:
 
 
 def check_schedulers(
-    schedulers: Mapping[str, Any], optimizers: Mapping[str, Any], step: str, metric: str | None
+    schedulers: Mapping[str, Any], optimizers: Mapping[str, Any], step: Any, metric: str | None
 ) -> None:
-    if step not in ("iteration", "epoch"):
+    if step not in ("iteration", "epoch", None):
         raise ConfigError.unknown("scheduler_step", step, ("iteration", "epoch"))
     plateau = any(isinstance(each, ReduceLROnPlateau) for each in schedulers.values())
     if plateau != bool(metric):

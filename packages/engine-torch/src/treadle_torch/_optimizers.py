@@ -3,24 +3,29 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
+from treadle_torch._groups import numbers, set_number
+from treadle_torch._schedulers import Schedule
 from treadle_torch._tensors import beside, packed, unpacked
 
-_BETAS = ("beta1", "beta2")
 _KERNELS = ("foreach", "fused", "capturable")  # they suit a device, and a run may move
-_OURS = ("kind", "as_built", "scheduler", "scheduler_kind", "scaler", "added_groups", "gradients")
+_OURS = ("kind", "built", "scheduler", "scaler", "added_groups", "gradients")
 
 
 class Drive:
     def __init__(
-        self, optimizer: Optimizer, scheduler: Any, scaler: torch.amp.GradScaler | None
+        self,
+        optimizer: Optimizer,
+        scheduler: Any,
+        unit: str | None,
+        scaler: torch.amp.GradScaler | None,
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(
@@ -33,19 +38,11 @@ class Drive:
                 f"{type(optimizer).__name__} needs a closure: choose another optimizer, or "
                 "subclass treadle.Updater and call its step yourself"
             )
-        if scheduler is not None and not (
-            hasattr(scheduler, "state_dict")
-            and getattr(scheduler, "optimizer", optimizer) is optimizer
-        ):
-            raise ConfigError(
-                f"the scheduler, a {type(scheduler).__name__}, must be one of "
-                "torch.optim.lr_scheduler's kind, made for the same optimizer"
-            )
-        self.optimizer, self.scheduler, self.scaler = optimizer, scheduler, scaler
-        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
+        self.optimizer, self.scaler = optimizer, scaler
+        self.schedule = None if scheduler is None else Schedule(scheduler, optimizer, unit)
         self.accumulating = self.has_stepped = False
         self._own_zeroing = type(optimizer).zero_grad is not Optimizer.zero_grad
-        self._initial = [_numbers(group) for group in optimizer.param_groups]
+        self._initial = [numbers(group) for group in optimizer.param_groups]
         self._built = len(self._initial)  # the groups that a resume gets from the factory again
 
     def parameters(self) -> list[Tensor]:
@@ -77,22 +74,22 @@ class Drive:
         return next((i for i, values in enumerate(self._initial) if values.get(name)), 0)
 
     def hyperparameters(self) -> dict[str, Any]:
-        groups = [_numbers(group) for group in self.optimizer.param_groups]
+        groups = [numbers(group) for group in self.optimizer.param_groups]
         return {name: groups[self._leader(name)][name] for name in groups[0]}
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
         """Set the leading group's value. The others keep the proportion that they began with."""
-        if name == "lr" and self.scheduler is not None:
+        if name == "lr" and self.schedule:
             raise ConfigError(
-                f"the rate is driven by the updater's {type(self.scheduler).__name__} already: "
+                f"the rate is driven by the updater's {self.schedule.kind} already: "
                 "drop either that scheduler or what sets 'lr'"
             )
         groups = self.optimizer.param_groups
-        self._initial += [_numbers(group) for group in groups[len(self._initial) :]]
+        self._initial += [numbers(group) for group in groups[len(self._initial) :]]
         lead = self._initial[self._leader(name)][name]
         for group, initial in zip(groups, self._initial, strict=True):
             own = value if initial.get(name, lead) == lead else value * (initial[name] / lead)
-            _set(group, name, own)
+            set_number(group, name, own)
 
     def state_dict(self, names: Mapping[int, str]) -> dict[str, Any]:
         """PyTorch's own state, with the parameters' names where it has their positions."""
@@ -105,17 +102,11 @@ class Drive:
         for group in state["param_groups"]:
             group["params"] = [name_of[number] for number in group["params"]]
         state["kind"] = type(self.optimizer).__name__
-        for key, part in (("scheduler", self.scheduler), ("scaler", self.scaler)):
+        for key, part in (("scheduler", self.schedule), ("scaler", self.scaler)):
             if part is not None:
                 state[key] = part.state_dict()
-        if self.scheduler is not None:
-            state["scheduler_kind"] = type(self.scheduler).__name__
-        built = zip(self._initial[: self._built], self.optimizer.param_groups, strict=False)
-        state["as_built"] = [
-            [name for name, value in _numbers(group).items() if value == initial.get(name)]
-            for initial, group in built
-        ]
-        later = map(_numbers, self.optimizer.param_groups[len(self._initial) :])
+        state["built"] = self._initial[: self._built]
+        later = map(numbers, self.optimizer.param_groups[len(self._initial) :])
         if added := [*self._initial, *later][self._built :]:
             state["added_groups"] = added
         if self.accumulating:  # a step of the user's own holds them from one iteration to the next
@@ -126,8 +117,8 @@ class Drive:
     def _names_by_position(
         self, state: Mapping[str, Any], names: Mapping[int, str]
     ) -> dict[int, str]:
-        numbers = (number for group in state["param_groups"] for number in group["params"])
-        return {n: names[id(p)] for n, p in zip(numbers, self.parameters(), strict=True)}
+        places = (number for group in state["param_groups"] for number in group["params"])
+        return {n: names[id(p)] for n, p in zip(places, self.parameters(), strict=True)}
 
     def check_state(self, saved: Mapping[str, Any], names: Mapping[int, str], where: str) -> None:
         def changed(what: str, then: object, now: object) -> ConfigError:
@@ -143,12 +134,9 @@ class Drive:
             if then.get(name) != now.get(name):
                 places = (f"in group {g[name]}" if name in g else "left out" for g in (then, now))
                 raise changed(name, *places)
-        if ("scheduler" in saved) != (self.scheduler is not None):
-            states = ("there", "absent") if "scheduler" in saved else ("absent", "there")
-            raise changed("its scheduler", *states)
-        kind = type(self.scheduler).__name__
-        if saved.get("scheduler_kind", kind) != kind:
-            raise changed("its scheduler", saved["scheduler_kind"], kind)
+        was = saved["scheduler"]["kind"] if "scheduler" in saved else "absent"
+        if was != (kind := self.schedule.kind if self.schedule else "absent"):
+            raise changed("its scheduler", was, kind)
 
     def _kept(self, saved: Mapping[str, Any]) -> int:
         """How many of the saved groups must be there already. The run added the others."""
@@ -173,13 +161,13 @@ class Drive:
             for key, value in own_group.items():
                 if isinstance(value, Tensor) and isinstance(group.get(key), Tensor):
                     group[key] = group[key].to(value.device)
-        self._take_edits(groups, saved["as_built"])
+        self._take_edits(groups, saved["built"])
         state = {key: value for key, value in saved.items() if key not in _OURS}
-        optimizer.load_state_dict(state | {"state": {number_of[n]: values[n] for n in values}})
+        self.load_own(state | {"state": {number_of[n]: values[n] for n in values}})
         for name, each in values.items():
             _put_right(optimizer.state[parameters[name]], each, parameters[name])
-        if self.scheduler is not None:
-            self.scheduler.load_state_dict(saved["scheduler"])
+        if self.schedule:
+            self.schedule.load_state_dict(saved["scheduler"], saved["built"])
         if self.scaler is not None and saved.get("scaler"):
             self.scaler.load_state_dict(saved["scaler"])
         self.accumulating = "gradients" in saved
@@ -188,27 +176,20 @@ class Drive:
             for name, value in saved["gradients"].items():
                 parameters[name].grad = beside(unpacked(value), parameters[name])
 
-    def _take_edits(self, groups: list[dict[str, Any]], as_built: list[list[str]]) -> None:
+    def load_own(self, state: dict[str, Any]) -> None:
+        """Load a state in PyTorch's form. From 2.16 on, it warns unless told about the dtypes."""
+        with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():
+            self.optimizer.load_state_dict(state)
+
+    def _take_edits(self, groups: list[dict[str, Any]], built: list[dict[str, Any]]) -> None:
         """What the saved run left as it was built follows the factory, so that an edit applies."""
-        for group, names, built in zip(groups, as_built, self._initial, strict=False):
-            for name, value in _numbers(group).items():
-                # A scheduler goes on from its own copy of the rates, and RMSprop cannot begin
-                # to keep a momentum.
-                scheduled = self.scheduler is not None and name.endswith("lr")
+        for group, then, now in zip(groups, built, self._initial, strict=False):
+            for name, value in numbers(group).items():
+                # RMSprop cannot begin to keep a momentum.
                 unkept = name == "momentum" and not value and not isinstance(self.optimizer, SGD)
-                if name in names and name in built and not (scheduled or unkept):
-                    _set(group, name, built[name])
-
-
-def _set(group: dict[str, Any], name: str, value: Any) -> None:
-    if name in _BETAS and name not in group:
-        betas, at = list(group["betas"]), _BETAS.index(name)
-        betas[at] = betas[at].fill_(value) if isinstance(betas[at], Tensor) else value
-        group["betas"] = tuple(betas)
-    elif isinstance(group.get(name), Tensor):
-        group[name].fill_(value)
-    else:
-        group[name] = value
+                scheduled = name == "lr" and self.schedule
+                if value == then.get(name) and name in now and not (unkept or scheduled):
+                    set_number(group, name, now[name])
 
 
 def _put_right(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
@@ -216,12 +197,3 @@ def _put_right(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tens
     for key, value in saved.items():
         if key != "step" and isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
             loaded[key] = beside(value, parameter).to(loaded[key].device)
-
-
-def _numbers(group: Mapping[str, Any]) -> dict[str, Any]:
-    values = dict(group) | dict(zip(_BETAS, group.get("betas", ()), strict=False))
-    return {
-        name: value.item() if isinstance(value, Tensor) else value
-        for name, value in values.items()
-        if isinstance(value, int | float | Tensor) and not isinstance(value, bool)
-    }

@@ -25,7 +25,7 @@ class Parts:
             root.to(device)
         for drive in self.drives.values():
             if drive.optimizer.state:  # loading puts each tensor beside its parameter
-                drive.optimizer.load_state_dict(drive.optimizer.state_dict())
+                drive.load_own(drive.optimizer.state_dict())
 
     def places(self) -> list[_modules.Place]:
         return list(_modules.walk(self.roots))

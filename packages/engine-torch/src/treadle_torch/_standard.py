@@ -45,7 +45,7 @@ class StandardUpdater(TorchUpdater):
         weight: Callable[[Any], Any] | None = None,
         clip_norm: float | None = None,
         scheduler: Any = None,
-        scheduler_step: Interval = "iteration",
+        scheduler_step: Interval | None = None,
         scheduler_metric: str | None = None,
         ddp: Mapping[str, Any] | None = None,
     ) -> None:
@@ -152,7 +152,7 @@ class StandardUpdater(TorchUpdater):
                     f"{source} returned {list(result)} and no 'loss'. A Hugging Face model gives "
                     "one when the batch has 'labels'."
                 )
-            scalars = {k: v for k, v in result.items() if isinstance(v, Tensor) and not v.dim()}
+            scalars = {k: v for k, v in result.items() if _is_scalar(v)}
             report({key: value for key, value in scalars.items() if key != "loss"}, "main")
             result = result["loss"]
         return checked_loss(result, f"the loss from {source}", fix)
@@ -187,6 +187,10 @@ class StandardUpdater(TorchUpdater):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_replica": None}
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
 
 
 class _Objective(nn.Module):

@@ -56,7 +56,7 @@ class TorchUpdater(treadle.Updater):
         weight: Callable[[Any], Any] | None = None,
         clip_norm: float | None = None,
         schedulers: Mapping[str, Any] | None = None,
-        scheduler_step: Interval = "iteration",
+        scheduler_step: Interval | None = None,
         scheduler_metric: str | None = None,
     ) -> None:
         schedulers = schedulers or {}
@@ -67,12 +67,13 @@ class TorchUpdater(treadle.Updater):
         _checks.check_options(weight, clip_norm)
         self.batches_per_step, self._weight, self._clip_norm = accumulate, weight, clip_norm
         self._device, self._half = _devices.choose(device, modules.values()), _HALVES[precision]
-        self._by_epoch, self._metric = scheduler_step == "epoch", scheduler_metric
+        self._metric = scheduler_metric
         self._roots = dict(modules)
         self._drives = {
             name: Drive(
                 optimizer,
                 schedulers.get(name),
+                scheduler_step,
                 torch.amp.GradScaler(self._device.type) if precision == "fp16" else None,
             )
             for name, optimizer in optimizers.items()
@@ -218,8 +219,8 @@ class TorchUpdater(treadle.Updater):
             if scaler:  # after an error too, or it would refuse to unscale again
                 scaler.update()
         drive.has_stepped = True
-        if drive.scheduler is not None and not (self._by_epoch or drive.follows_metric):
-            drive.scheduler.step()
+        if drive.schedule and not drive.schedule.by_epoch:
+            drive.schedule.step()
         return True
 
     # The run.
@@ -276,13 +277,13 @@ class TorchUpdater(treadle.Updater):
             self._share_buffers()
 
     def end_epoch(self) -> None:
-        for drive in self._drives.values():
-            if drive.follows_metric:
+        for schedule in filter(None, (drive.schedule for drive in self._drives.values())):
+            if schedule.follows_metric:
                 assert self.trainer is not None and self._metric is not None
                 row = self.trainer.log[self.trainer.iteration]
-                drive.scheduler.step(_checks.checked_metric(row, self._metric))
-            elif drive.scheduler is not None and self._by_epoch:
-                drive.scheduler.step()
+                schedule.step(_checks.checked_metric(row, self._metric))
+            elif schedule.by_epoch:
+                schedule.step()
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

@@ -1,0 +1,80 @@
+"""A learning-rate scheduler, with when it steps and how it resumes."""
+
+import copy
+import logging
+import warnings
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
+
+from treadle import ConfigError
+from treadle_torch._groups import numbers, set_number
+from treadle_torch._ranks import join
+
+
+class Schedule:
+    def __init__(self, scheduler: Any, optimizer: Optimizer, unit: str | None) -> None:
+        self.kind = type(scheduler).__name__
+        own = getattr(scheduler, "optimizer", optimizer) is optimizer
+        if not (own and hasattr(scheduler, "state_dict")):
+            raise ConfigError(
+                f"the scheduler, a {self.kind}, must be one of torch.optim.lr_scheduler's kind, "
+                "made for the same optimizer"
+            )
+        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
+        if not (unit or self.follows_metric or isinstance(scheduler, CyclicLR | OneCycleLR)):
+            raise ConfigError(
+                f'say when the {self.kind} steps: scheduler_step="epoch" or "iteration"'
+            )
+        self.by_epoch = self.follows_metric or unit == "epoch"
+        self._scheduler, self._optimizer, self._steps = scheduler, optimizer, 0
+        self._first_state = copy.deepcopy(scheduler.state_dict())
+        self._first_numbers = [numbers(group) for group in optimizer.param_groups]
+        rates = [each.get("lr") for each in self._first_numbers]
+        self._checksum = zlib.crc32(repr((self._first_state, rates)).encode())
+
+    def step(self, *metric: float) -> None:
+        self._scheduler.step(*metric)
+        self._steps += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"kind": self.kind, "steps": self._steps, "built": self._checksum}
+        return own | {"state": self._scheduler.state_dict()}
+
+    def load_state_dict(self, saved: Mapping[str, Any], built: list[dict[str, Any]]) -> None:
+        """Call it with the optimizer loaded. `built` is what the saved run's groups began with."""
+        self._steps = saved["steps"]
+        groups = self._optimizer.param_groups
+        if saved["built"] != self._checksum and not self.follows_metric:
+            return self._replay()
+        self._scheduler.load_state_dict(saved["state"])
+        for group, then, now in zip(groups, built, self._first_numbers, strict=False):
+            # After a plateau's cuts, an edited rate is cut in the same proportion.
+            if self.follows_metric and (old := then["lr"]) not in (0, now["lr"]):
+                set_number(group, "lr", now["lr"] * (numbers(group)["lr"] / old))
+
+    def _replay(self) -> None:
+        """Bring an edited scheduler to where it would be, had the run begun with it."""
+        groups = self._optimizer.param_groups
+        loaded = [numbers(group) for group in groups]
+        for group, first in zip(groups, self._first_numbers, strict=False):
+            for name, value in first.items():
+                set_number(group, name, value)
+        self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # before the optimizer's
+            for _ in range(self._steps):
+                self._scheduler.step()
+        # What the scheduler does not drive, and a group that the run added, stay as loaded.
+        for number, (group, values) in enumerate(zip(groups, loaded, strict=True)):
+            now, added = numbers(group), number >= len(self._first_numbers)
+            for name, value in values.items():
+                if added or (now[name] == self._first_numbers[number].get(name) and name != "lr"):
+                    set_number(group, name, value)
+        if join().rank == 0:
+            logging.getLogger("treadle").warning(
+                "the %s or its rate has changed: it goes on as if the run had begun so", self.kind
+            )
