@@ -172,7 +172,7 @@ def specs_of(plugin: Any) -> dict[str, Function]:
         value.__name__: value
         for item in (listed if isinstance(listed, Iterable) else [listed])
         for value in (item, *(getattr(item, name, None) for name in dir(item)))
-        if _options_of(value)
+        if value is not None and _options_of(value)
     }
 
 
