@@ -5,6 +5,9 @@ squares of all the states, and gets the gradient of every parameter; the gradien
 first. PyTorch and the NumPy engine run it as a Python loop. JAX runs `jit(value_and_grad)` of
 `lax.scan`, compiled beforehand. Treadle's time includes tracing the step, as every call does.
 
+"NumPy's kernels" are only the matrix products, `exp` and `tanh` that the GRU needs, hoisted as far
+as they can be and written into buffers, with no other arithmetic: a floor for code on NumPy.
+
 The first call is timed in this process before any other scan has run, less a later call's time.
 Growth is the time a step at 10,000 steps over that at 100 and at 1,000.
 """
@@ -90,7 +93,24 @@ def with_jax(weights: list[Any], h: Any, xs: Any) -> Gradients:
     return lambda: jax.block_until_ready(compiled(*arguments))[1]
 
 
-def repeated(run: Gradients, times: int) -> Callable[[], float]:
+def kernels(weights: list[Any], h: Any, xs: Any) -> Callable[[], None]:
+    w, rows = weights[0], xs.reshape(-1, xs.shape[-1])
+    whole, one, gradient = np.empty_like(rows), np.empty_like(h), np.empty_like(w)
+
+    def run() -> None:
+        for _ in range(3):
+            rows.dot(w, whole)
+        for x in xs:
+            for function in (np.exp, np.exp, np.tanh):  # each gate's product, forward and back
+                function(x.dot(w, one), one)
+                x.dot(w, one)
+        for _ in range(6):
+            rows.T.dot(whole, gradient)
+
+    return run
+
+
+def repeated(run: Callable[[], object], times: int) -> Callable[[], float]:
     return harness.timed(lambda: [run() for _ in range(times)], per=times)
 
 
@@ -110,7 +130,8 @@ def main() -> None:
         for run in runs.values():
             for ours, theirs in zip(runs["scan"](), run(), strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(ours).max())
-        times = harness.race({k: repeated(run, 160 // batch // 2) for k, run in runs.items()}, 15)
+        timed = {**runs, "kernels": kernels(*given)}
+        times = harness.race({k: repeated(run, 80 // batch) for k, run in timed.items()}, 15)
         ours = times["scan"]
         rows.append(
             [
@@ -121,7 +142,7 @@ def main() -> None:
             ]
         )
     header = ["GRU, 100 steps", "scan", "NumPy engine loop", "PyTorch loop", "`jax.lax.scan`"]
-    harness.table([*header, "scan / PyTorch", "scan / JAX"], rows)
+    harness.table([*header, "NumPy's kernels", "scan / PyTorch", "scan / JAX"], rows)
 
     lengths = (100, 1_000, 10_000)
     times = harness.race(

@@ -22,6 +22,7 @@ from treadle_numpy import (
 )
 from treadle_numpy import functions as F
 from treadle_scan import _node, explain, scan, taps, with_past
+from treadle_scan._tracing import _random_position
 
 
 def running_sum(total, x):
@@ -262,6 +263,12 @@ def test_explain_leaves_the_random_state_alone():
     np.random.seed(0)
     assert "def forward" in explain(lambda h, x: (h, F.dropout(x)), 0.0, ONES)
     assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def test_numpy_still_lays_out_its_generators_state_as_scan_reads_it():
+    np.random.rand()
+    _, key, position, *_ = np.random.get_state()
+    assert _random_position() == key.tobytes() + np.intc(position).tobytes()
 
 
 def test_the_compiler_imports_no_engine():

@@ -229,6 +229,24 @@ def test_steps_write_into_buffers():
             assert re.search(r"sin\(x\d+\)", steps(step, H0, XS))
 
 
+def test_gates_share_their_calls_unless_one_waits_for_the_other():
+    def gated(second):
+        def step(h, x):
+            first = F.sigmoid(h @ W + x)
+            return first * F.sigmoid(second(h, first) @ W.T + F.sin(x)), None
+
+        return step
+
+    assert steps(gated(lambda h, first: h), H0, XS).count("exp(") == 1
+    assert steps(gated(lambda h, first: first), H0, XS).count("exp(") == 2
+
+
+def test_many_parts_of_a_gradient_are_summed_in_one_call_but_no_sum_of_the_users_is():
+    step = carried(lambda h, x: F.tanh(h @ W) + F.sin(h @ W.T) + F.cos(h * x))
+    assert "sums taken in one call: 1" in did("in-place", step, H0, XS, loop=1)
+    assert "sums" not in did("in-place", step, H0, XS)
+
+
 def test_no_buffer_is_an_array_that_the_caller_holds():
     def step(h, x):
         return F.tanh(h @ W + x), h

@@ -32,6 +32,12 @@ def gates(a, b, p):
     return F.sigmoid(left) * right
 
 
+def twins(a, b, p):
+    """Products of one depth that go through the same operations, for a while."""
+    left, right = F.tanh(a @ p["w"] + p["v"]) * 2, F.tanh(a @ p["w"].T + p["m"])
+    return left * F.sigmoid(b @ p["w"]) + right * F.sigmoid(b @ p["w"].T)
+
+
 def without_gradient(a, b, p):
     with no_grad():
         frozen = a * 2
@@ -217,6 +223,29 @@ def test_merged_loops_match_their_plain_loops(seed, short_blocks):
     for case in cases:
         case.lines = [(PLAIN[0] if f is OTHERS[3] else f, a, b) for f, a, b in case.lines]
     check(cases, [(), tuple(p for p in PASSES if p != "merge-loops")])
+
+
+@pytest.mark.parametrize("seed", range(400, 430))
+def test_gates_that_share_their_calls_match_the_plain_loop(seed, short_blocks):
+    case = Case(seed, seed)
+    state = 2 + len(case.xs[0])
+    first = state + len(case.carry["states"])
+    # Each of the first two is one of a pair, and whatever follows may read it, or give it out.
+    case.lines[:3] = [
+        (lambda a, b, p: F.tanh(a @ p["w"] + b), state, 1),
+        (lambda a, b, p: F.tanh(a @ p["w"].T + F.sin(b)), state, 1),
+        (twins, first, first + 1),
+    ]
+    case.nexts[0] = (first + seed % 3, False)
+    case.ys.append(first + seed // 3 % 3)
+    check([case], [(), (PASSES[seed % 3],)])
+
+
+def test_a_sum_that_no_step_changes_is_not_joined_when_invariants_are_not_hoisted():
+    case = Case(0, 0)
+    case.lines = [(lambda a, b, p: b * (F.sin(a) + F.cos(a) + F.tanh(a)), 0, -1)] * len(case.lines)
+    case.nexts = [(-1, True)] * len(case.nexts)
+    check([case], [("hoist-invariants",)])
 
 
 def test_a_loop_of_several_full_blocks_matches_the_plain_loop():

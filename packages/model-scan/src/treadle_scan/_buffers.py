@@ -19,11 +19,17 @@ class Buffer:
 
     def __init__(self, array: Array, memory: Array | None = None) -> None:
         self.array, self.memory = array, memory
+        self.form = array.shape, array.dtype
 
     @cached_property
     def rows(self) -> list[Array]:
         array = self.array
         return list(array) if array.ndim > 1 else [array[i, ...] for i in range(len(array))]
+
+    @cached_property
+    def parts(self) -> list[list[Array]]:
+        """For each index of the second axis, that part of every row."""
+        return [list(part) for part in self.array.swapaxes(0, 1)]
 
 
 class _Pool:
@@ -41,7 +47,7 @@ class _Pool:
             idle = self.idle.get(size)
             found = idle.pop() if idle else None
             self.bytes -= size if found else 0
-        if found and found.array.shape == shape and found.array.dtype == dtype:
+        if found and found.form == (shape, dtype):
             return found
         memory = found.memory if found and found.memory is not None else np.empty(size, np.uint8)
         start = -memory.ctypes.data % 64  # whole cache lines

@@ -58,6 +58,7 @@ class _Writer:
         self.closing: list[str] = []  # after each block's steps
         self.outs: dict[Node, str] = {}  # where a node's result is written
         self.rows: dict[Node, str] = {}  # the list of a block's rows, where there is one
+        self.ready = {n for n in self.nodes if n.op == "state"}  # what takes no line in a step
         self.buffers: set[str] = set()
         self.owners: dict[Node, Node] = {}  # the first node in each node's block buffer
         self.kept_owners: set[Node] = set()
@@ -103,6 +104,9 @@ class _Writer:
             return f"{self.many(node)}, {self.rows[node]} = block.values[{node.param}]"
         name = self.many if node.place in (Place.BEFORE, Place.AFTER) else self.one
         out = self.outs.get(node)
+        if node.op == "add_up":
+            ones, rows = map(name, node.args)
+            return f"{ones}.dot({rows}, ({name(node)} := {out}).ravel())"
         text = expression(node, [name(arg) for arg in node.args], out)
         return text if out == name(node) else f"{name(node)} = {text}"
 
@@ -159,6 +163,16 @@ class _Writer:
                     row = f"row{self.number[node]}"
                     self.ending.insert(0, f"{row}[...] = {self.one(node)}")
                 self.walk(row, self.rows[node])
+                for user in self.users[node]:
+                    if user and user.op == "row" and user.place is Place.STEP:
+                        self.walk(self.one(user), f"{name}.parts[{user.param}]")
+                        self.ready.add(user)
+            elif node.op == "join":
+                name = self.buffer(self.one(node), node, False, None)
+                self.ready.add(node)
+                for i, part in enumerate(node.args):
+                    self.outs[part] = self.one(part)
+                    self.setup.append(f"{self.one(part)} = {name}[{i}].reshape({part.shape})")
         own = {node for node in steps if self.writes(node) and node not in self.outs}
         for node, owner in share(steps, own, [*self.stored, *self.read_last]).items():
             self.outs[node] = self.buffer(f"u{self.number[owner]}", node, False, None)
@@ -199,7 +213,7 @@ class _Writer:
         self.plan_steps(housed)
         self.plan_blocks()
 
-        step = [self.line(node) for node in self.at[Place.STEP] if node.op != "state"]
+        step = [self.line(node) for node in self.at[Place.STEP] if node not in self.ready]
         if loop.until:
             # It is read before the carries change places, as it may be one of them.
             step.append(f"done = bool({self.one(loop.until)})")

@@ -49,6 +49,8 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
             return f"spread({x}, {shape})"
         case "index":
             return f"{x}{_key(param)}"
+        case "row":
+            return f"{x}[{':, ' * block}{param}]"
         case "pad":
             return f"pad({x}, {shape}, s_{_key(param)})"
         case "concat":

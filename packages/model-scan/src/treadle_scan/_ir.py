@@ -25,7 +25,7 @@ UFUNCS = frozenset(
     | {"bitwise_and", "bitwise_or"}
 )
 ELEMENTWISE = UFUNCS | {"where", "cast"}
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "index", "stop"})
+VIEWS = frozenset({"reshape", "transpose", "broadcast", "index", "row", "stop"})
 TOTALS = frozenset({"total", "total_product", "total_rows"})  # sums over all the steps
 CALLS = frozenset({"call", "pull", "pick"})  # an opaque call, its gradient, and a result of either
 
@@ -100,6 +100,9 @@ class Node:
         return node
 
 
+Users: TypeAlias = dict[Node, list[Node | None]]
+
+
 class Carry(NamedTuple):
     """A value fed back. The "state" and "final" leaves name it by its key in `Loop.carries`."""
 
@@ -132,9 +135,9 @@ class Loop:
     def nodes(self) -> list[Node]:
         return ordered(self.roots())
 
-    def users(self) -> dict[Node, list[Node | None]]:
+    def users(self) -> Users:
         """Each node's readers, once for each reading. None stands for the loop itself."""
-        users: dict[Node, list[Node | None]] = defaultdict(list)
+        users: Users = defaultdict(list)
         for node in self.nodes():
             for arg in node.args:
                 users[arg].append(node)

@@ -81,10 +81,11 @@ def add_steps(total: Array, x: Array) -> None:
 
 def add_products(total: Array, a: Array, b: Array) -> None:
     """Add every `a[t] @ b[t]`, as one product whose inner axis takes in time."""
-    inner, lead = len(a) * a.shape[-1], range(1, a.ndim - 2)
-    if not lead:
+    inner = len(a) * a.shape[-1]
+    if a.ndim == 3:
         total += a.swapaxes(0, 1).reshape(len(total), inner).dot(b.reshape(inner, b.shape[-1]))
         return
+    lead = range(1, a.ndim - 2)
     a = a.transpose(*lead, -2, 0, -1).reshape(*total.shape[:-1], inner)
     b = b.transpose(*lead, 0, -2, -1).reshape(*total.shape[:-2], inner, total.shape[-1])
     total += a @ b

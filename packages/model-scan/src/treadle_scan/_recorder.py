@@ -30,15 +30,17 @@ class Recorder:
         self._numbers = numbers = {id(x): ~i for i, x in enumerate(states + steps)}
         self._arrays = arrays = {id(x.data): ~i for i, x in enumerate(states + steps)}
         self._count = 0
-        recording = is_recording()
+        recording, known = is_recording(), numbers.get
         for traced in trace.operations:
             node, outputs = traced
             name, has_options, effects = _about(type(node))  # type: ignore[arg-type]
             self.effects |= effects
-            inputs, specs = node.inputs, []
+            inputs, args, specs = node.inputs, [], []
             if name == "Sub" and _is_one(inputs[0]) and inputs[0] not in self:
                 name, inputs = "OneMinus", inputs[1:]  # the one value that is part of a structure
-            args = self.numbers(inputs)
+            for x in inputs:
+                number = known(id(x))
+                args.append(self._add(x) if number is None else number)
             for y in outputs:
                 data = y.data
                 numbers[id(y)] = self._count
@@ -47,9 +49,10 @@ class Recorder:
                 specs.append((data.shape, data.dtype))
                 self._count += 1
             settings = _frozen(list(options(node).items())) if has_options else ()
-            passes = node.differentiable and True in node.needs_grad
-            stopped = recording and not passes and any(x.requires_grad for x in inputs)
-            self._operations.append(Operation(name, settings, args, tuple(specs), stopped))
+            stopped = False
+            if recording and not (node.differentiable and True in node.needs_grad):
+                stopped = True in [x.requires_grad for x in inputs]
+            self._operations.append((name, settings, tuple(args), tuple(specs), stopped))
             self.nodes.append(traced)
 
     def __contains__(self, value: object) -> bool:
@@ -63,15 +66,16 @@ class Recorder:
         data = x.data
         if id(data) in self._arrays:  # taken out of a traced value as `.data`
             args, specs = (self._arrays[id(data)],), ((data.shape, data.dtype),)
-            self._operations.append(Operation("StopGradient", (), args, specs, False))
+            self._operations.append(("StopGradient", (), args, specs, False))
             self.nodes.append(None)
-            self._numbers[id(x)] = self._count
+            number = self._count
             self._count += 1
         else:
-            self._numbers[id(x)] = ~len(self._slots)
+            number = ~len(self._slots)
             self._slots.append(("input", data.shape, data.dtype, not x.requires_grad))
             self.captured.append(x)
-        return self._numbers[id(x)]
+        self._numbers[id(x)] = number
+        return number
 
     def record(
         self, nexts: list[Variable], ys: list[Variable], reported: list[Any], stop: Variable | None

@@ -29,16 +29,16 @@ class Code:
             f"{node.dtype.name}_": node.dtype for node in loop.nodes()
         }
         exec(compile(self.source, "<scan>", "exec"), names)
-        self._over: Any = "ignore" if loop.may_overflow else None
         self._function: Callable[[Run], list[Array]]
         self._function = names["backward" if loop.backward else "forward"]
+        if loop.may_overflow:
+            self._function = np.errstate(over="ignore")(self._function)
         self.stacks = [(node.shape, node.dtype) for node in loop.stacks]
         self.in_place, self.whole_history = loop.in_place, loop.whole_history
         self.keeps, self.stops_early = bool(loop.kept), loop.until is not None
 
     def __call__(self, run: Run) -> list[Array]:
-        with np.errstate(over=self._over):
-            return self._function(run)
+        return self._function(run)
 
 
 @dataclass

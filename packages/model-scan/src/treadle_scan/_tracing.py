@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,12 +104,11 @@ class Traced:
             for x in self.inputs[self.carries :]
         ]
         drawn = _random_position()
-        with ExitStack() as stack:
-            if not self.length:  # only the shapes are wanted, so nothing may draw or learn
-                stack.enter_context(using_config("train", False))
-                stack.enter_context(np.errstate(all="ignore"))
-            self.sinks = stack.enter_context(intercept(report=self._report, tag=self._tag))
-            self.trace = stack.enter_context(Trace(*states, *steps))
+        with (
+            nullcontext() if self.length else _for_shapes_only(),
+            intercept(report=self._report, tag=self._tag) as self.sinks,
+            Trace(*states, *steps) as self.trace,
+        ):
             returned = scan.step(refill(scan.carry, iter(states)), refill(scan.xs, iter(steps)))
             if not isinstance(returned, tuple | list) or len(returned) != 2:
                 raise ConfigError(
@@ -183,6 +182,13 @@ class Traced:
         self.sources += map(_source, recorder.captured)
 
 
+@contextmanager
+def _for_shapes_only() -> Iterator[None]:
+    """A step of a loop that has none may neither draw nor learn."""
+    with using_config("train", False), np.errstate(all="ignore"):
+        yield
+
+
 def _source(x: Variable) -> Hashable:
     """A key that captured values share if they are sure to be equal."""
     if type(x) is not Variable or x.requires_grad or x.creator:
@@ -212,7 +218,8 @@ def _length(xs: dict[str, Variable], length: int | None) -> int:
 
 def _random_position() -> Hashable:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    if type(generator) is np.random.MT19937:  # 624 words and a position; `state` takes 50 µs
+    # `state` takes 50 µs. The address is public, but not that it holds 624 words and a position.
+    if type(generator) is np.random.MT19937:
         return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
     return repr(generator.state)
 

@@ -28,14 +28,12 @@ WITH_OPTIONS = frozenset(
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-class Operation(NamedTuple):
-    """One traced operation. Its results are numbered in turn from 0; `~i` refers to slot i."""
-
-    name: str | None  # the engine's class, or None for a user's
-    options: tuple[tuple[str, Hashable], ...]
-    args: tuple[int, ...]
-    results: tuple[Spec, ...]
-    stopped: bool  # no gradient passes
+# A traced operation: the engine's class (None for a user's), its options, operands and results,
+# and whether it stops the gradient. Results are numbered in turn from 0; `~i` refers to slot i.
+# A plain tuple, as one is made for each operation at every call.
+Operation = tuple[
+    str | None, tuple[tuple[str, Hashable], ...], tuple[int, ...], tuple[Spec, ...], bool
+]
 
 
 class Record(NamedTuple):
@@ -59,17 +57,15 @@ def translate(record: Record, same: Sequence[int], slot: int, operation: int) ->
             firsts.append(leaf)
             values[~i] = Node("state", (), shape, dtype, slot + i)
             loop.results.append(Node("final", (), shape, dtype, slot + i))
-    for at, each in enumerate(record.operations, operation):
-        args = [values[arg] for arg in each.args]
-        results = _known(each.name, dict(each.options), args, each.results)
-        if tuple((node.shape, node.dtype) for node in results) != each.results:
+    for at, (name, options, operands, specs, stopped) in enumerate(record.operations, operation):
+        args = [values[arg] for arg in operands]
+        results = _known(name, dict(options), args, specs)
+        if tuple((node.shape, node.dtype) for node in results) != specs:
             call = Node("call", args, (), ops.OBJECT, at)
             loop.extra.append(call)
-            results = [ops.pick(call, i, *spec) for i, spec in enumerate(each.results)]
+            results = [ops.pick(call, i, *spec) for i, spec in enumerate(specs)]
         for node in results:
-            values[len(values) - len(record.slots)] = (
-                ops.unary("stop", node) if each.stopped else node
-            )
+            values[len(values) - len(record.slots)] = ops.unary("stop", node) if stopped else node
 
     for i, (first, following) in enumerate(zip(firsts, record.nexts, strict=True)):
         loop.carries[slot + i] = Carry(first, values[following])

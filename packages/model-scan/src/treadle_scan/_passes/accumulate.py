@@ -9,7 +9,7 @@ from collections import Counter
 from functools import reduce
 
 from .. import _ops as ops
-from .._ir import Loop, Node, Varies
+from .._ir import Loop, Node, Users, Varies
 
 _LARGE = 16_384  # holding every step's term costs more than adding a large one up in place
 
@@ -44,7 +44,7 @@ def run(loop: Loop) -> list[str]:
     return [f"{names[op]} taken after the loop: {count}" for op, count in done.items()]
 
 
-def _sums(node: Node, users: dict[Node, list[Node | None]]) -> list[Node]:
+def _sums(node: Node, users: Users) -> list[Node]:
     """The additions that make up `node`, and that nothing else reads."""
     sums, todo = [], [node]
     while todo:
@@ -56,7 +56,7 @@ def _sums(node: Node, users: dict[Node, list[Node | None]]) -> list[Node]:
     return sums
 
 
-def _terms(node: Node, users: dict[Node, list[Node | None]]) -> list[Node]:
+def _terms(node: Node, users: Users) -> list[Node]:
     sums = _sums(node, users)
     inner = set(sums)
     return [arg for each in sums for arg in each.args if arg not in inner]
@@ -67,7 +67,7 @@ def _is_zero(node: Node) -> bool:
     return node.op == "literal" and node.param == 0
 
 
-def _total(term: Node, users: dict[Node, list[Node | None]]) -> Node | None:
+def _total(term: Node, users: Users) -> Node | None:
     """The sum of `term` over the steps, if that is better taken afterwards."""
     if term.varies is Varies.NEVER or not term.is_float:
         return None

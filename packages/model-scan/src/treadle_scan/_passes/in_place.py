@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from .._ir import UFUNCS, VIEWS, Loop, Node, Place
+from . import _join
 
-_WRITERS = UFUNCS | {"matmul", "sum", "max", "min", "concat", "softmax"}
+_WRITERS = UFUNCS | {"matmul", "sum", "max", "min", "concat", "softmax", "add_up"}
 
 
 def run(loop: Loop) -> list[str]:
     loop.in_place = True
-    count = sum(writes(node) for node in loop.nodes())
-    return [f"operations that write into a buffer: {count}"] if count else []
+    done = {}
+    if not loop.whole_history:  # which gives every value a buffer of its own
+        done["gates that share their calls"] = _join.gates(loop)
+        done["sums taken in one call"] = loop.backward and _join.sums(loop, writes)
+    done["operations that write into a buffer"] = sum(writes(node) for node in loop.nodes())
+    return [f"{what}: {count}" for what, count in done.items() if count]
 
 
 def writes(node: Node) -> bool:
