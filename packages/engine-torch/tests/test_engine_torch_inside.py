@@ -133,6 +133,13 @@ def test_equal_blocks_that_report_share_their_compiled_code():
         assert len(trainer.observe(batches()[0], "validation")) == 11
 
 
+def test_compiled_code_follows_config_train():
+    function = torch.compile(lambda x: x + treadle.config.train, fullgraph=True, backend="eager")
+    for train_mode in (False, True, False):
+        with treadle.using_config("train", train_mode):
+            assert function(torch.zeros(())) == train_mode
+
+
 def test_trace_leaves_no_trace_and_shows_unused_parameters():
     model = network(noisy=True)
     model.idle = nn.Parameter(torch.ones(2))

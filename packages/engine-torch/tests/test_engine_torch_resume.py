@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*set_vital",  # torchdata's own use of PyTorch
     "ignore:This DataLoader will create",
     "ignore:.*fork",
+    "ignore:The epoch parameter",  # older SequentialLR's own use of its parts
 )
 
 
