@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_parts import Holder, files, make, name, path, run
+from checkpoint_parts import Holder, Scores, files, make, name, path, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from treadle import ConfigError, TreadleError
+from treadle import ConfigError, TreadleError, TreadleWarning
 from treadle_checkpoint import Checkpoint, _format, _tensors
+from treadle_checkpoint._export import export
 from treadle_checkpoint._inspect import inspect
 
 Pair = namedtuple("Pair", "left right")
@@ -197,7 +198,7 @@ def test_inspect_refuses_what_is_no_checkpoint(tmp_path, saved):
     for file, said in [
         (tmp_path / "log.jsonl", "not a checkpoint"),
         (saved.with_suffix(".model.safetensors"), "not a checkpoint, but plain weights"),
-        (tmp_path / "missing", "No such file"),
+        (tmp_path / "missing", "there is no file"),
     ]:
         with pytest.raises(ConfigError, match=said):
             inspect([str(file)])
@@ -211,3 +212,36 @@ def test_inspect_is_a_command_and_shows_names_as_text(tmp_path):
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "experiment.title\\x1b" in shown and "value/\\x1b[2J" in shown
     assert shown.replace("\n", "").isprintable()
+
+
+def test_export_writes_what_save_separately_does(tmp_path, saved):
+    export([str(saved), str(file := tmp_path / "new/weights.safetensors")])
+    assert file.read_bytes() == saved.with_suffix(".model.safetensors").read_bytes()
+
+
+def test_an_instances_name_stands_for_its_newest_file(tmp_path, capsys):
+    out, file = tmp_path / "run", tmp_path / "w.safetensors"
+    run(out, 3, Scores([2, 1, 3]), Checkpoint(), best=Checkpoint({"min": "score"}))
+    export([str(out / "best"), str(file)])
+    assert (load_file(file)["w"] == load_file(path(out, 2, "best"))["state/updater/model/w"]).all()
+    assert inspect([str(out / "checkpoints/best")]) == 0
+    assert f"{name(2, 'best')} is sound" in capsys.readouterr().out
+    assert len(run(tmp_path / "next", 3, Checkpoint(resume_from=out / "best")).updater.seen) == 1
+    trainer = make(out, 3, saver := Checkpoint())
+    assert saver.evaluate_load(trainer, Path("best")) == path(out, 2, "best")
+    with pytest.raises(ConfigError, match="has checkpoints of: best, checkpoint"):
+        saver.evaluate_load(trainer, Path("bets"))
+
+
+def test_export_never_writes_over_a_checkpoint_or_passes_for_one(tmp_path, saved):
+    (copy := tmp_path / "copy.safetensors").write_bytes(saved.read_bytes())
+    for file in (saved, copy, path(tmp_path, 99), tmp_path / "log.jsonl"):
+        with pytest.raises(ConfigError, match=r"choose another name|is a \.safetensors file"):
+            export([str(saved), str(file)])
+
+
+def test_export_says_that_frozen_weights_are_missing(tmp_path):
+    run(tmp_path, 1, Checkpoint(frozen=False))
+    with pytest.warns(TreadleWarning, match="lacks 1 of the model's 2 keys"):
+        export([str(tmp_path), str(tmp_path / "w.safetensors")])
+    assert list(load_file(tmp_path / "w.safetensors")) == ["w"]

@@ -138,7 +138,7 @@ def test_an_edited_interval_applies(tmp_path, configured):
     [
         ("experiment.batch_size=8", "experiment.batch_size was 4 and is now 8"),
         ("experiment.loader.workers=0", "experiment.loader.workers was 2 and is now 0"),
-        ("experiment.examples=23", "experiment.examples was not set and is now 23"),
+        ("experiment.examples=24", "experiment.examples was not set and is now 24"),
     ],
 )
 def test_a_changed_experiment_is_refused_with_both_values(tmp_path, configured, change, said):
@@ -156,6 +156,18 @@ def test_allow_changes_accepts_the_keys_it_names_and_no_others(configured, key):
     assert configured(*changes, "budget=11 iterations").iteration == 11
     with pytest.raises(ConfigError, match="batch_size was 4"):
         configured(*changes, "experiment.batch_size=8")
+
+
+def test_spelling_out_the_factorys_default_is_no_change(configured):
+    configured()
+    assert configured("experiment.examples=23", "budget=11 iterations").iteration == 11
+    assert configured("budget=12 iterations").iteration == 12
+
+
+def test_a_resume_is_announced_at_the_level_that_a_script_shows(configured, caplog):
+    configured()
+    configured("budget=11 iterations")
+    assert [r.levelname for r in caplog.records if "resuming at" in r.message] == ["WARNING"]
 
 
 def test_a_changed_seed_is_said_to_have_no_effect(configured):
@@ -410,7 +422,7 @@ class Rated(Descent):
         self.rate = state["rate"]
 
 
-def test_an_allowed_change_that_the_saved_optimizer_undoes_is_said_to_have_no_effect(tmp_path):
+def test_an_allowed_change_that_the_saved_optimizer_undoes_has_a_warning(tmp_path, monkeypatch):
     def go(**experiment):
         plugins = [Checkpoint(allow_changes=list(experiment))]
         trainer = Trainer(Rated(experiment["rate"]), [(np.ones(2),)], "1 epoch", plugins=plugins)
@@ -421,6 +433,12 @@ def test_an_allowed_change_that_the_saved_optimizer_undoes_is_said_to_have_no_ef
     go(rate=0.1, workers=4)
     with pytest.warns(TreadleWarning, match="rate was 0.1 and is now 0.5, but .* as it was saved"):
         go(rate=0.5, workers=2)
+
+    def refuse(self, name, value):
+        raise ConfigError("its own scheduler drives the rate")
+
+    monkeypatch.setattr(Rated, "set_hyperparameter", refuse)
+    go(rate=0.5, workers=2)
 
 
 @pytest.mark.parametrize(

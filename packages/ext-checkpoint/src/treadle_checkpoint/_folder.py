@@ -39,11 +39,20 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(found, reverse=True)
 
 
-def by_content(folder: Path) -> list[Entry]:
-    """`entries` at the iterations that the files hold: a copy may be named after a date."""
+def is_checkpoints_name(path: Path) -> bool:
+    return path.absolute().parent.name == NAME and bool(_CHECKPOINT.fullmatch(path.name))
+
+
+def named_by(path: Path) -> list[Entry]:
+    """The files of a run's folder or its checkpoints', or under FOLDER/NAME those of one series.
+
+    The newest come first, by the iterations that they hold: a copy may be named after a date.
+    """
+    folder, series = (path, None) if path.exists() else (path.parent, path.name)
     found = [
         entry._replace(iteration=manifest_of(entry.path).get("iteration", entry.iteration))
-        for entry in entries(folder)
+        for entry in entries(folder / NAME if (folder / NAME).is_dir() else folder)
+        if series in (None, entry.series)
     ]
     return sorted(found, reverse=True)
 
@@ -56,21 +65,21 @@ def manifest_of(path: Path) -> dict[str, Any]:
         return {}
 
 
-def publish(files: Mapping[Path, Callable[[IO[bytes]], object]], log: Path) -> None:
+def publish(files: Mapping[Path, Callable[[IO[bytes]], object]], log: Path | None = None) -> None:
     """Write files of one folder so that each is whole or absent, and the last implies the rest."""
     staged = {path: path.with_name(f".{path.name}{_STAGED}") for path in files}
     folder = next(iter(files)).parent
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     try:
         for path, write in files.items():
             with staged[path].open("wb") as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
-        # A checkpoint must never outlast the rows that it follows.
-        with suppress(FileNotFoundError), log.open("r+b") as rows:
-            os.fsync(rows.fileno())
-        _sync_folder(log.parent)
+        if log is not None:  # a checkpoint must never outlast the rows that it follows
+            with suppress(FileNotFoundError), log.open("r+b") as rows:
+                os.fsync(rows.fileno())
+            _sync_folder(log.parent)
         for path in files:
             os.replace(staged[path], path)
         _sync_folder(folder)

@@ -98,7 +98,9 @@ def read(path: Path) -> Contents:
         return Contents(path, manifest, json.loads(tensors.pop(TREE).tobytes()), tensors)
 
 
-def write_weights(file: IO[bytes], weights: Mapping[str, Bits], about: Mapping[str, str]) -> None:
+def write_weights(
+    file: IO[bytes], weights: Mapping[str, Bits], manifest: Mapping[str, Any]
+) -> None:
     """Tied weights are written under each of their names, which is what a strict load wants."""
     tensors = {}
     for name, bits in weights.items():
@@ -106,6 +108,7 @@ def write_weights(file: IO[bytes], weights: Mapping[str, Bits], about: Mapping[s
         if plain := _tensors.plain_code(bits):
             code, shape = plain, list(bits.array.shape)
         tensors[name] = code, shape, bits.array
+    about = {f"treadle.{field}": str(manifest[field]) for field in ("run", "iteration")}
     _tensors.write(file, tensors, about)
 
 
@@ -126,7 +129,7 @@ def read_weights(path: Path, engine: str) -> dict[str, Bits]:
 
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
     try:
-        with NpzFile(path, allow_pickle=False) as file:
+        with path.open("rb") as raw, NpzFile(raw, allow_pickle=False) as file:
             return {name: np.asarray(value) for name, value in file.items()}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(f"cannot read {path} as an .npz file of arrays: {error}") from error

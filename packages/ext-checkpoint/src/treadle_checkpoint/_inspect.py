@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError, printable
-from treadle_checkpoint import _folder, _format, _loading, _tensors
+from treadle_checkpoint import _changes, _folder, _format, _loading, _tensors
 
 _WIDTHS = {code: np.dtype(name).itemsize for name, code in _tensors.CODES.items()}
 
@@ -18,12 +18,10 @@ _WIDTHS = {code: np.dtype(name).itemsize for name, code in _tensors.CODES.items(
 def inspect(argv: Sequence[str]) -> int:
     """Show a checkpoint's position, config, versions and tensors, and whether it is sound."""
     parser = argparse.ArgumentParser(prog="treadle inspect", description=inspect.__doc__)
-    parser.add_argument(
-        "file", metavar="FILE", help="a checkpoint, or a run's folder for its newest"
-    )
-    path = Path(parser.parse_args(argv).file)
-    if path.is_dir():
-        if not (found := _folder.by_content(_loading.folder_in(path))):
+    parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_loading.WAYS_TO_NAME)
+    _loading.check_exists(path := parser.parse_args(argv).source)
+    if not path.is_file():
+        if not (found := _folder.named_by(path)):
             raise ConfigError(f"there is no checkpoint in {path}")
         path = found[0].path
     manifest = _format.read_manifest(path)
@@ -53,7 +51,7 @@ def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
         ]
     )
     print("\nConfig" if manifest["settings"] else "\nNo config: the trainer was built in Python.")
-    _table((k, json.dumps(v, ensure_ascii=False)) for k, v in _loading.flat(manifest["settings"]))
+    _table((k, json.dumps(v, ensure_ascii=False)) for k, v in _changes.flat(manifest["settings"]))
     print("\nTensors")
     rows = [
         (

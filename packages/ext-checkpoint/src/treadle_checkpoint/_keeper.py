@@ -176,8 +176,7 @@ class Keeper:
 
 def _write_weights(snapshot: Snapshot, file: IO[bytes]) -> None:
     weights = {str(key): snapshot.tensors[name] for key, name in snapshot.model.items()}
-    about = {f"treadle.{field}": str(snapshot.manifest[field]) for field in ("run", "iteration")}
-    _format.write_weights(file, weights, about)
+    _format.write_weights(file, weights, snapshot.manifest)
 
 
 def _is_sound(path: Path) -> bool:

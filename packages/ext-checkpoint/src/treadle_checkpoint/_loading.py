@@ -1,6 +1,5 @@
-"""Finding a checkpoint, seeing what has changed since, and loading it."""
+"""Finding a checkpoint, and loading it."""
 
-import logging
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,14 +11,14 @@ from treadle.arrays import Bits
 from treadle_checkpoint import _folder, _format, _snapshot, _tree
 from treadle_checkpoint._format import Contents
 
-logger = logging.getLogger("treadle")
+WAYS_TO_NAME = "a file, a run's folder for its newest, or FOLDER/NAME for that instance's newest"
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".keras", ".msgpack")
 
 
 def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
     """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
     lost = []
-    for entry in _folder.by_content(folder):
+    for entry in _folder.named_by(folder):
         try:
             return _format.read(entry.path)
         except _format.Unsound as error:
@@ -34,14 +33,17 @@ def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
     return None
 
 
-def folder_in(path: Path) -> Path:
-    """The checkpoints' folder, given that or the run's."""
-    return path / _folder.NAME if (path / _folder.NAME).is_dir() else path
+def check_exists(path: Path, option: str = "") -> None:
+    if not (path.exists() or _folder.named_by(path)):
+        series = sorted({entry.series for entry in _folder.named_by(path.parent)})
+        there = f". {path.parent} has checkpoints of: {', '.join(series)}" if series else ""
+        raise ConfigError(f"{option}{': ' * bool(option)}there is no file or folder {path}{there}")
 
 
 def checkpoint_at(path: Path) -> Contents:
-    """A checkpoint given by its file, or the newest in a folder."""
-    if not path.is_dir():
+    """A checkpoint given in any of the `WAYS_TO_NAME` one."""
+    check_exists(path)
+    if path.is_file():
         try:
             return _format.read(path)
         except _format.Unsound as error:
@@ -51,7 +53,7 @@ def checkpoint_at(path: Path) -> Contents:
                 f"{path} is not a checkpoint, nor a .safetensors or .npz file, and no other "
                 "format is read: load it in the factory, or convert it"
             ) from None
-    if (contents := newest(folder_in(path))) is None:
+    if (contents := newest(path)) is None:
         raise ConfigError(f"there is no checkpoint in {path}")
     return contents
 
@@ -66,9 +68,14 @@ def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
             return {key: _like(a, model.get(key)) for key, a in _format.read_npz(path).items()}
         weights = _format.read_weights(path, _engine_of(trainer))
         return {key: _array(bits) for key, bits in weights.items()}
+    return _decoded(trainer, contents, model_in(contents), None)  # type: ignore[no-any-return]
+
+
+def model_in(contents: Contents) -> Any:
+    """The model's branch of the tree, still encoded."""
     if (model := _tree.branch(contents.tree, *_snapshot.MODEL)) is None:
         raise ConfigError(f'{contents.path} has no weights: its updater\'s state has no "model"')
-    return _decoded(trainer, contents, model, None)  # type: ignore[no-any-return]
+    return model
 
 
 def load_weights(trainer: Trainer, path: Path) -> None:
@@ -81,89 +88,13 @@ def load_weights(trainer: Trainer, path: Path) -> None:
 def load_state(trainer: Trainer, contents: Contents, base: Path | None) -> None:
     """`base` is where frozen weights may be found that the model doesn't have already."""
     state = _decoded(trainer, contents, contents.tree, base)
-    with _fitting(contents.path, f"Build the model as it was, or {_way_out(trainer, contents)}."):
+    with _fitting(contents.path, f"Build the model as it was, or {way_out(trainer, contents)}."):
         _check_model(trainer, state["updater"].get("model"))
         trainer.load_state_dict(state)
 
 
-def changes(trainer: Trainer, contents: Contents, allowed: Collection[str]) -> dict[str, str]:
-    """The changed keys of `[experiment]` that are not allowed to, each with both its values."""
-    then = contents.manifest["settings"].get("experiment")
-    now = _snapshot.settings_of(trainer).get("experiment")
-    if then is None or now is None:  # a trainer built in Python has no config to compare
-        return {}
-    then, now = dict(flat(then)), dict(flat(now))
-    accepted = tuple(f"{key.removeprefix('experiment.')}." for key in allowed)
-    return {
-        key: f"experiment.{key} was {_shown(then, key)} and is now {_shown(now, key)}"
-        for key in then | now
-        if then.get(key) != now.get(key) and not f"{key}.".startswith(accepted)
-    }
-
-
-def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]) -> None:
-    if changed := changes(trainer, contents, allowed):
-        keys = ", ".join(f'"{key}"' for key in [*allowed, *changed])
-        raise ConfigError(
-            f"the experiment has changed since {contents.path}: {'; '.join(changed.values())}. "
-            f"Change it back, {_way_out(trainer, contents)}, or go on all the same with "
-            f"allow_changes = [{keys}] in the checkpoint plugin's table."
-        )
-    if trainer.world.rank:
-        return
-    saved, settings = contents.manifest["versions"], contents.manifest["settings"]
-    seeds = settings.get("seed"), trainer.settings.get("seed")
-    if settings and trainer.settings and seeds[0] != seeds[1] and "seed" not in allowed:
-        warn(
-            f"the seed was {seeds[0]} and is now {seeds[1]}, but the run goes on from its saved "
-            "random state: for a new run, use --restart or another out"
-        )
-    for name, version in _snapshot.versions(set(saved) - {"python"}).items():
-        if name not in ("python", "treadle") and saved.get(name, version) != version:
-            logger.warning(
-                "%s was %s and is now %s: the resume is exact only if they compute alike",
-                *(name, saved[name], version),
-            )
-
-
-@contextmanager
-def noting_lost_edits(trainer: Trainer, contents: Contents) -> Iterator[None]:
-    """Around a load: warn of an edited key whose value the optimizer had, and then has not."""
-    edited = changes(trainer, contents, ())
-    built = _hyperparameters(trainer) if edited and not trainer.world.rank else {}
-    yield
-    settings = dict(flat(_snapshot.settings_of(trainer).get("experiment", {})))
-    for name, value in (_hyperparameters(trainer) if built else {}).items():
-        for key in edited:
-            if key in settings and settings[key] == built.get(name) != value:
-                warn(
-                    f"{edited[key]}, but the optimizer's {name} comes back as it was saved, "
-                    f"{value}: to change it, give a schedule plugin start = {settings[key]}"
-                )
-
-
-def _hyperparameters(trainer: Trainer) -> dict[str, float]:
-    try:
-        values = trainer.updater.hyperparameters()
-    except ConfigError:  # it shows none
-        return {}
-    return {name: value for name, value in values.items() if isinstance(value, float)}
-
-
 def warn(message: str) -> None:
     warnings.warn(message, TreadleWarning, stacklevel=2)
-
-
-def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict) and value:
-            yield from flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _shown(table: Mapping[str, Any], key: str) -> str:
-    return repr(table[key]) if key in table else "not set"
 
 
 def _array(bits: Bits) -> Any:
@@ -240,7 +171,7 @@ def _check_model(trainer: Trainer, saved: Mapping[str, Any] | None) -> None:
             raise ConfigError(f"{key} was {then.get(key, 'absent')}, is {now.get(key, 'absent')}")
 
 
-def _way_out(trainer: Trainer, contents: Contents) -> str:
+def way_out(trainer: Trainer, contents: Contents) -> str:
     """A restart would come to another run's checkpoint again."""
     own = contents.path.resolve().is_relative_to(trainer.out.resolve())
     return "start over with --restart" if own else "take only the weights with init_from"

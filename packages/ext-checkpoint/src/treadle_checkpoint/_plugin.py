@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl
-from treadle_checkpoint import _folder, _format, _loading, _snapshot
+from treadle_checkpoint import _changes, _folder, _format, _loading, _snapshot
 from treadle_checkpoint._keeper import Keeper, Series
 
 logger = logging.getLogger("treadle")
@@ -107,10 +107,11 @@ class Checkpoint:
             _say(trainer, "starting from the weights in %s", base)
         pretrained = {} if all(each._frozen for each in instances) else _frozen_digests(trainer)
         if contents is not None:
-            _loading.check_changes(trainer, contents, _allowed(trainer))
-            with _loading.noting_lost_edits(trainer, contents):
+            _changes.check_changes(trainer, contents, _allowed(trainer))
+            with _changes.noting_lost_edits(trainer, contents):
                 _loading.load_state(trainer, contents, base)
-            _say(trainer, "resuming at iteration %d from %s", trainer.iteration, contents.path)
+            if trainer.world.rank == 0:  # a script shows only warnings, and this must not surprise
+                logger.warning("resuming at iteration %d from %s", trainer.iteration, contents.path)
             pretrained |= {e["key"]: e["sha256"] for e in contents.manifest["frozen"].values()}
             self._loaded = contents.path
             if foreign:
@@ -168,12 +169,14 @@ class Checkpoint:
         if path is None and not _folder.entries(trainer.out / _folder.NAME):
             return None
         path = trainer.out if path is None else Path(path)
+        if not path.exists() and len(path.parts) == 1 and not path.suffix:  # an instance's name
+            path = trainer.out / path
         try:
             contents = _loading.checkpoint_at(path)
         except _format.NoManifest:
             _loading.load_weights(trainer, path)
             return path
-        for change in _loading.changes(trainer, contents, _allowed(trainer)).values():
+        for change in _changes.changes(trainer, contents, _allowed(trainer)).values():
             _say(trainer, "%s", change)
         with warnings.catch_warnings():  # they are about training on, and this will not
             warnings.simplefilter("ignore", TreadleWarning)
@@ -191,7 +194,8 @@ class Checkpoint:
 
         def choose() -> tuple[Path | None, bool]:
             nonlocal contents
-            contents = _loading.newest(keeper.folder, _own_series(trainer))
+            if keeper.folder.exists():
+                contents = _loading.newest(keeper.folder, _own_series(trainer))
             if contents is not None:
                 if other is not None:
                     logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
@@ -272,8 +276,7 @@ def _check_sources(trainer: Trainer, restart: bool) -> None:
     for option in ("resume_from", "init_from"):
         if (path := _source(trainer, option)) is None:
             continue
-        if not path.exists():
-            raise ConfigError(f"{option}: there is no file or folder {path}")
+        _loading.check_exists(path, option)
         places = (path.resolve(), path.parent.resolve() / path.name)  # a link moves too
         if restart and any(place.is_relative_to(trainer.out.resolve()) for place in places):
             raise ConfigError(

@@ -59,7 +59,7 @@ def take(
         "elapsed": float(trainer.elapsed),
         "ranks": trainer.world.size,
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
-        "settings": settings_of(trainer),
+        "settings": as_json(trainer.settings),
         "versions": versions({bits.engine for bits in snapshot.tensors.values()}),
     }
     return snapshot
@@ -85,12 +85,10 @@ def check(state: Mapping[str, Any], plain_weights: bool) -> None:
         )
 
 
-def settings_of(trainer: Trainer) -> dict[str, Any]:
-    """The config as strict JSON: TOML's dates, `nan` and `inf` become strings."""
-    settings: dict[str, Any] = json.loads(
-        json.dumps(trainer.settings, default=str), parse_constant=str
-    )
-    return settings
+def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config as strict JSON: TOML's dates, `nan` and `inf` become strings."""
+    plain: dict[str, Any] = json.loads(json.dumps(settings, default=str), parse_constant=str)
+    return plain
 
 
 def versions(frameworks: set[str]) -> dict[str, str]:
