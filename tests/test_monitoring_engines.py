@@ -216,6 +216,41 @@ def test_a_nan_in_batch_7_is_named_and_is_in_no_checkpoint(tmp_path, engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+def test_the_guard_names_the_layer_that_makes_the_nan(tmp_path, engine):
+    """Only in training mode, in which the inputs are centred, is any of them negative."""
+
+    class NumpyLog(tn.Module):
+        def forward(self, x):
+            with np.errstate(invalid="ignore"):
+                return tn.functions.log(x)
+
+    class TorchLog(torch.nn.Module):
+        def forward(self, x):
+            return x.log()
+
+    def loss(params, batch, key):
+        with jax.named_scope("0"):
+            x = (batch[0] - batch[0].mean(0) * treadle.config.train) @ params["w"]
+        with jax.named_scope("1"):
+            x = jnp.log(x)
+        return x.mean()
+
+    if engine == "numpy":
+        model = tn.Classifier(tn.Sequential(tn.BatchNorm(3), NumpyLog(), tn.Linear(2)))
+        updater = tn.StandardUpdater(model, tn.SGD())
+    elif engine == "torch":
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), TorchLog(), torch.nn.Linear(3, 2))
+        optimizer = torch.optim.SGD(model.parameters())
+        updater = treadle_torch.StandardUpdater(model, optimizer, torch.nn.CrossEntropyLoss())
+    else:
+        updater = treadle_jax.StandardUpdater(loss, {"w": jnp.eye(3)}, optax.sgd(0.1))
+    x, y = examples()
+    trainer = Trainer(updater, [(x + 9, y)], "1 epoch", out=tmp_path, plugins=[watch.NanGuard()])
+    with pytest.raises(watch.NotFiniteError, match=r"is of main(/predictor)?/1( \(\w+Log\))?\.\n"):
+        trainer.run()
+
+
+@pytest.mark.parametrize("engine", ENGINES)
 def test_a_skipped_step_leaves_weights_and_running_statistics(tmp_path, engine):
     found = []
     for budget in ("6 iterations", "7 iterations"):

@@ -185,6 +185,21 @@ def test_a_report_leaves_out_an_earlier_runs_picture(tmp_path, ages, shown):
     assert [source.partition(";")[0] for source in sources] == [f"data:image/{s}" for s in shown]
 
 
+def test_a_folder_of_runs_is_compared_in_the_terminal_too(tmp_path, capsys):
+    write_run(tmp_path / "a", [3, 0.25, 2])
+    write_run(tmp_path / "b", [4, 1])
+    (tmp_path / "notes").mkdir()
+    report([str(tmp_path)])
+    assert capsys.readouterr().out.splitlines() == [
+        "run  iterations  main/loss",
+        "a    3           2.000 (best 0.2500)",
+        "b    2           1.000 (best 1.000)",
+        "",
+        str(tmp_path / "report.html"),
+    ]
+    assert "2 runs" in Page(tmp_path / "report.html").texts
+
+
 def test_a_trigger_in_the_config_says_which_way_is_best(tmp_path):
     settings = {"plugins": {"best": {"trigger": ["1 epoch", {"max": "main/x"}]}}}
     report([write_run(tmp_path, [1, 7, 2], settings, "main/x")])

@@ -20,12 +20,32 @@ def test_it_names_the_step_key_and_field_and_keeps_the_batch(tmp_path):
         trainer.run()
     for part in ("iteration 7", "main/loss is nan", "field 'y'", "main/w, main/b", "batch-7.npz"):
         assert part in str(caught.value)
+    assert "holds 1 non-finite value (in row 1)" in str(caught.value)
     assert "field 'x'" not in str(caught.value)
     assert max(saver.states) == 6
     assert np.array_equal(trainer.updater.w, saver.states[6]["updater"]["model"]["w"])
     with np.load(tmp_path / "nan-guard" / "batch-7.npz") as batch:
         assert batch["file"].tolist() == [24, 25, 26, 27]
         assert np.array_equal(batch["y"], data["y"][24:28], equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "said"),
+    [("same", "is 'ratio' in main"), ("finite", "are finite.\nThe"), ("fails", "are finite.\nThe")],
+)
+def test_it_names_the_first_inner_value_if_the_batch_shows_it_again(tmp_path, evaluation, said):
+    class Dividing(Line):
+        def loss(self, batch):
+            treadle.tag(batch["x"], "sound")
+            return super().loss(batch | {"x": treadle.tag(batch["x"] * np.nan, "ratio")})
+
+        def evaluate(self, batch):
+            if evaluation == "fails":
+                raise MemoryError
+            (self if evaluation == "same" else Line()).loss(batch)
+
+    with pytest.raises(NotFiniteError, match=said):
+        fit(tmp_path, NanGuard(), updater=Dividing()).run()
 
 
 def test_a_gradient_alone_is_enough(tmp_path):
@@ -111,7 +131,10 @@ def test_a_fault_on_one_rank_stops_all_and_names_it(tmp_path):
     for error in errors:
         assert isinstance(error, NotFiniteError)
         assert "iteration 2" in str(error)
-        assert "field 'x' of the batch holds 2 non-finite values on rank 1" in str(error)
+        assert (
+            "field 'x' of the batch holds 2 non-finite values (the first in row 0) on rank 1"
+            in str(error)
+        )
     assert (tmp_path / "nan-guard" / "batch-2-rank-1.npz").exists()
 
 

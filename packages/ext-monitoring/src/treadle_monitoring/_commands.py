@@ -11,7 +11,8 @@ import treadle
 from treadle import ConfigError, arrays, printable
 from treadle_monitoring._evaluator import Evaluator
 from treadle_monitoring._keys import Keys, check_globs
-from treadle_monitoring._report import page, read_runs
+from treadle_monitoring._report import page
+from treadle_monitoring._runs import read_runs, summary
 from treadle_monitoring._text import say, short
 
 _logger = logging.getLogger("treadle")
@@ -22,7 +23,11 @@ def evaluate(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="treadle evaluate", description=evaluate.__doc__)
     parser.add_argument("config", metavar="CONFIG", help="a TOML file")
     parser.add_argument(
-        "--from", dest="path", type=Path, metavar="FILE", help="a checkpoint, or plain weights"
+        "--from",
+        dest="path",
+        type=Path,
+        metavar="FILE",
+        help="a checkpoint, plain weights, or a checkpoint plugin's name for its newest",
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
@@ -30,8 +35,6 @@ def evaluate(argv: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     args = parser.parse_args(argv)
-    if args.path and not args.path.exists():
-        raise ConfigError(f"--from: there is no file or folder {args.path}")
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
@@ -75,12 +78,18 @@ def _plain(value: Any) -> Any:
 def report(argv: Sequence[str]) -> None:
     """Write one self-contained HTML page about one run, or several overlaid."""
     parser = argparse.ArgumentParser(prog="treadle report", description=report.__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="OUT", help="a run's folder or log")
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        type=Path,
+        metavar="OUT",
+        help="a run's folder or log, or a folder of runs",
+    )
     parser.add_argument(
         "--output",
         type=Path,
         metavar="FILE",
-        help="by default report.html: in the run's folder or, for several, in the working one",
+        help="by default report.html: in OUT or, given several, in the working folder",
     )
     parser.add_argument("--keys", action="append", metavar="GLOB", help="only these keys")
     args = parser.parse_args(argv)
@@ -90,10 +99,12 @@ def report(argv: Sequence[str]) -> None:
     try:
         runs = read_runs(args.runs, keys)
         check_globs(keys.wanted, {key for run in runs for key in run.last}, sure=True)
-        path = args.output or (runs[0].folder if len(runs) == 1 else Path()) / "report.html"
+        home = runs[0].folder if len(runs) == 1 else Path()
+        home = args.runs[0] if len(args.runs) == 1 and args.runs[0].is_dir() else home
+        path = args.output or home / "report.html"
         text = page(runs, keys)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")
     except OSError as error:
         raise ConfigError(f"cannot use {error.filename}: {error.strerror}") from None
-    say(printable(path))
+    say(*summary(runs, keys), "", printable(path))

@@ -5,14 +5,16 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from treadle import ConfigError, Report, Trainer, TreadleError, arrays, hookimpl
+from treadle import ConfigError, Report, Tag, Trainer, TreadleError, arrays, hookimpl
 from treadle_monitoring._aggregations import Array
+from treadle_monitoring._filter import PARAMETERS
 from treadle_monitoring._keys import Globs, Keys, check_globs, folder_of
 from treadle_monitoring._moments import is_real, numbers, real_batches
 from treadle_monitoring._text import short
@@ -32,6 +34,7 @@ class _Evidence:
     faults: list[str]
     causes: list[str]
     fields: dict[str, Array]
+    origin: str
 
 
 class NanGuard:
@@ -129,7 +132,7 @@ class NanGuard:
         skips = self._skip and not (self._updated and not gradients)
         skips = skips and self._in_a_row < self._max_skips
         if not skips or self._skipped < self._keep:
-            message = f"iteration {step}: {self._explain(trainer, step, faults)}"
+            message = f"iteration {step}: {self._explain(trainer, step, faults, last=not skips)}"
             if not skips:
                 raise NotFiniteError(message + self._advice())
             if world.rank == 0:
@@ -153,7 +156,7 @@ class NanGuard:
                         faults.append(f"{key} is {short(value.tolist())}")
         return faults
 
-    def _explain(self, trainer: Trainer, step: int, faults: list[str]) -> str:
+    def _explain(self, trainer: Trainer, step: int, faults: list[str], last: bool) -> str:
         parts = real_batches(trainer, self._batch)
         fields = {
             f"{number}/{name}" if trainer.updater.batches_per_step > 1 else name: array
@@ -162,6 +165,7 @@ class NanGuard:
         }
         causes = [
             f"field {name!r} of the batch holds {count} non-finite value{'s' * (count > 1)}"
+            + _first_row(fields[name], count)
             for name, count in _not_finite(fields).items()
         ]
         if trainer.updater.implements("parameters") and (
@@ -169,7 +173,9 @@ class NanGuard:
         ):
             causes.append(f"the parameters are not finite in {_named(list(bad))}")
         saved = {k: arrays.to_host(v) for k, v in fields.items() if is_real(v) or _is_text(v)}
-        ranks = trainer.world.gather(_Evidence(faults, causes, saved))
+        # Only when the run ends here: the model is run in the middle of a step.
+        origin = self._origin(trainer, parts) if last and faults and not causes else ""
+        ranks = trainer.world.gather(_Evidence(faults, causes, saved, origin))
         lines = []
         for rank, seen in enumerate(ranks):
             if seen.faults or seen.causes:
@@ -177,6 +183,7 @@ class NanGuard:
                 lines += [f"{'; '.join(seen.faults + seen.causes)}{where}."]
         if not any(seen.causes for seen in ranks):
             lines.append("The batch's arrays and the parameters are finite.")
+            lines += [seen.origin for seen in ranks if seen.origin][:1]
         folder = folder_of(trainer, self)
         for rank, seen in enumerate(ranks):
             if seen.fields and trainer.world.rank == 0:
@@ -184,9 +191,26 @@ class NanGuard:
                 lines.append(_keep(path, seen.fields))
         return "\n".join(lines)
 
+    def _origin(self, trainer: Trainer, parts: list[Any]) -> str:
+        """Where in the model it begins, if running the batch again shows the fault again."""
+        # Training mode is kept, since batch norm gives other values without it: that leaves only
+        # such traces as the failed step has left. But ranks might wait for each other in that mode.
+        mode = trainer.isolated() if trainer.world.size > 1 else nullcontext()
+        # Whatever goes wrong here, such as a lack of memory, must not hide the fault itself.
+        with suppress(Exception), mode:
+            for part in parts:
+                with trainer.updater.watch(lambda tag: tag.role not in PARAMETERS) as found:
+                    reports = trainer.observe(part, "")
+                values = {key.removeprefix("/"): report.value for key, report in reports.items()}
+                if _not_finite({key: v for key, v in values.items() if key in self._keys}):
+                    return _first_not_finite(found)
+        return ""
+
     def _advice(self) -> str:
         if not self._skip:
-            return "\nMend the data or lower the rate, or set skip = true to leave such steps out."
+            return (
+                "\nMend the data or the model, lower the rate, or set skip = true to leave it out."
+            )
         if self._in_a_row < self._max_skips:
             return "\nIt is too late to skip: report the value before gradient_hooks() is called."
         return f"\nThe {self._in_a_row} steps before were skipped too, which is max_skips."
@@ -256,6 +280,25 @@ def _not_finite(values: Mapping[str, Any]) -> dict[str, int]:
     counts = {name: arrays.reduce(real[name], "nonfinite") for name in suspects}
     found = numbers(list(counts.values()))
     return {name: int(count) for name, count in zip(counts, found, strict=True) if count}
+
+
+def _first_row(array: Any, count: int) -> str:
+    places = np.argwhere(~np.isfinite(arrays.to_host(array)))
+    return f" ({'the first ' * (count > 1)}in row {places[0, 0]})" if places.size else ""
+
+
+def _first_not_finite(found: list[tuple[Tag, Any]]) -> str:
+    """Values come as they are made, so a module's output comes before that of its parent."""
+    made = [(tag, value) for tag, value in found if tag.role != "input"]
+    bad = next((tag for tag, value in made if _not_finite({"": value})), None)
+    if bad is None:
+        return "Run again, its inner values are finite too: see the loss." if made else ""
+    if bad.role == "tagged":
+        return f"Run again, the first value that is not finite is {bad.name!r} in {bad.path}."
+    kind = "" if bad.module is None else f" ({type(bad.module).__name__})"
+    given = (value for tag, value in found if (tag.path, tag.role) == (bad.path, "input"))
+    spoilt = ", whose input is not finite either" if _not_finite({"": next(given, 0)}) else ""
+    return f"Run again, the first output that is not finite is of {bad.path}{kind}{spoilt}."
 
 
 def _is_text(array: Any) -> bool:

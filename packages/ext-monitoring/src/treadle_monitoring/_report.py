@@ -4,58 +4,21 @@ import base64
 import json
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from treadle import ConfigError, printable, read_log
+from treadle import printable
 from treadle_monitoring._chart import Line, chart
-from treadle_monitoring._curves import Curves, legend, panels
+from treadle_monitoring._curves import legend, panels
 from treadle_monitoring._keys import POSITION, Keys
+from treadle_monitoring._runs import Run, better_ways, leaves
 from treadle_monitoring._text import clock, short
 
 _OPEN_CHARTS, _OPEN_KEYS, _MAX_GRAPH_BYTES = 6, 12, 8 * 2**20
 _COPYING = 2  # seconds by which copying a folder may put its files' times out of order
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_BETTER = {
-    "min": re.compile(r"loss|error|perplexity|cost|\b(nll|mse|mae|rmse|wer|cer)\b"),
-    "max": re.compile(r"accuracy|precision|recall|reward|\b(acc|auc|f1|bleu|iou|r2)\b"),
-}
-
-
-@dataclass
-class Run:
-    name: str
-    folder: Path
-    settings: dict[str, Any]
-    curves: Curves
-    last: dict[str, Any]
-
-
-def read_runs(paths: Sequence[Path], keys: Keys) -> list[Run]:
-    """Each path is a run's folder or a log file. Runs are named by what tells the paths apart."""
-    paths = list({path.resolve(): path for path in paths}.values())
-    common = os.path.commonpath([path.resolve().parent for path in paths])
-    return [_read(path, str(path.resolve().relative_to(common)), keys) for path in paths]
-
-
-def _read(path: Path, name: str, keys: Keys) -> Run:
-    curves = Curves(keys)
-    last: dict[str, Any] = {}
-    for row in read_log(path):
-        curves.add(row)
-        last.update(row)
-    log = path / "log.jsonl" if path.is_dir() else path
-    about = log.with_name(f"run{log.stem.removeprefix('log')}.json")
-    try:
-        settings = dict(json.loads(about.read_bytes())["settings"]) if about.exists() else {}
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{about} is damaged ({error!r}): mend or remove it") from None
-    return Run(name, log.parent, settings, curves, last)
 
 
 def _text(value: object) -> str:
@@ -136,35 +99,13 @@ def _charts(runs: Sequence[Run], keys: Sequence[str]) -> str:
     return first * bool(figures) + _folded(f"{more} more quantities", rest) * (more > 0)
 
 
-def _leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(value, Mapping) and (value or not path):
-        for name, item in value.items():
-            yield from _leaves(item, (*path, name))
-    else:
-        yield path, value
-
-
-def _directions(runs: Sequence[Run]) -> dict[str, str]:
-    """Whether the configs' triggers look for a key's "min" or its "max"."""
-    found: dict[str, str] = {}
-    for run in runs:
-        for path, value in _leaves(run.settings):
-            for item in value if isinstance(value, list) else [{path[-1]: value}]:
-                if isinstance(item, dict):
-                    found |= {k: way for way in _BETTER if isinstance(k := item.get(way), str)}
-    return found
-
-
 def _values(runs: Sequence[Run], keys: Sequence[str]) -> str:
-    directions = _directions(runs)
+    ways = better_ways(runs, keys)
 
     def rows(key: str) -> Iterator[str]:
-        name = key.rpartition("/")[2].lower().replace("_", " ")
-        way = directions.get(key) or next((w for w, r in _BETTER.items() if r.search(name)), None)
+        way = ways.get(key)
         having = [(number, run) for number, run in enumerate(runs) if key in run.last]
-        extremes = [
-            c.extremes() if (c := r.curves.curves.get(key, {}).get("")) else None for _, r in having
-        ]
+        extremes = [run.extremes(key) for _, run in having]
         bests = [each[way == "max"] if each and way else None for each in extremes]
         winner = (max if way == "max" else min)((b[1] for b in bests if b), default=math.nan)
         for (number, run), ends, best in zip(having, extremes, bests, strict=True):
@@ -193,7 +134,7 @@ def _values(runs: Sequence[Run], keys: Sequence[str]) -> str:
 
 def _config(runs: Sequence[Run]) -> str:
     tables = [
-        {".".join(path): json.dumps(v, ensure_ascii=False) for path, v in _leaves(run.settings)}
+        {".".join(path): json.dumps(v, ensure_ascii=False) for path, v in leaves(run.settings)}
         for run in runs
     ]
     rows = []

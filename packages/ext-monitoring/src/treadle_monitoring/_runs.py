@@ -1,0 +1,103 @@
+"""Finished or running runs, as read from their folders."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle import ConfigError, printable, read_log
+from treadle_monitoring._curves import Curves, Point
+from treadle_monitoring._keys import POSITION, Keys
+from treadle_monitoring._text import short
+
+_SUMMED_UP = 2  # keys, unless they are asked for
+_BETTER = {
+    "min": re.compile(r"loss|error|perplexity|cost|\b(nll|mse|mae|rmse|wer|cer)\b"),
+    "max": re.compile(r"accuracy|precision|recall|reward|\b(acc|auc|f1|bleu|iou|r2)\b"),
+}
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    curves: Curves
+    last: dict[str, Any]
+
+    def extremes(self, key: str) -> tuple[Point, Point] | None:
+        curve = self.curves.curves.get(key, {}).get("")
+        return curve.extremes() if curve else None
+
+
+def read_runs(paths: Sequence[Path], keys: Keys) -> list[Run]:
+    """Runs are named by what tells their paths apart."""
+    paths = list({run.resolve(): run for path in paths for run in _runs_at(path)}.values())
+    common = os.path.commonpath([path.resolve().parent for path in paths])
+    return [_read(path, str(path.resolve().relative_to(common)), keys) for path in paths]
+
+
+def _runs_at(path: Path) -> list[Path]:
+    """It is a log, a run's folder, or a folder of those folders."""
+    inside = [] if (path / "log.jsonl").exists() else sorted(path.glob("*/log.jsonl"))
+    return [log.parent for log in inside] or [path]
+
+
+def _read(path: Path, name: str, keys: Keys) -> Run:
+    curves = Curves(keys)
+    last: dict[str, Any] = {}
+    for row in read_log(path):
+        curves.add(row)
+        last.update(row)
+    log = path / "log.jsonl" if path.is_dir() else path
+    about = log.with_name(f"run{log.stem.removeprefix('log')}.json")
+    try:
+        settings = dict(json.loads(about.read_bytes())["settings"]) if about.exists() else {}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise ConfigError(f"{about} is damaged ({error!r}): mend or remove it") from None
+    return Run(name, log.parent, settings, curves, last)
+
+
+def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(value, Mapping) and (value or not path):
+        for name, item in value.items():
+            yield from leaves(item, (*path, name))
+    else:
+        yield path, value
+
+
+def better_ways(runs: Sequence[Run], keys: Sequence[str]) -> dict[str, str]:
+    """Whether a key's "min" or its "max" is best, where a config's trigger or its name says."""
+    names = {key: key.rpartition("/")[2].lower().replace("_", " ") for key in keys}
+    found = {k: way for way in ("max", "min") for k in keys if _BETTER[way].search(names[k])}
+    for run in runs:
+        for path, value in leaves(run.settings):
+            for item in value if isinstance(value, list) else [{path[-1]: value}]:
+                if isinstance(item, dict):
+                    found |= {k: way for way in _BETTER if isinstance(k := item.get(way), str)}
+    return found
+
+
+def summary(runs: Sequence[Run], keys: Keys) -> list[str]:
+    """A line for each run, with final and best values."""
+    listed = keys.choose({key for run in runs for key in run.last if key not in POSITION})
+    ways = better_ways(runs, listed)
+    if not keys.wanted:  # scores before other keys, and held-out ones before the training's
+        listed.sort(key=lambda key: (key not in ways, "/main/" not in key))
+        del listed[_SUMMED_UP:]
+
+    def cell(run: Run, key: str) -> str:
+        final = short(run.last[key])[:40] if key in run.last else ""
+        if key in ways and (ends := run.extremes(key)):
+            return f"{final} (best {short(ends[ways[key] == 'max'][1])})"
+        return final
+
+    rows = [["run", "iterations", *map(printable, listed)]]
+    for run in runs:
+        iterations = f"{run.last.get('iteration', 0):,}"
+        rows.append([printable(run.name), iterations, *(cell(run, key) for key in listed)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
