@@ -247,6 +247,14 @@ def test_many_parts_of_a_gradient_are_summed_in_one_call_but_no_sum_of_the_users
     assert "sums" not in did("in-place", step, H0, XS)
 
 
+def test_a_sum_that_no_step_changes_is_not_joined():
+    def step(h, x):
+        return h @ F.exp(F.square(W) + abs(W) + W * 3), None
+
+    with without("hoist-invariants"):
+        assert "sums" not in did("in-place", step, H0, XS, loop=1)
+
+
 def test_no_buffer_is_an_array_that_the_caller_holds():
     def step(h, x):
         return F.tanh(h @ W + x), h

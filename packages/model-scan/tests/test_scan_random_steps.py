@@ -241,13 +241,6 @@ def test_gates_that_share_their_calls_match_the_plain_loop(seed, short_blocks):
     check([case], [(), (PASSES[seed % 3],)])
 
 
-def test_a_sum_that_no_step_changes_is_not_joined_when_invariants_are_not_hoisted():
-    case = Case(0, 0)
-    case.lines = [(lambda a, b, p: b * (F.sin(a) + F.cos(a) + F.tanh(a)), 0, -1)] * len(case.lines)
-    case.nexts = [(-1, True)] * len(case.nexts)
-    check([case], [("hoist-invariants",)])
-
-
 def test_a_loop_of_several_full_blocks_matches_the_plain_loop():
     case = Case(0, 0, steps=300)
     case.lines = [(gates, 1, 2)] * len(case.lines)
