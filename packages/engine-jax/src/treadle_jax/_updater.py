@@ -141,7 +141,7 @@ class JaxUpdater(treadle.Updater):
     def _run(self, programs: Programs, program: Any, batch: Any, *buffers: Leaves) -> Any:
         """Call a program, whose `buffers` begin with the parameters and end with the state."""
         given = batch_of_arrays(batch) if self._converts else batch
-        others = programs.others and [tree.buffers for tree in programs.others]
+        others = [tree.buffers for tree in programs.others] if programs.others else []
         rest = (others, given, self._key, self._count)
         try:
             if self._filters:
