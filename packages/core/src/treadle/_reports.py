@@ -27,19 +27,22 @@ class Report(NamedTuple):
     weight: Any
 
 
+# No defaults on these classes: older torch.compile would read those, and not the thread's values.
 class _Config(threading.local):
-    train: bool = True
-    keep_graph_on_report: bool = False
+    train: bool
+    keep_graph_on_report: bool
+
+    def __init__(self) -> None:
+        self.train, self.keep_graph_on_report = True, False
 
 
 class _Context(threading.local):
-    report: ReportSink | None = None
-    tag: TagSink | None = None
-    world: World = World()
-    isolation: int = 0  # how many `trainer.isolated()` blocks are open
-    filler: Any = object()  # the batch that stands in for an empty share of an epoch's tail
-
     def __init__(self) -> None:
+        self.report: ReportSink | None = None
+        self.tag: TagSink | None = None
+        self.world = World()
+        self.isolation = 0  # how many `trainer.isolated()` blocks are open
+        self.filler: Any = object()  # the batch that stands in for an empty share of a tail
         self.blocks: dict[str, dict[object, Any]] = {}
 
 

@@ -266,7 +266,10 @@ class Trainer:
             self._generators.set(random)
 
     def observe(self, batch: Any, stream: str) -> dict[str, Report]:
-        """In `isolated()`: evaluate one batch, and return its reports with `stream/` in front."""
+        """Evaluate one batch, and return its reports with `stream/` in front.
+
+        Call it in `isolated()`, unless the run is about to fail anyway.
+        """
         collector = Collector(self, stream)
         collector.observation, collector.batch = {}, batch
         with switched(context, "report", collector.add):

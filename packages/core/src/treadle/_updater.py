@@ -78,7 +78,7 @@ class Updater:
     # What a subclass may offer.
 
     def evaluate(self, batch: Any) -> None:
-        """Report one batch's values, changing nothing. It is called in `trainer.isolated()`."""
+        """Report one batch's values, with no update. `trainer.isolated()` sets the mode."""
         raise self._lacks("evaluate")
 
     def parameters(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, Graph, Updater, config, report, using_config
+from treadle import ConfigError, Graph, Updater, config, report
 
 from . import _replicas, _taps
 from ._context import ShapeError, no_grad, state
@@ -329,7 +329,7 @@ class StandardUpdater(NumpyUpdater):
         self.step("main", self._loss)
 
     def evaluate(self, batch: Any) -> None:
-        with no_grad(), using_config("train", False):
+        with no_grad():
             self._loss(batch)
 
     def _loss(self, batch: Any) -> Variable:
