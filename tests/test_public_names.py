@@ -1,22 +1,32 @@
-"""Every public name and signature is promised for good, and listed in public_names.txt.
+"""Every public name, signature, hook and flag is promised for good, and listed in public_names.txt.
 
 After adding to them, run this file as a script to rewrite the list. A line that goes is a break,
 unless it only gained an optional argument at its end.
 """
 
 import ast
+import contextlib
 import functools
 import importlib
 import inspect
+import io
 import re
 import textwrap
 import tomllib
 from pathlib import Path
 
-from treadle._hooks import CORE, specs_of
+from treadle import _cli, _config, _reports
+from treadle._hooks import CORE, Hook, marks_of, specs_of
 
 ROOT = Path(__file__).parents[1]
 LIST = Path(__file__).with_name("public_names.txt")
+PROTOCOL = re.compile("__(call|len|iter|getitem|contains|enter|array)__")
+# What users are handed without importing its class.
+UNNAMED = {
+    "treadle.config": _reports._Config,
+    "treadle.intercept()": _reports.Sinks,
+    "treadle.Trainer.hook.NAME": Hook,
+}
 
 
 def signature(function):
@@ -61,7 +71,8 @@ def members(path, cls):
         names = [*attributes(base), *vars(base).get("__annotations__", ())]
         found = dict.fromkeys(names) | found | dict(vars(base))
     for name, member in sorted(found.items()):
-        if not name.startswith(("_", "test_")) and not hasattr(member, "treadle_impl"):
+        hidden = name.startswith(("_", "test_")) and not PROTOCOL.fullmatch(name)
+        if not hidden and name not in marks_of(cls):
             yield from describe(f"{path}.{name}", getattr(member, "__func__", member))
 
 
@@ -78,11 +89,21 @@ def is_public(cls):
     return any(getattr(m, name) is cls for m in modules for name in m.__all__)
 
 
+def flags(command):
+    with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+        _cli.main([command, "--help"])
+    return sorted(set(re.findall(r"\[(--?[\w-]+)", shown.getvalue().partition("\n\n")[0])) - {"-h"})
+
+
 def surface():
+    yield from (f"config key {key}" for key in _config._KEYS)
+    yield from (line for path, cls in UNNAMED.items() for line in members(path, cls))
     yield from (f"hook {name}{signature(spec)}" for name, spec in CORE.items())
     for project in sorted(ROOT.glob("packages/*/pyproject.toml")):
         groups = tomllib.loads(project.read_text())["project"].get("entry-points", {})
         yield from (f"{group} {name}" for group, points in groups.items() for name in points)
+        for command in groups.get("treadle.commands", ()):
+            yield from (f"treadle.commands {command} {flag}" for flag in flags(command))
         for module in public_modules(project.with_name("src")):
             for name in sorted(module.__all__):
                 yield from describe(f"{module.__name__}.{name}", getattr(module, name))
@@ -92,6 +113,16 @@ def test_the_public_names_and_signatures_are_those_listed():
     listed, found = set(LIST.read_text().splitlines()), set(surface())
     assert not listed - found, "these were promised"
     assert not found - listed, "these are new: make them private, or list them"
+
+
+def test_the_manual_mentions_every_public_name():
+    manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    words = set(re.findall(r"\w+", manual))
+    lines = [line for line in LIST.read_text().splitlines() if "__" not in line]
+    names = {
+        line: re.findall(r"\w+", re.split(r"\((?!\)\.)| is a ", line)[0])[-1] for line in lines
+    }
+    assert not [line for line, name in names.items() if name not in words]
 
 
 if __name__ == "__main__":
