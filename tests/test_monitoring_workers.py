@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import json, os, signal, time, torch, treadle, treadle_torch
+import json, os, signal, time, torch, treadle
 from treadle_monitoring import Evaluator
 
 class Slow(torch.utils.data.Dataset):
@@ -16,7 +16,7 @@ class Slow(torch.utils.data.Dataset):
         time.sleep(0.02)
         return float(index)
 
-class Signalled(treadle_torch.TorchUpdater):
+class Signalled(treadle.Updater):
     def update(self, batch):
         pass
 
@@ -28,9 +28,7 @@ class Signalled(treadle_torch.TorchUpdater):
 data = torch.utils.data.DataLoader(
     Slow(), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
 )
-model = torch.nn.Linear(1, 1)
-updater = Signalled({"main": model}, {"main": torch.optim.SGD(model.parameters())})
-trainer = treadle.Trainer(updater, [0], "9 epochs", eval_data={"v": data})
+trainer = treadle.Trainer(Signalled(), [0], "9 epochs", eval_data={"v": data})
 trainer.extend(Evaluator())
 trainer.run()
 print(json.dumps([trainer.iteration, trainer.stop_reason, trainer.log.last]))

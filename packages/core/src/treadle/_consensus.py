@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle._engines import engines
 from treadle._errors import ConfigError, warn
 from treadle._feed import checksum
 from treadle._iterator import SerialIterator
@@ -45,7 +46,9 @@ class Consensus:
         trainer = self._trainer
         if isinstance(trainer.data, SerialIterator):
             return
-        mine = checksum(batch)
+        with trainer.isolated():
+            samples = [engine.sample_of(trainer.data) for engine in engines().values()]
+        mine = checksum(next((sample for sample in samples if sample is not None), batch))
         if set(self._world.gather(mine)) == {mine} and mine and self._world.rank == 0:
             warn(
                 f"all {self._world.size} ranks have the same training data, so they repeat each "

@@ -48,6 +48,8 @@ class Engine:
     def set_random_state(self, state: Any, generator: Any = None) -> None:
         """Put back what `get_random_state` gave."""
 
+    # A framework's data loaders may feed any updater, so they are its engine's business.
+
     def begin_pass(self, data: Iterable[Any], number: int, world: World) -> None:
         """Pass `number` (from 0) over the training data, whoever's it is, is about to open."""
 
@@ -56,6 +58,12 @@ class Engine:
 
         Whatever this draws from the random generators is put back.
         """
+
+    def sample_of(self, data: Iterable[Any]) -> Any:
+        """Examples by which ranks can tell that a shuffling loader's data is the same, or None."""
+
+    def drop_workers(self, data: Iterable[Any]) -> None:
+        """A stop signal may have killed this evaluation data's workers: its next pass needs new."""
 
     def detach(self, value: Any) -> Any:
         return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import numpy as np
 
 from treadle import _discovery, _loop, _out, _state
 from treadle._durations import Duration
+from treadle._engines import engines
 from treadle._errors import ConfigError, TreadleError, warn
 from treadle._feed import Feed
 from treadle._hooks import Function, Hooks, Stopwatch, check_plugin
@@ -252,6 +254,9 @@ class Trainer:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """A block in which running the model or reading data leaves no trace on the run."""
+        if self.stop_signal is not None:
+            for engine, data in itertools.product(engines().values(), self.eval_data.values()):
+                engine.drop_workers(data)
         random = self._generators.get()
         try:
             with (

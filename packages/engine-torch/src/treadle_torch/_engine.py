@@ -58,6 +58,12 @@ class TorchEngine(treadle.Engine):
     def resuming(self, data: Iterable[Any]) -> None:
         _loaders.resume(data)
 
+    def sample_of(self, data: Iterable[Any]) -> Any:
+        return _loaders.sample_of(data)
+
+    def drop_workers(self, data: Iterable[Any]) -> None:
+        _loaders.drop_workers(data)
+
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, Tensor) else value
 

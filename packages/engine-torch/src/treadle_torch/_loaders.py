@@ -2,14 +2,12 @@
 
 import logging
 import warnings
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 from torch.utils import data as loading
 
 import treadle
-from treadle import arrays
 from treadle_torch import _internals
 from treadle_torch._ranks import join
 
@@ -50,10 +48,9 @@ def resume(data: Iterable[Any]) -> None:
         )
 
 
-def renew_workers(streams: Iterable[Iterable[Any]]) -> None:
-    for data in streams:
-        if isinstance(data, loading.DataLoader) and data.persistent_workers:
-            _internals.drop_workers(data)
+def drop_workers(data: Iterable[Any]) -> None:
+    if isinstance(data, loading.DataLoader) and data.persistent_workers:
+        _internals.drop_workers(data)
 
 
 def unpad(trainer: treadle.Trainer) -> bool:
@@ -88,28 +85,13 @@ def equal_share(data: Iterable[Any]) -> tuple[int, int | None] | None:
     return None
 
 
-def check_shared_out(trainer: treadle.Trainer, batch: Any) -> None:
-    """Warn if all ranks load one dataset whole, hidden by their own shuffling or augmentation.
-
-    Where the first batches are equal, the core has said so.
-    """
-    mine = None
-    if any(isinstance(sampler, _UNSHARDED) for sampler in _samplers(trainer.data)):
-        dataset = trainer.data.dataset  # type: ignore[attr-defined]
-        with trainer.isolated():
-            treadle.seed(0)
-            ends = [dataset[0], dataset[len(dataset) - 1]]
-        mine = zlib.crc32(repr(ends).encode(), _checksum(ends))
-    datasets, batches = map(set, zip(*trainer.world.gather((mine, _checksum(batch))), strict=True))
-    if mine is not None and len(datasets) == 1 and len(batches) > 1 and trainer.world.rank == 0:
-        _warn(
-            f"all {trainer.world.size} ranks have the same training data, so they repeat each "
-            "other's work: give the DataLoader a DistributedSampler"
-        )
-
-
-def _checksum(nest: Any) -> int:
-    return zlib.crc32(b"".join(arrays.to_bits(x).array.tobytes() for _, x in arrays.fields(nest)))
+def sample_of(data: Iterable[Any]) -> list[Any] | None:
+    """Ranks shuffle and augment differently, so their batches would hide that the data is one."""
+    if not any(isinstance(sampler, _UNSHARDED) for sampler in _samplers(data)):
+        return None
+    dataset = data.dataset  # type: ignore[attr-defined]
+    treadle.seed(0)
+    return [dataset[0], dataset[len(dataset) - 1]]
 
 
 def _warn(message: str) -> None:

@@ -263,8 +263,6 @@ class TorchUpdater(treadle.Updater):
     @contextmanager
     def _unusual_step(self, batch: Any) -> Iterator[None]:
         """What a step takes besides for its graph, for compiled code, or with several ranks."""
-        if self._world.size > 1 and self.trainer and self.trainer.iteration == 0:
-            _loaders.check_shared_out(self.trainer, batch)
         with ExitStack() as stack:
             if self._relay:
                 stack.enter_context(self._relay.open())
@@ -287,8 +285,6 @@ class TorchUpdater(treadle.Updater):
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        if self.trainer and self.trainer.stop_signal is not None:  # it killed the workers too
-            _loaders.renew_workers(self.trainer.eval_data.values())
         with _modules.evaluating(self._roots), torch.no_grad():
             yield
 
