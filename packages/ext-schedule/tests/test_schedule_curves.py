@@ -268,3 +268,22 @@ def test_a_curve_that_does_not_fit_is_caught_without_training(schedule, message)
     trainer = tiny_trainer("3 epochs", plugins=[schedule])
     with pytest.raises(ConfigError, match=message), trainer.prepared():
         pass
+
+
+def test_an_edited_rate_that_the_saved_start_undoes_has_a_warning(tmp_path):
+    class Edited(Rates):
+        def load_state_dict(self, state):
+            """As in the engines, a rate that the run never moved stays as it was built."""
+
+    def go(rate, budget, *plugins, **options):
+        (updater := Edited()).values["lr"] = rate
+        plugins = [Schedule("step", every="9 iterations", **options), *plugins]
+        trainer = treadle.Trainer(updater, range(4), budget, out=tmp_path, plugins=plugins)
+        trainer.run()
+        return trainer
+
+    with pytest.warns(treadle.TreadleWarning, match="saved start, 1: .* start = 0.5"):
+        resumed = go(0.5, "2 iterations", Restore(go(1.0, "1 iteration").state_dict()))
+    assert resumed.updater.seen == [1.0]
+    resumed = go(0.5, "2 iterations", Restore(go(1.0, "1 iteration").state_dict()), start=0.5)
+    assert resumed.updater.seen == [0.5]

@@ -2,11 +2,21 @@
 
 import dataclasses
 import logging
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
-from treadle import ConfigError, Duration, Trainer, TreadleError, arrays, hookimpl, printable
+from treadle import (
+    ConfigError,
+    Duration,
+    Trainer,
+    TreadleError,
+    TreadleWarning,
+    arrays,
+    hookimpl,
+    printable,
+)
 from treadle_schedule import _kinds, _positions
 from treadle_schedule._curves import SMOOTH, SPANNING, Curve
 from treadle_schedule._plateau import Plateau, Tally
@@ -84,6 +94,7 @@ class Schedule:
         self._written = self._curve = Curve("constant" if callable(kind) else kind, **options)
         self._origin = Fraction()
         self._start = self._given_start
+        self._built: float | None = None  # the optimizer's value before any resume
         self._tally = Tally()
 
     @hookimpl
@@ -115,6 +126,7 @@ class Schedule:
         # For `treadle check`, as far as it goes: a rank doesn't know the epoch's length yet.
         if span and warmup and (span.unit == warmup.unit or trainer.epoch_length):
             self._begin_after(trainer, warmup, span)
+        self._built = self._current(trainer) if self._start is None else None
         self._check_end(self._current(trainer) if self._start is None else self._start)
 
     @hookimpl
@@ -130,6 +142,15 @@ class Schedule:
         if self._start is None:
             self._start = self._current(trainer)
         self._check_end(self._start)
+        # The engine took an edit, as the value had not moved yet, and the next step will undo it.
+        if self._start != self._built == self._current(trainer) and trainer.world.rank == 0:
+            warnings.warn(
+                f"the optimizer's {self._hyperparameter!r} is now {self._built:g}, but the "
+                f"schedule goes on from its saved start, {self._start:g}: to change that, give "
+                f"it start = {self._built:g}",
+                TreadleWarning,
+                stacklevel=2,
+            )
 
     @hookimpl
     def before_step(self, trainer: Trainer) -> None:
