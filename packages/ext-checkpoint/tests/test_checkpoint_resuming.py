@@ -441,6 +441,26 @@ def test_an_allowed_change_that_the_saved_optimizer_undoes_has_a_warning(tmp_pat
     go(rate=0.5, workers=2)
 
 
+def test_looking_for_an_undone_change_sets_nothing_after_the_load(tmp_path):
+    class Grouped(Rated):
+        def set_hyperparameter(self, name, value):
+            self.rate, self.follower = value, value
+
+        def load_state_dict(self, state):
+            self.rate, self.follower = state["rate"], "as saved"
+
+    def go(rate):
+        plugins = [Checkpoint(allow_changes=["rate"])]
+        trainer = Trainer(Grouped(rate), [(np.ones(2),)], "1 epoch", out=tmp_path, plugins=plugins)
+        trainer.settings = {"experiment": {"rate": rate}}
+        trainer.run()
+        return trainer.updater
+
+    go(0.1)
+    with pytest.warns(TreadleWarning, match="as it was saved"):
+        assert go(0.5).follower == "as saved"
+
+
 @pytest.mark.parametrize(
     ("option", "fix"), [("init_from", "in the factory"), ("resume_from", "with init_from")]
 )

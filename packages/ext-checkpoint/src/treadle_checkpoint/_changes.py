@@ -74,17 +74,23 @@ def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]
 def noting_lost_edits(trainer: Trainer, contents: Contents) -> Iterator[None]:
     """Around a load: warn of an edited key whose value the optimizer had, and then has not."""
     edited = changes(trainer, contents, ())
-    built = _hyperparameters(trainer) if edited and not trainer.world.rank else {}
-    yield
     settings = dict(flat(_snapshot.as_json(trainer.settings).get("experiment", {})))
-    for name, value in (_hyperparameters(trainer) if built else {}).items():
-        for key in edited:
-            lost = key in settings and settings[key] == built.get(name) != value
-            if lost and _is_free(trainer, name, value):
-                warn(
-                    f"{edited[key]}, but the optimizer's {name} comes back as it was saved, "
-                    f"{value}: to change it, give a schedule plugin start = {settings[key]}"
-                )
+    built = _hyperparameters(trainer) if edited and not trainer.world.rank else {}
+    # Asking sets the value, perhaps in other groups too, so it comes before the load.
+    watched = [
+        (key, name)
+        for name, value in built.items()
+        for key in edited
+        if settings.get(key) == value and _is_free(trainer, name, value)
+    ]
+    yield
+    loaded = _hyperparameters(trainer) if watched else {}
+    for key, name in watched:
+        if loaded.get(name, built[name]) != built[name]:
+            warn(
+                f"{edited[key]}, but the optimizer's {name} comes back as it was saved, "
+                f"{loaded[name]}: to change it, give a schedule plugin start = {settings[key]}"
+            )
 
 
 def _is_free(trainer: Trainer, name: str, value: float) -> bool:
