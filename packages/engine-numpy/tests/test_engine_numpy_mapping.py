@@ -28,3 +28,11 @@ def test_a_mappings_loss_is_minimised_and_its_scalars_are_reported(tmp_path):
 def test_a_mapping_without_a_loss_is_named():
     with pytest.raises(treadle.ConfigError, match=r"\['cost', 'double', 'logits'\] and no 'loss'"):
         StandardUpdater(Square("cost"), SGD(0.5)).update(np.ones(2))
+
+
+def test_a_batch_of_no_weight_reports_none_of_a_mappings_scalars():
+    updater = StandardUpdater(Square("loss"), SGD(0.5), weight=np.sum)
+    trainer = treadle.Trainer(updater, [np.ones(2)])
+    with trainer.prepared(), trainer.isolated():
+        assert set(trainer.observe(np.ones(2), "v")) == {"v/main/loss", "v/main/double"}
+        assert not trainer.observe(np.zeros(2), "v")

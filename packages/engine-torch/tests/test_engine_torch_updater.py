@@ -83,6 +83,13 @@ def test_a_mappings_loss_is_minimised_and_its_scalars_are_reported():
     assert first["main/double"] == (2 * first["main/loss"].value, 4)
 
 
+def test_a_batch_of_no_weight_reports_none_of_a_mappings_scalars():
+    model, seen = Wrapped(lambda loss: {"loss": loss, "accuracy": loss * torch.nan}), Seen()
+    updater = StandardUpdater(model, SGD(model.parameters()), weight=lambda batch: 0)
+    train(updater, None, "1 iteration", seen)
+    assert seen.reports == [{}]
+
+
 @settings(max_examples=12, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(size=st.integers(1, 6), count=st.integers(2, 4), per_token=st.booleans())
 def test_accumulating_equals_one_large_batch(size, count, per_token):

@@ -339,10 +339,10 @@ class StandardUpdater(NumpyUpdater):
             loss = self._main(*batch)
         else:
             loss = self._main(**batch) if isinstance(batch, Mapping) else self._main(batch)
-        if loss.__class__ is not Variable and isinstance(loss, Mapping):
-            loss = _unpacked(loss)
-        _check_loss(loss)
         weight = None if self._weight is None else self._weigh(batch)
+        if loss.__class__ is not Variable and isinstance(loss, Mapping):
+            loss = _unpacked(loss, counts=weight != 0)
+        _check_loss(loss)
         if weight != 0:
             report({"loss": loss.reshape(()) if loss.data.ndim else loss}, "main", weight)
         return loss  # type: ignore[no-any-return]
@@ -360,10 +360,10 @@ def _check_parts(what: str, parts: Any, kind: type) -> None:
             )
 
 
-def _unpacked(result: Mapping[str, Any]) -> Any:
+def _unpacked(result: Mapping[str, Any], counts: bool) -> Any:
     if "loss" not in result:
         raise ConfigError(f"the model returned {list(result)} and no 'loss'")
-    for key, value in result.items():
+    for key, value in result.items() if counts else ():  # a mean over nothing is NaN
         if key != "loss" and (isinstance(value, int | float) or getattr(value, "ndim", None) == 0):
             report({key: value}, "main")
     return result["loss"]

@@ -118,7 +118,7 @@ class StandardUpdater(TorchUpdater):
         else:
             result = self._forward(model, batch)
         if result.__class__ is not Tensor or result.dim():
-            result = self._unpacked(result)
+            result = self._unpacked(result, counts=weight != 0)
         if self._relay:
             self._relay.flush()
         if weight != 0:
@@ -143,7 +143,7 @@ class StandardUpdater(TorchUpdater):
             f"{', '.join(_TARGETS)}; this one {got}"
         )
 
-    def _unpacked(self, result: Any) -> Tensor:
+    def _unpacked(self, result: Any, counts: bool) -> Tensor:
         own = self._loss_function is None
         source, fix = ("the model", _NO_LOSS) if own else ("the loss function", "")
         if isinstance(result, Mapping):
@@ -152,8 +152,8 @@ class StandardUpdater(TorchUpdater):
                     f"{source} returned {list(result)} and no 'loss'. A Hugging Face model gives "
                     "one when the batch has 'labels'."
                 )
-            scalars = {k: v for k, v in result.items() if _is_scalar(v)}
-            report({key: value for key, value in scalars.items() if key != "loss"}, "main")
+            if counts:  # a mean over nothing is NaN
+                report({k: v for k, v in result.items() if k != "loss" and _is_scalar(v)}, "main")
             result = result["loss"]
         return checked_loss(result, f"the loss from {source}", fix)
 
