@@ -343,6 +343,17 @@ def test_an_edited_scheduler_goes_on_as_if_the_run_had_begun_with_it(make, edit,
     assert ("as if the run had begun so" in caplog.text) == (edit != (0.1, 20))
 
 
+def test_an_edited_cycle_that_has_just_come_round_has_its_first_momentum():
+    def build(up):
+        optimizer = SGD((model := network()).parameters(), momentum=0.9)
+        cycle = lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, up)
+        return StandardUpdater(model, optimizer, F.cross_entropy, scheduler=cycle)
+
+    saved = train(build(2), None, "6 iterations").updater
+    (resumed := build(3)).load_state_dict(saved.state_dict())
+    assert resumed.hyperparameters() == build(3).hyperparameters()
+
+
 def test_an_edited_rate_keeps_a_plateaus_cuts():
     def build(lr):
         optimizer = SGD((model := network()).parameters(), lr)

@@ -59,20 +59,22 @@ class Schedule:
     def _replay(self) -> None:
         """Bring an edited scheduler to where it would be, had the run begun with it."""
         groups = self._optimizer.param_groups
-        loaded = [numbers(group) for group in groups]
+        loaded, driven = [numbers(group) for group in groups], {"lr"}
         for group, first in zip(groups, self._first_numbers, strict=False):
             for name, value in first.items():
                 set_number(group, name, value)
         self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # before the optimizer's
-            for _ in range(self._steps):
+            for step in range(self._steps):
                 self._scheduler.step()
+                if step in (0, self._steps - 1):  # a cycle may end where it began
+                    for group, first in zip(groups, self._first_numbers, strict=False):
+                        driven.update(name for name, _ in numbers(group).items() - first.items())
         # What the scheduler does not drive, and a group that the run added, stay as loaded.
         for number, (group, values) in enumerate(zip(groups, loaded, strict=True)):
-            now, added = numbers(group), number >= len(self._first_numbers)
             for name, value in values.items():
-                if added or (now[name] == self._first_numbers[number].get(name) and name != "lr"):
+                if number >= len(self._first_numbers) or name not in driven:
                     set_number(group, name, value)
         if join().rank == 0:
             logging.getLogger("treadle").warning(
