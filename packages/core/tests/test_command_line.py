@@ -251,6 +251,18 @@ def test_the_command_line_turns_a_plugin_off_and_its_out_is_a_setting(config):
     assert trainer.settings["out"] == "elsewhere"
 
 
+def test_turning_off_what_the_config_lacks_is_not_passed_over(config, capsys):
+    assert main(["check", str(config), "--set", "plugins.finish-afer=false"]) == 2
+    assert "Did you mean 'finish-after'?" in capsys.readouterr().err
+    Path("own.toml").write_text('[experiment]\nfactory = "own_plugin:build"')
+    Path("own_plugin.py").write_text(
+        "import treadle.testing\n"
+        "def build(): return treadle.testing.tiny_trainer(plugins=[treadle.FinishAfter([])])"
+    )
+    assert main(["check", "own.toml", "--set", "plugins.finish-after=false"]) == 2
+    assert "the factory adds it" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("typed", "value"), [(".03", 0.03), ("-5.", -5.0), (".1e-2", 0.001)])
 def test_a_number_needs_no_digit_on_both_sides_of_its_point(typed, value):
     table = {}
