@@ -292,13 +292,13 @@ def _first_not_finite(found: list[tuple[Tag, Any]]) -> str:
     made = [(tag, value) for tag, value in found if tag.role != "input"]
     bad = next((tag for tag, value in made if _not_finite({"": value})), None)
     if bad is None:
-        return "Run again, its inner values are finite too: see the loss." if made else ""
+        return "On a rerun, its inner values are finite too: see the loss." if made else ""
     if bad.role == "tagged":
-        return f"Run again, the first value that is not finite is {bad.name!r} in {bad.path}."
+        return f"On a rerun, the first value that is not finite is {bad.name!r} in {bad.path}."
     kind = "" if bad.module is None else f" ({type(bad.module).__name__})"
     given = (value for tag, value in found if (tag.path, tag.role) == (bad.path, "input"))
     spoilt = ", whose input is not finite either" if _not_finite({"": next(given, 0)}) else ""
-    return f"Run again, the first output that is not finite is of {bad.path}{kind}{spoilt}."
+    return f"On a rerun, the first output that is not finite is of {bad.path}{kind}{spoilt}."
 
 
 def _is_text(array: Any) -> bool:
