@@ -153,7 +153,7 @@ def model_seq2seq():
     generator, optimizer = SequenceGenerator(5, GRUCell(16), embedding_size=8), Adam(lr=0.05)
     for _ in range(40):
         generator.clear_gradients()
-        generator.cost(*pad([[3, 1, 4, 0]])).backward()
+        generator(*pad([[3, 1, 4, 0]])).backward()
         optimizer.update(generator)
     assert list(generator.search(end=0, max_length=9, width=2)[0].symbols)[:3] == [3, 1, 4]
 

@@ -156,7 +156,10 @@ OPTIMIZERS = {
         lambda: tn.Adam(0.01, weight_decay=0.1),
         lambda p: optim.Adam(p, 0.01, weight_decay=0.1),
     ),
-    "adamw": (lambda: tn.AdamW(0.01, beta1=0.8, beta2=0.9), lambda p: optim.AdamW(p, 0.01, (0.8, 0.9))),
+    "adamw": (
+        lambda: tn.AdamW(0.01, beta1=0.8, beta2=0.9),
+        lambda p: optim.AdamW(p, 0.01, (0.8, 0.9)),
+    ),
     "clipped": (lambda: tn.Optimizer(rules.ClipNorm(50.0), tn.SGD(0.01, 0.9)), clipped),
     "restricted": (
         lambda: tn.Optimizer(
