@@ -270,10 +270,13 @@ def test_a_curve_that_does_not_fit_is_caught_without_training(schedule, message)
         pass
 
 
-def test_an_edited_rate_that_the_saved_start_undoes_has_a_warning(tmp_path):
+@pytest.mark.parametrize("moved", [False, True])
+def test_an_edited_rate_that_the_saved_start_undoes_has_a_warning(tmp_path, moved):
     class Edited(Rates):
         def load_state_dict(self, state):
             """As in the engines, a rate that the run never moved stays as it was built."""
+            if moved:
+                super().load_state_dict(state)
 
     def go(rate, budget, *plugins, **options):
         (updater := Edited()).values["lr"] = rate

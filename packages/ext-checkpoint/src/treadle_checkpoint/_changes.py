@@ -94,7 +94,11 @@ def noting_lost_edits(trainer: Trainer, contents: Contents) -> Iterator[None]:
 
 
 def _is_free(trainer: Trainer, name: str, value: float) -> bool:
-    """An updater refuses to set what a scheduler of its own drives, and that follows the edit."""
+    """Whether nothing else answers for the value.
+
+    An updater refuses to set what a scheduler of its own drives, and that follows the edit. So
+    does the core what a plugin has set in `setup`, as `schedule` has, which warns by itself.
+    """
     try:
         if trainer.updater.implements("set_hyperparameter"):
             trainer.updater.set_hyperparameter(name, value)

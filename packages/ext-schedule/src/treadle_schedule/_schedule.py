@@ -140,12 +140,11 @@ class Schedule:
         if warmup and span:
             self._begin_after(trainer, warmup, span)
         if self._start is None:
-            self._start = self._current(trainer)
+            self._start = self._built = self._current(trainer)
         self._check_end(self._start)
-        # The engine took an edit, as the value had not moved yet, and the next step will undo it.
-        if self._start != self._built == self._current(trainer) and trainer.world.rank == 0:
+        if self._built not in (None, self._start) and trainer.world.rank == 0:
             warnings.warn(
-                f"the optimizer's {self._hyperparameter!r} is now {self._built:g}, but the "
+                f"the optimizer's {self._hyperparameter!r} is built as {self._built:g}, but the "
                 f"schedule goes on from its saved start, {self._start:g}: to change that, give "
                 f"it start = {self._built:g}",
                 TreadleWarning,
