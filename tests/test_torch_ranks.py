@@ -17,6 +17,8 @@ ANY_NUMBER += ["without_searching", "thawed", "sampled", "compiled", "custom"]
 OF_TWO = ["one_to_five", "own_wrapper", "noisy", "one_rank_only", "same_data", "unequal_lengths"]
 OF_TWO += ["shared_sampler", "unbroken"]
 
+pytestmark = pytest.mark.xdist_group("torchrun")  # so that the shared jobs are launched once
+
 
 def torchrun(ranks, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -64,9 +65,13 @@ def _unused_part(store: Any, rank: int, size: int) -> Any:
 
 
 def _leave() -> None:
+    # A gloo thread needs the GIL to let go of the last exchange's tensors, and one that asks for it
+    # while Python shuts down aborts the process. Nothing waits for that, so give it time.
+    time.sleep(0.2)
     _host_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+    gc.collect()  # a finished trainer's cycles hold the group, and so its threads
 
 
 @functools.lru_cache(maxsize=1)
