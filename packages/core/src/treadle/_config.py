@@ -32,14 +32,17 @@ def load_config(
     path = Path(path)
     with at(path):
         settings = _toml.read(path)
-        written = copy.copy(settings.get("plugins"))
+        written = set(settings["plugins"]) if isinstance(settings.get("plugins"), dict) else set()
         changed = [_toml.override(settings, change) for change in overrides]
 
         def base(key: str) -> Path:
             typed = any(f"{key}.".startswith(f"{each}.") for each in changed)
             return Path.cwd() if typed else path.absolute().parent
 
-        off = _check_layout(settings).difference(written if isinstance(written, dict) else ())
+        _check_layout(settings)
+        off = [name for name, table in settings.get("plugins", {}).items() if table is False]
+        for name in off:
+            del settings["plugins"][name]
         with at("budget"):
             budget = Duration.parse(settings["budget"]) if "budget" in settings else None
         with at("out"):
@@ -60,12 +63,11 @@ def load_config(
         trainer.budget = budget or trainer.budget
         trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
         trainer.settings, trainer._config = settings | ({"out": str(out)} if out else {}), path
-        for name in sorted(off):  # the file has no such table, so nothing was turned off
+        for name in sorted(set(off) - written):  # the file has no such table to turn off
             if name in trainer.plugins:
                 raise ConfigError(f"plugins.{name}: the factory adds it, so turn it off there")
             if name not in (point.name for point in _discovery.installed(_discovery.PLUGINS)):
-                known = written if isinstance(written, dict) else ()
-                raise ConfigError.unknown("plugin to turn off", name, known)
+                raise ConfigError.unknown("plugin to turn off", name, written)
         for name, make in makers.items():
             with at(f"plugins.{name}"):
                 trainer.extend(make(), name)
@@ -73,8 +75,7 @@ def load_config(
     return trainer
 
 
-def _check_layout(settings: dict[str, Any]) -> set[str]:
-    """It drops the plugins that are turned off, and returns their names."""
+def _check_layout(settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if key not in _KEYS:
             error = ConfigError.unknown("table" if isinstance(value, dict) else "key", key, _KEYS)
@@ -88,13 +89,9 @@ def _check_layout(settings: dict[str, Any]) -> set[str]:
         )
     if not isinstance(plugins, dict):
         raise ConfigError("plugins: give each plugin a table of its own, such as [plugins.print]")
-    off = {name for name, table in plugins.items() if table is False}
-    for name, table in list(plugins.items()):
-        if name in off:
-            del plugins[name]
-        elif not isinstance(table, dict):
+    for name, table in plugins.items():
+        if table is not False and not isinstance(table, dict):
             raise ConfigError(f"plugins.{name}: expected a table, [plugins.{name}], not {table!r}")
-    return off
 
 
 def import_from(folder: Path) -> None:
