@@ -116,10 +116,9 @@ class Log:
         if found != self.path:
             earlier = found and _logfile.settings_of(found)
             _logfile.replace(trainer.out, found)
+            _logfile.describe(trainer.out, self.run_id, earlier or trainer.settings)
         if _logfile.cut(self.path, trainer.iteration) != self._newest.get("iteration"):
             warn(f"{self.path} lacks rows of this run from before iteration {trainer.iteration}")
-        if found != self.path:
-            _logfile.describe(trainer.out, self.run_id, earlier or trainer.settings)
         self._file = self.path.open("ab", buffering=0)
 
     def _describe(self) -> None:

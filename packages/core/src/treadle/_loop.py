@@ -6,7 +6,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from treadle import _out
 from treadle._consensus import Consensus
 from treadle._errors import logger
 from treadle._hooks import Hook
@@ -14,36 +13,6 @@ from treadle._hooks import Hook
 if TYPE_CHECKING:
     from treadle._reports import Report
     from treadle._trainer import Trainer
-
-
-def begin(trainer: Trainer) -> None:
-    """With the state restored, open the log and tell the plugins."""
-    log, hook = trainer.log, trainer.hook
-    # An unbroken run would not be doing any of this now, so it must use up no random numbers.
-    random = trainer._generators.get() if trainer.iteration else {}
-    trainer.updater.begin()
-    with _out.writing_to(trainer.out):
-        log._begin()
-    trainer._turn = trainer.iteration
-    hook.before_training._call(trainer)
-    log._closed, log._going_on = trainer._turn, False
-    if log._open:
-        hook.on_log._call(trainer, log._complete())
-    restored, trainer._restored = trainer._restored, False
-    if restored:
-        for reason in hook.should_stop._call(trainer):
-            trainer._stop_for(reason)
-    trainer._generators.set(random)
-    if trainer._stop_request is None and not trainer.is_last:
-        with _out.writing_to(trainer.out):
-            log._describe()
-    elif restored and trainer.world.rank == 0 and trainer.stop_signal is None:
-        logger.warning(
-            "nothing was trained: the run in %s has ended already (%s). Let it go further, or "
-            "restart it, or choose another out.",
-            trainer.out,
-            trainer._stop_request or f"its budget is {trainer.budget}",
-        )
 
 
 def train(trainer: Trainer) -> None:

@@ -1,4 +1,4 @@
-"""The trainer: what a run consists of, and its beginning and end."""
+"""The trainer: what a run consists of, and what users and plugins may ask of it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from fractions import Fraction
 from pathlib import Path
 from types import MappingProxyType
@@ -14,19 +14,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle import _discovery, _loop, _out, _state
+from treadle import _discovery, _run, _state
 from treadle._durations import Duration
 from treadle._engines import engines
-from treadle._errors import ConfigError, TreadleError, warn
+from treadle._errors import ConfigError, TreadleError
 from treadle._feed import Feed
 from treadle._hooks import Function, Hooks, Stopwatch, check_plugin
 from treadle._log import Log
-from treadle._random import Generators, diverge
+from treadle._random import Generators
 from treadle._reports import Collector, Report, config, context, switched
-from treadle._signals import stopping_on_signals
-from treadle._triggers import Trigger
 from treadle._updater import Updater
-from treadle._world import DefaultWorld, World, check_joined, launcher
+from treadle._world import DefaultWorld, World
 
 P = TypeVar("P")
 _NEEDS = (
@@ -139,33 +137,7 @@ class Trainer:
 
         `restart` first moves what is in `out` to a numbered folder beside it.
         """
-        if restart and self.iteration:
-            raise ConfigError("only a trainer that has not trained yet can restart")
-        with stopping_on_signals(self), self.prepared():
-            hook = self.hook
-            hook.claim_out._call(self, restart)
-            if restart and self.world.rank == 0:
-                with _out.writing_to(self.out):
-                    _out.move_aside(self.out, self._config)
-            self.world.barrier()
-            if self._unpickled_random:
-                self._feed.unpickled()
-                self._generators.set(self._unpickled_random)
-                self._unpickled_random = None
-            if self.iteration == 0:
-                diverge(self.world.rank)
-                hook.restore._call(self)
-            first = self.iteration
-            _loop.begin(self)
-            _loop.train(self)
-            self._turn = self._collector.observation = None
-            if self.stop_signal is not None:
-                self._feed.suspend()
-            hook.after_training._call(self)
-            if self.is_last:
-                self.log._warn_of_missed_keys()
-            if self.iteration > first and self.updater.has_gradient_hooks > self._saw_gradients:
-                warn("plugins waited for gradients, but update() never called gradient_hooks()")
+        _run.run(self, restart)
 
     # Position.
 
@@ -295,56 +267,11 @@ class Trainer:
         self._restored, self._unpickled_random = True, None
         self._cut_short = self._read_failed = False
 
-    @contextmanager
-    def prepared(self) -> Iterator[None]:
+    def prepared(self) -> AbstractContextManager[None]:
         """A block between `setup` and `finalize`, for a command that doesn't train."""
-        if self._active:
-            raise TreadleError("this trainer is running already")
-        self.stop_reason = self.stop_signal = self._stop_request = None
-        self._claims.clear()
-        hook, errors = self.hook, []
-        self._active = True
-        try:
-            self.updater.attach(self)
-            if self.world.size == 1 and not launcher():  # else a rank's share is not yet known
-                self._feed.measure(may_be_empty=True)
-            hook.setup._call(self)
-            if self._stopwatch:
-                hook = self.hook = Hooks(self._plugins, self._stopwatch)
-            with (
-                switched(context, "world", self.world),
-                switched(context, "report", self._collector.add),
-                switched(context, "isolation", 0),
-            ):
-                self._check()
-                yield
-        except BaseException as error:
-            errors += [error, *hook.on_error._call_each(self, error)]
-        errors += hook.finalize._call_each(self)
-        self._active = False
-        self._turn = self._collector.observation = self._collector.batch = None
-        self.log._end()
-        self._feed.rest()
-        for later in errors[1:]:
-            where = "".join(f" {note}" for note in getattr(later, "__notes__", ()))
-            errors[0].add_note(f"Then clean-up failed too: {later!r}{where}")
-        if errors:
-            raise errors[0]
+        return _run.prepared(self)
 
     # For the core's other modules.
-
-    def _check(self) -> None:
-        check_joined(self.world)
-        _out.check_out(self.out)
-        self._feed.measure()
-        durations = [self.budget] if self.budget else []
-        for plugin in self._plugins.values():
-            if isinstance(trigger := getattr(plugin, "trigger", None), Trigger):
-                durations += trigger._durations()
-        for duration in durations:
-            if duration.unit == "epoch" and duration.amount.denominator != 1:
-                self._feed.length_for(duration)
-        _ = self._generators  # found now, so that a run and its resume find the same ones
 
     @functools.cached_property
     def _generators(self) -> Generators:
