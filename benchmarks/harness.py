@@ -36,12 +36,18 @@ def timed(function: Callable[[], object], per: float = 1) -> Callable[[], float]
 
 
 def race(contenders: Mapping[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
-    """Each contender's median seconds. They take turns, after one round of warming up."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        for name, contender in contenders.items():
-            times[name].append(contender())
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    """Each contender's median seconds. They take turns, after one round of warming up.
+
+    A shared machine's speed drifts, so each round is first scaled to the median round's pace. The
+    ratio of two contenders alone is then the median of their rounds' ratios.
+    """
+    times = [[contender() for contender in contenders.values()] for _ in range(rounds + 1)][1:]
+    paces = [statistics.geometric_mean(each) for each in times]
+    scaled = [[time / pace for time in each] for each, pace in zip(times, paces, strict=True)]
+    return {
+        name: statistics.median(column) * statistics.median(paces)
+        for name, column in zip(contenders, zip(*scaled, strict=True), strict=True)
+    }
 
 
 def seconds(value: float) -> str:
