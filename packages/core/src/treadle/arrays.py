@@ -96,7 +96,7 @@ def to_bits(value: Any) -> Bits:
 
 
 def from_bits(bits: Bits) -> Any:
-    """The array that `to_bits` was given, on the default device. It may share `bits`' memory."""
+    """The array that `to_bits` was given, on the host. It may share `bits`' memory."""
     return engine_named(bits.engine).from_bits(bits.array, bits.dtype)
 
 

@@ -75,7 +75,7 @@ class JaxEngine(treadle.Engine):
         if is_key(template):
             impl = jax.random.key_impl(template)
             value = value if is_key(value) else jax.random.wrap_key_data(value, impl=impl)
-        elif isinstance(value, jax.Array):
+        elif isinstance(value, jax.Array) and _on_cpu(value) == _on_cpu(template):
             value = value.astype(template.dtype)
         else:  # a copy, since on the CPU JAX may adopt the memory that it is given
             value = np.array(value, template.dtype)
@@ -101,13 +101,22 @@ class JaxEngine(treadle.Engine):
     def from_bits(self, array: NDArray[Any], dtype: str) -> Any:
         if dtype.startswith(_KEY):
             return jax.random.wrap_key_data(jnp.array(array), impl=dtype.removeprefix(_KEY))
-        return jax.device_put(array.view(jnp.dtype(dtype)))
+        # A GPU may have no room for a whole checkpoint beside the state that it is to replace.
+        with jax.default_device(_host()):
+            return jax.device_put(array.view(jnp.dtype(dtype)))
 
     def graph(self, values: Sequence[Any]) -> treadle.Graph:
         raise treadle.ConfigError(
             "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
             "which dump_graph takes too"
         )
+
+
+def _host() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None
 
 
 def _on_cpu(value: jax.Array) -> bool:

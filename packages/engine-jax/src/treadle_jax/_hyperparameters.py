@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import ConfigError, arrays
 from treadle_jax._programs import Optimizer
-from treadle_jax._trees import Tree, fitted, is_injected, path_name
+from treadle_jax._trees import Tree, check_fit, fitted, is_injected, path_name
 
 
 class Hyperparameter(NamedTuple):
@@ -41,7 +41,8 @@ class Hyperparameter(NamedTuple):
             # The next step takes it from the host, for a small part of what `device_put` costs.
             leaves[self.place] = np.array(value, old.dtype)
         else:
-            leaves[self.place] = fitted("hyperparameter", {name: value}, {name: old})[name]
+            check_fit("hyperparameter", {name: value}, {name: old})
+            leaves[self.place] = fitted(value, old)
         self.state.buffers = leaves
 
 

@@ -105,10 +105,18 @@ class Tree:
         every = self.structure.flatten_up_to(tree)
         return [every[i] for i in self._places]
 
-    def take(self, prefix: str, values: Mapping[str, jax.Array]) -> None:
-        """Adopt those of `values` that are this tree's."""
-        self.buffers = self.layout.pack([values.get(k, x) for k, x in self.named(prefix).items()])
-        self.fixed = {name: values.get(prefix + name, x) for name, x in self.fixed.items()}
+    def take(self, prefix: str, values: Mapping[str, Any]) -> None:
+        """Copy those of `values` that are this tree's, letting go of each old array in turn."""
+        leaves, self.buffers = self.leaves, []
+        try:
+            for i, key in enumerate(self.keys(prefix)):
+                if key in values:
+                    leaves[i] = fitted(values[key], leaves[i])
+        finally:
+            self.buffers = self.layout.pack(leaves)
+        for name in self.fixed:
+            if prefix + name in values:
+                self.fixed[name] = fitted(values[prefix + name], self.fixed[name])
 
     def keys(self, prefix: str) -> list[str]:
         return [prefix + name for name in self.names]
@@ -126,26 +134,26 @@ def subtrees(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield from subtrees(child, f"{path}/{path_name(key)}")
 
 
-def fitted(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies of `values` with their templates' dtypes and devices, once all are known to fit."""
+def fitted(value: Any, template: jax.Array) -> Any:
+    """A copy of `value` with the template's dtype and device."""
+    if isinstance(value, jax.Array):
+        return arrays.like(value, template).copy()
+    return arrays.like(arrays.to_host(value), template)
+
+
+def check_fit(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if name not in templates:
             raise ConfigError.unknown(kind, name, templates)
         given, expected = tuple(np.shape(value)), templates[name].shape
         if given != expected:
             raise ConfigError(f"the {kind} {name!r} has shape {expected}, and cannot take {given}")
-    return {
-        name: arrays.like(value, templates[name]).copy()
-        if isinstance(value, jax.Array)
-        else arrays.like(arrays.to_host(value), templates[name])
-        for name, value in values.items()
-    }
 
 
-def restored(
+def check_saved(
     part: str, values: Mapping[str, Any], templates: Mapping[str, Any], *, cast: bool
-) -> dict[str, Any]:
-    """`fitted`, with every name. With `cast`, any dtype will do."""
+) -> None:
+    """Every name must be there, with its shape. With `cast`, any dtype will do."""
     for name in {**templates, **values}:
         then, now = (
             (str(getattr(each[name], "dtype", "")), np.shape(each[name])) if name in each else None
@@ -154,7 +162,6 @@ def restored(
         if then != now and not (cast and then and now and then[1] == now[1]):
             said = ["absent" if each is None else "{} {}".format(*each) for each in (then, now)]
             raise ConfigError(f"the {part} has changed: {name!r} was {said[0]}, and is {said[1]}")
-    return fitted(part, values, templates)
 
 
 def batch_of_arrays(batch: Any) -> Any:

@@ -21,7 +21,7 @@ from treadle_jax._jaxprs import Atom
 from treadle_jax._packing import Leaves
 from treadle_jax._programs import Optimizer, Programs, accumulated
 from treadle_jax._trace import Loss, Trace
-from treadle_jax._trees import Tree, batch_of_arrays, fitted, restored, subtrees
+from treadle_jax._trees import Tree, batch_of_arrays, check_fit, check_saved, fitted, subtrees
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
 _MAX_LOSSES = 8
@@ -223,9 +223,9 @@ class JaxUpdater(treadle.Updater):
         }
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
-        new = fitted("parameter", values, self.parameters())
+        check_fit("parameter", values, self.parameters())
         for name, optimizer in self._optimizers.items():
-            optimizer.params.take(f"{name}/", new)
+            optimizer.params.take(f"{name}/", values)
 
     def gradients(self) -> dict[str, Any]:
         if self._gradients is None:
@@ -234,7 +234,8 @@ class JaxUpdater(treadle.Updater):
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
         gradients = self.gradients()
-        self._gradients = gradients | fitted("gradient", values, gradients)
+        check_fit("gradient", values, gradients)
+        self._gradients = gradients | {k: fitted(v, gradients[k]) for k, v in values.items()}
 
     @functools.cached_property
     def _hyperparameters(self) -> dict[str, _hyperparameters.Hyperparameter]:
@@ -342,18 +343,18 @@ class JaxUpdater(treadle.Updater):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         whole = "optimizers" in state
-        model = restored("model", state["model"], _arrays(self._model()), cast=not whole)
+        check_saved("model", state["model"], _arrays(self._model()), cast=not whole)
         if whole:
             # What the run left as it was built follows the factory, so that an edit applies.
             built = {name: x for name, x in self._built.items() if name in state["as_built"]}
             saved = state["optimizers"] | built
-            moments = restored("optimizer", saved, _arrays(self._moments()), cast=True)
+            check_saved("optimizer", saved, _arrays(self._moments()), cast=True)
             for prefix, tree in self._moments():
-                tree.take(prefix, moments)
+                tree.take(prefix, saved)
             self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
             self._find_key()
         for prefix, tree in self._model():
-            self._take(tree, prefix, model)
+            self._take(tree, prefix, state["model"])
 
     def _take(self, tree: Tree, prefix: str, values: Mapping[str, Any]) -> None:
         tree.take(prefix, values)
