@@ -1,15 +1,19 @@
 """Telling what is wrong with what an updater was handed."""
 
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.backends import cudnn
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
+
+logger = logging.getLogger("treadle")
 
 
 def check_parts(modules: Any, optimizers: Any) -> None:
@@ -53,6 +57,18 @@ def check_sized(parameters: Mapping[str, Tensor]) -> None:
             f"{lazy[0]} is lazy, and ranks must start from the same weights: call the model once "
             "in the factory"
         )
+
+
+def warn_of_cudnn_dropout(modules: Mapping[str, nn.Module]) -> None:
+    for path, module in modules.items():
+        drops = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
+        if drops and module.training and cudnn.enabled and next(module.parameters()).is_cuda:
+            logger.warning(
+                "the resume is not exact: cuDNN does not give up the state of the dropout in %s. "
+                "For an exact one, stack single layers with nn.Dropout between them.",
+                path,
+            )
+            return
 
 
 def checked_metric(row: Mapping[str, Any], key: str) -> float:

@@ -49,7 +49,9 @@ class TorchEngine(treadle.Engine):
             return
         torch.set_rng_state(state["cpu"].clone())
         for kind in state.keys() - {"cpu"}:
-            if (backend := torch.get_device_module(kind)).is_available():
+            backend = torch.get_device_module(kind)
+            # Setting it, even to what it is, reseeds the dropout of cuDNN's recurrent layers.
+            if backend.is_available() and not torch.equal(backend.get_rng_state(), state[kind]):
                 backend.set_rng_state(state[kind].clone())
 
     def begin_pass(self, data: Iterable[Any], number: int, world: treadle.World) -> None:

@@ -44,7 +44,7 @@ class Relay:
             self._held = _Link(self._held, (values, observer, _detached(weight)))
         elif self._sink is not None:
             self.flush()
-            self._sink(values, observer, weight)
+            self._send(values, observer, weight)
 
     def flush(self) -> None:
         reports = []
@@ -53,7 +53,17 @@ class Relay:
             self._held = self._held.earlier
         if self._sink is not None:
             for report in reversed(reports):
-                self._sink(*report)
+                self._send(*report)
+
+    def _send(self, values: Any, observer: Any, weight: Any) -> None:
+        if isinstance(values, Mapping):
+            values = {key: lasting(value) for key, value in values.items()}
+        self._sink(values, observer, lasting(weight))
+
+
+def lasting(value: Any) -> Any:
+    """A result of compiled code, whose next call overwrites it if that is a CUDA graph."""
+    return value.clone() if isinstance(value, Tensor) and value.is_cuda else value
 
 
 def _detached(value: Any) -> Any:

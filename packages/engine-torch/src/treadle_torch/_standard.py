@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from treadle import ConfigError, report
 from treadle_torch import _graph, _loaders, _ranks
-from treadle_torch._checks import checked_loss
+from treadle_torch._checks import checked_loss, logger
 from treadle_torch._optimizers import Drive
-from treadle_torch._updater import Interval, Precision, TorchUpdater, logger
+from treadle_torch._updater import Interval, Precision, TorchUpdater
 
 _TARGETS = ("labels", "label", "targets", "target", "y")
 _DDP = {"find_unused_parameters": True, "gradient_as_bucket_view": True}

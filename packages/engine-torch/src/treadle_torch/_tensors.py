@@ -51,20 +51,23 @@ def unpacked(value: Any) -> Any:
     return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type == "cuda")  # or it waits for the last step
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     """The nest with its tensors on `device`, and NumPy's numeric arrays as tensors."""
     kind = batch.__class__
     if kind is tuple or kind is list:
         return kind([to_device(item, device) for item in batch])
     if isinstance(batch, Tensor):
-        if batch.device == device:
-            return batch
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return _moved(batch, device)
     if isinstance(batch, np.ndarray):
         if batch.dtype.kind not in "biufc":
             return batch
-        tensor = torch.from_numpy(batch) if batch.flags.carray else as_tensor(batch)
-        return tensor if tensor.device == device else tensor.to(device)
+        return _moved(torch.from_numpy(batch) if batch.flags.carray else as_tensor(batch), device)
     if isinstance(batch, Mapping):
         return {key: to_device(item, device) for key, item in batch.items()}
     if isinstance(batch, tuple) and not isinstance(batch, PackedSequence):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
@@ -26,16 +25,15 @@ from treadle_torch import (
     _taps,
     _tensors,
 )
-from treadle_torch._checks import checked_loss, checked_weight
+from treadle_torch._checks import checked_loss, checked_weight, logger
 from treadle_torch._optimizers import Drive
 from treadle_torch._parts import Parts
-from treadle_torch._relay import Relay
+from treadle_torch._relay import Relay, lasting
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Interval = Literal["iteration", "epoch"]
 _HALVES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NO_BATCH = ...  # outside `update`
-logger = logging.getLogger("treadle")
 
 
 class TorchUpdater(treadle.Updater):
@@ -128,7 +126,7 @@ class TorchUpdater(treadle.Updater):
 
     def backward(self, name: str, loss: Tensor) -> None:
         """Add to the gradients that the next `step(name, ...)` applies."""
-        self._backward(self._drive(name), checked_loss(loss, f"the loss for {name!r}"))
+        self._backward(self._drive(name), checked_loss(loss, f"the loss for {name!r}"), held=True)
 
     def step(self, name: str, loss: Tensor | Callable[[Any], Tensor] | None = None) -> bool:
         """The backward pass, the gradient hooks, clipping, and the update by that optimizer.
@@ -148,7 +146,7 @@ class TorchUpdater(treadle.Updater):
 
             return self._accumulate(drive, of)
         if loss is not None or not drive.accumulating:
-            self.backward(name, loss)  # type: ignore[arg-type]
+            self._backward(drive, checked_loss(loss, f"the loss for {name!r}"))
         weighed = not outside and (self._weight or self._world.size > 1)
         return self._average(drive, sum(self._weights()) if weighed else 1)
 
@@ -183,7 +181,8 @@ class TorchUpdater(treadle.Updater):
             raise ConfigError.unknown("optimizer", name, self._drives)
         return self._drives[name]
 
-    def _backward(self, drive: Drive, loss: Tensor) -> None:
+    def _backward(self, drive: Drive, loss: Tensor, *, held: bool = False) -> None:
+        """With `held`, or under accumulation, the model may run again before the update."""
         if not loss.requires_grad:
             raise ConfigError(
                 "no trainable parameter affects the loss: it was detached or computed under "
@@ -199,7 +198,11 @@ class TorchUpdater(treadle.Updater):
         if not drive.accumulating:
             drive.zero_grad()
             drive.accumulating = True
+        at_risk = self._relay and (held or self.batches_per_step > 1)
+        new = [p for p in drive.parameters() if p.grad is None] if at_risk else ()
         (drive.scaler.scale(loss) if drive.scaler else loss).backward(inputs=inputs)  # type: ignore[no-untyped-call]
+        for parameter in new:
+            parameter.grad = lasting(parameter.grad)
 
     def _apply(self, drive: Drive) -> bool:
         optimizer, scaler = drive.optimizer, drive.scaler
@@ -355,6 +358,8 @@ class TorchUpdater(treadle.Updater):
         held = any("gradients" in each for each in state.get("optimizers", {}).values())
         if held and self.trainer and self.trainer.world.rank == 1:
             logger.warning("the resume is not exact: only rank 0's open gradients were saved")
+        if "optimizers" in state and self.trainer and self.trainer.world.rank == 0:
+            _checks.warn_of_cudnn_dropout(self.modules())
 
     def frozen(self) -> Sequence[str]:
         return self._parts.frozen()
