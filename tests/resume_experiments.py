@@ -78,7 +78,7 @@ def numpy_run(hidden: int = 8):
     return _trainer(nn.StandardUpdater(nn.Classifier(nn.Sequential(*layers)), nn.Adam(lr=0.03)))
 
 
-def torch_run(hidden: int = 8, workers: int = 2):
+def torch_run(hidden: int = 8, workers: int = 2, device: str = "cpu"):
     import torch
     from torch import nn
 
@@ -90,10 +90,12 @@ def torch_run(hidden: int = 8, workers: int = 2):
     optimizer = torch.optim.AdamW(model.parameters(), 0.03)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [7, 15], 0.5)
     data = torch.utils.data.DataLoader(Jittered(), 4, shuffle=True, num_workers=workers)
-    updater = StandardUpdater(
-        model, optimizer, nn.CrossEntropyLoss(), scheduler=scheduler, scheduler_step="iteration"
-    )
-    return _trainer(updater, data)
+    options = {"device": device, "scheduler": scheduler, "scheduler_step": "iteration"}
+    return _trainer(StandardUpdater(model, optimizer, nn.CrossEntropyLoss(), **options), data)
+
+
+def cuda_run():
+    return torch_run(device="cuda")
 
 
 def jax_run(hidden: int = 8):

@@ -27,6 +27,7 @@ import treadle
 IMPORTS = {
     "numpy": ["treadle_numpy"],
     "torch": ["treadle_torch", "torch._dynamo"],
+    "cuda": ["treadle_torch", "torch._dynamo"],
     "jax": ["treadle_jax", "optax"],
 }
 

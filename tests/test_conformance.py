@@ -99,10 +99,12 @@ class TorchNet(torch.nn.Module):
 
 
 class TestTorch(EngineConformance):
+    device = "cpu"
+
     def standard(self, case):
         net = TorchNet(case)
         optimizer = torch.optim.SGD(net.parameters(), case.lr, case.momentum)
-        return treadle_torch.StandardUpdater(net, optimizer, **case.options)
+        return treadle_torch.StandardUpdater(net, optimizer, device=self.device, **case.options)
 
     def custom(self, case):
         net = TorchNet(case)
@@ -116,7 +118,12 @@ class TestTorch(EngineConformance):
         sgd = {
             n: torch.optim.SGD(m.parameters(), case.lr, case.momentum) for n, m in modules.items()
         }
-        return InTurn(modules, sgd)
+        return InTurn(modules, sgd, device=self.device)
+
+
+@pytest.mark.gpu
+class TestCuda(TestTorch):
+    device = "cuda"
 
 
 def jax_layer(params, name, x):

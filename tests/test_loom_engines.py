@@ -247,7 +247,6 @@ def test_constants_follow_the_modules_to_their_device():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_gpu_gives_the_cpus_gradients():
     model = Tower()
     twin = copy.deepcopy(model).cuda()

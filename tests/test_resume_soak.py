@@ -9,7 +9,9 @@ import pytest
 LONG = int(os.environ.get("TREADLE_SOAK_KILLS", 100))
 
 
-@pytest.mark.parametrize("engine", ["numpy", "torch", "jax"])
+@pytest.mark.parametrize(
+    "engine", ["numpy", "torch", "jax", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("kills", [5, pytest.param(LONG, marks=pytest.mark.long)])
 def test_killed_runs_end_with_the_references_weights_and_log(tmp_path, engine, kills):
     script, seed = (

@@ -1,8 +1,10 @@
 """The PyTorch engine under torchrun, with real processes on loopback."""
 
 import os
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,32 +22,61 @@ OF_TWO += ["shared_sampler", "unbroken"]
 pytestmark = pytest.mark.xdist_group("torchrun")  # so that the shared jobs are launched once
 
 
-def torchrun(ranks, *arguments):
+@contextmanager
+def node(ranks, port, arguments, **variables):
+    """One torchrun, which must succeed. It yields a function that waits for its output."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{port}",
+        "--local-addr=127.0.0.1",
+    ]
     paths = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | variables
     if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    with subprocess.Popen(
-        [*command, *arguments],
-        env=environment,
-        text=True,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as job:
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+    def output():
+        text, _ = job.communicate(timeout=400)
+        assert job.returncode == 0, text
+        return text
+
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*command, *arguments], env=environment, text=True, **streams) as job:
         try:
-            output, _ = job.communicate(timeout=400)
+            yield output
         finally:
             job.terminate()  # which, unlike a kill, reaches the ranks
-    assert job.returncode == 0, output
-    return output
+
+
+def torchrun(ranks, *arguments):
+    with node(ranks, 0, arguments) as output:
+        return output()
+
+
+def two_nodes(device, *arguments):
+    """A torchrun for each rank, as on two machines. NCCL is told so, and lets them share a GPU."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments, variables = (
+        ["--nnodes=2", *arguments],
+        {"RANKS_DEVICE": device, "NCCL_NET": "Socket"},
+    )
+    with (
+        node(1, port, arguments, NCCL_HOSTID="first", **variables) as first,
+        node(1, port, arguments, NCCL_HOSTID="second", **variables) as second,
+    ):
+        return first() + second()
+
+
+def results(ranks, folder, names):
+    saved = [torch.load(folder / f"{rank}.pt", "cpu", weights_only=True) for rank in range(ranks)]
+    return {name: [each[name] for each in saved] for name in names} | {"folder": folder}
 
 
 def launch(ranks, folder, names):
     torchrun(ranks, torch_ranks.__file__, folder, *names)
-    results = [torch.load(folder / f"{rank}.pt", weights_only=True) for rank in range(ranks)]
-    return {name: [each[name] for each in results] for name in names} | {"folder": folder}
+    return results(ranks, folder, names)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +100,21 @@ def test_two_ranks_equal_one_process_with_twice_the_batch(name, two, tmp_path):
     assert_weights(first, alone, 1e-6)
     assert len(alone["log"]) >= 2
     assert first["log"] == [pytest.approx(row, abs=1e-6) for row in alone["log"]]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_two_nodes_equal_one_process_and_resume_exactly(device, tmp_path):
+    names = ANY_NUMBER if device == "cuda" else ["uneven_tail"]
+    two_nodes(device, torch_ranks.__file__, tmp_path, *names, "resumed")
+    found = results(2, tmp_path, [*names, "resumed"])
+    for name in names:
+        alone, (first, second) = torch_ranks.play(name, tmp_path / "alone"), found[name]
+        assert_weights(first, second)
+        assert_weights(first, alone, 1e-5)
+        assert first["log"] == [pytest.approx(row, abs=1e-5) for row in alone["log"]]
+    whole, broken = found["resumed"][0]
+    assert_weights(whole, broken)
+    assert whole["log"] == broken["log"]
 
 
 def test_evaluation_counts_no_padding(two, three, tmp_path):

@@ -22,6 +22,8 @@ from treadle_checkpoint import Checkpoint
 from treadle_monitoring import Evaluator, TrainingDataMonitoring
 from treadle_torch import StandardUpdater, TorchUpdater, join
 
+DEVICE = os.environ.get("RANKS_DEVICE")
+
 
 def examples(count):
     generator = torch.Generator().manual_seed(1)
@@ -38,7 +40,7 @@ def sgd(model):
 
 
 def standard(model, loss=F.cross_entropy, **options):
-    return StandardUpdater(model, sgd(model), loss, **options)
+    return StandardUpdater(model, sgd(model), loss, device=DEVICE, **options)
 
 
 def shards(data, batch_size, **options):
@@ -118,7 +120,7 @@ def compiled(out):
 def custom(out):
     class Alternating(TorchUpdater):
         def update(self, batch):
-            self.step("first", loss(batch))
+            self.step("first", loss(self.to_device(batch)))
             self.step("last", loss)
 
     def loss(batch):
@@ -127,7 +129,8 @@ def custom(out):
 
     model = network()
     modules = {"first": model[0], "last": model[2]}
-    updater = Alternating(modules, {name: sgd(module) for name, module in modules.items()})
+    optimizers = {name: sgd(module) for name, module in modules.items()}
+    updater = Alternating(modules, optimizers, device=DEVICE)
     return finish(out, updater, shared(examples(65)))
 
 
