@@ -95,7 +95,7 @@ def main(folder: str) -> None:
     world, rows = treadle_torch.join(), []
     for number, (*case, bar) in enumerate(CASES):
         contenders = {"hand": by_hand(*case), "treadle": by_treadle(f"{folder}/{number}", *case)}
-        hand, ours = harness.race(contenders, rounds=9).values()
+        hand, ours = harness.race(contenders, rounds=25).values()
         name = f"{'-'.join(map(str, case[0]))}, batch {case[1]} a rank"
         times = map(harness.seconds, (hand, ours))
         rows.append((name, *times, harness.bar(ours / hand, at_most=bar)))
