@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import treadle
 from treadle import ConfigError, arrays
-from treadle_jax import JaxUpdater, StandardUpdater, _engine
+from treadle_jax import JaxUpdater, StandardUpdater, _engine, _packing
 
 X = np.arange(12, dtype="float32").reshape(4, 3) / 10
 SGD = optax.sgd(0.1)
@@ -363,6 +363,47 @@ class Student(JaxUpdater):
 
     def loss(self, params, x, key):
         return jnp.sum((params["student"] - params["teacher"]["w"]) ** 2)
+
+
+@pytest.mark.parametrize("bad", ["deleted", "numbers"])
+def test_an_unusable_array_is_named_and_changes_nothing(train, bad):
+    updater = StandardUpdater(squares, line(), SGD)
+    value = np.array(["a", "b", "c"]) if bad == "numbers" else jnp.ones(3)
+    if bad == "deleted":
+        value.delete()
+    with pytest.raises(ConfigError, match=f"'main/w'.*{bad}"):
+        updater.set_parameters({"main/b": 5.0, "main/w": value})
+    with pytest.raises(ConfigError, match=f"'w'.*{bad}"):
+        updater.load_state_dict({"model": {"b": np.float32(5), "w": value}})
+    assert updater.params["b"] == 0
+
+
+def test_an_interrupt_while_setting_parameters_leaves_a_model(monkeypatch):
+    def interrupt(leaves):
+        raise KeyboardInterrupt
+
+    updater = StandardUpdater(squares, line(), SGD)
+    monkeypatch.setattr(_packing, "_joined", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        updater.set_parameters({"main/b": 5.0})
+    assert_array_equal(updater.params["w"], np.ones(3))
+
+
+def test_a_key_in_the_state_loads_from_plain_weights():
+    def loss(params, state, x, key):
+        return squares(params, x, key), state
+
+    def updater(seed):
+        return StandardUpdater(loss, line(), SGD, state={"k": jax.random.key(seed)})
+
+    plain = {name: arrays.to_host(x) for name, x in updater(3).state_dict()["model"].items()}
+    (other := updater(4)).load_state_dict({"model": plain})
+    assert other.state["k"] == jax.random.key(3)
+
+
+def test_like_works_in_jitted_code():
+    template = jnp.ones(2, jnp.bfloat16)
+    assert jax.jit(lambda x: arrays.like(x, template))(jnp.ones(2)).dtype == jnp.bfloat16
 
 
 def test_a_pytree_without_an_optimizer_is_saved_as_frozen(train):

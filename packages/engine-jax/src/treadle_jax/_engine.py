@@ -75,7 +75,9 @@ class JaxEngine(treadle.Engine):
         if is_key(template):
             impl = jax.random.key_impl(template)
             value = value if is_key(value) else jax.random.wrap_key_data(value, impl=impl)
-        elif isinstance(value, jax.Array) and _on_cpu(value) == _on_cpu(template):
+        elif isinstance(value, jax.core.Tracer) or (
+            isinstance(value, jax.Array) and _on_cpu(value) == _on_cpu(template)
+        ):
             value = value.astype(template.dtype)
         else:  # a copy, since on the CPU JAX may adopt the memory that it is given
             value = np.array(value, template.dtype)

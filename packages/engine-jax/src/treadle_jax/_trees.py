@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle import ConfigError, arrays
+from treadle_jax._engine import is_key
 from treadle_jax._packing import Layout, Leaves
 
 
@@ -107,13 +108,14 @@ class Tree:
 
     def take(self, prefix: str, values: Mapping[str, Any]) -> None:
         """Copy those of `values` that are this tree's, letting go of each old array in turn."""
-        leaves, self.buffers = self.leaves, []
-        try:
-            for i, key in enumerate(self.keys(prefix)):
-                if key in values:
-                    leaves[i] = fitted(values[key], leaves[i])
-        finally:
-            self.buffers = self.layout.pack(leaves)
+        leaves, self.buffers = self.leaves, list(self.buffers)
+        slots = {place: slot for slot, place in enumerate(self.layout.loose)}
+        for i, key in enumerate(self.keys(prefix)):
+            if key in values:
+                leaves[i] = fitted(values[key], leaves[i])
+                if i in slots:
+                    self.buffers[slots[i]] = leaves[i]
+        self.buffers = self.layout.pack(leaves)
         for name in self.fixed:
             if prefix + name in values:
                 self.fixed[name] = fitted(values[prefix + name], self.fixed[name])
@@ -148,12 +150,28 @@ def check_fit(kind: str, values: Mapping[str, Any], templates: Mapping[str, Any]
         given, expected = tuple(np.shape(value)), templates[name].shape
         if given != expected:
             raise ConfigError(f"the {kind} {name!r} has shape {expected}, and cannot take {given}")
+        _check_usable(f"the {kind} {name!r}", value)
+
+
+def _check_usable(what: str, value: Any) -> None:
+    if isinstance(value, jax.Array):
+        if value.is_deleted():
+            raise ConfigError(
+                f"{what} was given an array that a step has deleted: keep a treadle.arrays.copy"
+            )
+    elif arrays.to_host(value).dtype.kind in "OSUMm":
+        raise ConfigError(f"{what} takes numbers, not {value!r:.60}")
 
 
 def check_saved(
     part: str, values: Mapping[str, Any], templates: Mapping[str, Any], *, cast: bool
 ) -> None:
     """Every name must be there, with its shape. With `cast`, any dtype will do."""
+    templates = dict(templates)
+    for name, value in values.items():
+        _check_usable(f"the {part}'s {name!r}", value)
+        if cast and is_key(templates.get(name)) and not is_key(value):  # as plain weights hold it
+            templates[name] = jax.random.key_data(templates[name])
     for name in {**templates, **values}:
         then, now = (
             (str(getattr(each[name], "dtype", "")), np.shape(each[name])) if name in each else None
