@@ -48,10 +48,11 @@ class TorchEngine(treadle.Engine):
             generator.set_state(state.clone())
             return
         torch.set_rng_state(state["cpu"].clone())
+        started = _devices.in_use()
         for kind in state.keys() - {"cpu"}:
-            backend = torch.get_device_module(kind)
             # Setting it, even to what it is, reseeds the dropout of cuDNN's recurrent layers.
-            if backend.is_available() and not torch.equal(backend.get_rng_state(), state[kind]):
+            same = kind in started and torch.equal(started[kind].get_rng_state(), state[kind])
+            if not same and (backend := torch.get_device_module(kind)).is_available():
                 backend.set_rng_state(state[kind].clone())
 
     def begin_pass(self, data: Iterable[Any], number: int, world: treadle.World) -> None:

@@ -17,6 +17,7 @@ from treadle_torch._taps import argument_names, following
 from treadle_torch._tensors import dtype_name
 
 _COMPILED = "CompiledFunction"
+UNDRAWN = "treadle.undrawn"  # marks the node of a copy that is Treadle's, and not the model's
 Edge = tuple[Any, int]  # an autograd node, and which of its outputs
 
 
@@ -153,7 +154,8 @@ def _edge(value: Any) -> Edge:
         )
     with torch.enable_grad():
         edge = torch.autograd.graph.get_gradient_edge(value)
-    return edge.node, edge.output_nr
+    node: Any = edge.node
+    return node.next_functions[0] if UNDRAWN in node.metadata else (node, edge.output_nr)
 
 
 def _ancestors(roots: list[Any]) -> list[Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle_torch._graph import UNDRAWN
 
 
 class _Link:
@@ -63,7 +64,12 @@ class Relay:
 
 def lasting(value: Any) -> Any:
     """A result of compiled code, whose next call overwrites it if that is a CUDA graph."""
-    return value.clone() if isinstance(value, Tensor) and value.is_cuda else value
+    if not (isinstance(value, Tensor) and value.is_cuda):
+        return value
+    copy = value.clone()
+    if copy.grad_fn is not None:
+        copy.grad_fn.metadata[UNDRAWN] = True  # type: ignore[index]
+    return copy
 
 
 def _detached(value: Any) -> Any:
