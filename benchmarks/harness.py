@@ -38,15 +38,14 @@ def timed(function: Callable[[], object], per: float = 1) -> Callable[[], float]
 def race(contenders: Mapping[str, Callable[[], float]], rounds: int = 9) -> dict[str, float]:
     """Each contender's median seconds. They take turns, after one round of warming up.
 
-    A shared machine's speed drifts, so each round is first scaled to the median round's pace. The
-    ratio of two contenders alone is then the median of their rounds' ratios.
+    A shared machine's speed drifts, so each time is taken as a ratio to the first contender's in
+    the same round. The median ratio is then multiplied by that contender's median.
     """
     times = [[contender() for contender in contenders.values()] for _ in range(rounds + 1)][1:]
-    paces = [statistics.geometric_mean(each) for each in times]
-    scaled = [[time / pace for time in each] for each, pace in zip(times, paces, strict=True)]
+    first = statistics.median(each[0] for each in times)
     return {
-        name: statistics.median(column) * statistics.median(paces)
-        for name, column in zip(contenders, zip(*scaled, strict=True), strict=True)
+        name: first * statistics.median(each[place] / each[0] for each in times)
+        for place, name in enumerate(contenders)
     }
 
 
