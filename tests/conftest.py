@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# Many processes here use JAX at once, and each would claim most of a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_runtest_setup(item):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 from resume_experiments import configure, examples, rows
@@ -26,6 +27,11 @@ HALVES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 @pytest.fixture(autouse=True)
 def deterministic_kernels(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+def need_jax_on_the_gpu():
+    if jax.default_backend() != "gpu":
+        pytest.skip("JAX finds no GPU")
 
 
 def convolutional():
@@ -160,8 +166,10 @@ def test_cuda_graphs_overwrite_no_report_or_gradient(tmp_path, accumulate):
         model, optimizer, loader = parts(lambda: Whole(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3)))
         updater = StandardUpdater(wrap(model), optimizer, accumulate=accumulate)
         plugins = [watch.TrainingDataMonitoring(), watch.Evaluator(), Checkpoint()]
+        plugins += [DumpGraph("main/loss")] * (accumulate == 1)
         streams = {"validation": SerialIterator(examples(12), 4)}
         Trainer(updater, loader, "4 epochs", out=out, eval_data=streams, plugins=plugins).run()
+        assert not any("clone" in file.read_text() for file in out.glob("*.dot"))
         return model.state_dict()
 
     graphed = train(
@@ -175,6 +183,8 @@ def test_cuda_graphs_overwrite_no_report_or_gradient(tmp_path, accumulate):
 
 @pytest.mark.parametrize("engine", ["torch", "jax"])
 def test_a_run_moves_to_a_machine_without_a_gpu_and_back(tmp_path, engine):
+    if engine == "jax":
+        need_jax_on_the_gpu()
     config = configure(tmp_path, engine)
     auto = ["experiment.device=auto", "experiment.workers=0"] * (engine == "torch")
 
@@ -218,6 +228,7 @@ print(jax.devices("gpu")[0].memory_stats()["peak_bytes_in_use"])
 
 
 def test_a_jax_resume_needs_no_more_of_the_gpus_memory_than_the_run_did(tmp_path):
+    need_jax_on_the_gpu()
     first, resumed = (
         int(subprocess.check_output([sys.executable, "-c", LARGE_JAX_RUN, budget], cwd=tmp_path))
         for budget in ("2 iterations", "4 iterations")
