@@ -149,7 +149,8 @@ def on_torch() -> tuple[dict[str, Callable[[Lap], object]], dict[str, Callable[[
     return {
         "by hand": by_hand,
         "Treadle": lambda lap: with_treadle(StandardUpdater(*parts(), cross_entropy), data, lap),
-    }, {"Ignite": with_ignite, "Lightning": with_lightning, "Keras": with_keras(data)}
+        "Ignite": with_ignite,
+    }, {"Lightning": with_lightning, "Keras": with_keras(data)}
 
 
 def on_jax() -> tuple[dict[str, Callable[[Lap], object]], dict[str, Callable[[Lap], object]]]:
@@ -206,10 +207,11 @@ def main(framework: str) -> None:
     close, peers = ({name: contender(f) for name, f in group.items()} for group in make())
     # The close race needs many rounds, and the slow peers can afford few.
     times = harness.race(close, rounds=15)
-    others = harness.race({"by hand": close["by hand"], **peers}, rounds=2)
+    others = harness.race({"by hand": close["by hand"], **peers}, rounds=5)
+    bars = {"Treadle": limit}
     rows = [
-        (name, harness.seconds(time), harness.bar(time / times["by hand"], at_most=bar))
-        for (name, time), bar in zip(times.items(), (None, limit), strict=True)
+        (name, harness.seconds(time), harness.bar(time / times["by hand"], at_most=bars.get(name)))
+        for name, time in times.items()
     ]
     rows += [
         (name, harness.seconds(others[name]), harness.bar(others[name] / others["by hand"]))
