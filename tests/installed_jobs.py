@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle import SerialIterator, Trainer, read_log
+from treadle import SerialIterator, Trainer, read_log, seed
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
 Y = X @ np.float32([[1], [2], [3]])
 BIN = Path(sys.executable).parent
-TINY = '[experiment]\nfactory = "treadle.testing:tiny_trainer"\n'
+TINY = 'seed = 0\n[experiment]\nfactory = "treadle.testing:tiny_trainer"\n'
 
 
 def treadle(*arguments, launcher=()):
@@ -57,6 +57,7 @@ def engine_torch():
 
     from treadle_torch import StandardUpdater
 
+    seed(0)  # again, now that PyTorch is imported
     model = torch.nn.Linear(3, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.2)
     fit(StandardUpdater(model, optimizer, torch.nn.functional.mse_loss), "main/weight")
@@ -159,4 +160,5 @@ def model_seq2seq():
 
 
 if __name__ == "__main__":
+    seed(0)
     globals()[sys.argv[1]]()

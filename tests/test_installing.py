@@ -134,7 +134,7 @@ def test_a_scaffolded_plugin_installs_trains_and_passes_its_tests(source, runner
     assert re.search(r"smooth-loss +treadle-smooth-loss", run(treadle, "plugins", cwd=tmp_path))
 
     (tmp_path / "train.toml").write_text(
-        '[experiment]\nfactory = "treadle.testing:tiny_trainer"\n'
+        'seed = 0\n[experiment]\nfactory = "treadle.testing:tiny_trainer"\n'
         "[plugins.smooth-loss]\ndecay = 0.5\n"
     )
     run(treadle, "run", "train.toml", cwd=tmp_path)
