@@ -35,10 +35,43 @@ assert sharded.sharding.is_equivalent_to(rows, 2) and len(sharded.devices()) == 
 np.testing.assert_allclose(sharded, trained(np.asarray), rtol=1e-5)
 """
 
+MOVED = """
+import jax, numpy as np, optax
+from treadle_jax import StandardUpdater
+
+def on(device):
+    def loss(params, state, x, key):
+        noise = jax.random.normal(key, x.shape) + jax.random.normal(state["key"], x.shape)
+        state = {"key": jax.random.fold_in(state["key"], 1), "seen": state["seen"] + 1}
+        return ((x * params["w"] + noise) ** 2).mean(), state
+
+    # The optimizer's count and the model's state are left for JAX to place.
+    params, key = jax.device_put(({"w": np.ones(3, "float32")}, jax.random.key(0)), device)
+    state = {"key": jax.random.key(1), "seen": 0}
+    return StandardUpdater(loss, params, optax.adam(0.1), state=state, key=key)
+
+x = np.ones((2, 3), "float32")
+for first, second in (jax.devices(), jax.devices()[::-1]):
+    there, here = on(first), on(second)
+    there.update(x)
+    here.load_state_dict(there.state_dict())
+    there.update(x), here.update(x)
+    assert here.params["w"].devices() == {second} and here.state["seen"] == 2
+    np.testing.assert_array_equal(here.params["w"], there.params["w"])
+"""
+
+
+def on_two_devices(script):
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | devices)
+
 
 def test_sharded_parameters_stay_sharded_through_steps_and_loading():
-    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    subprocess.run([sys.executable, "-c", SHARDED], check=True, env=os.environ | devices)
+    on_two_devices(SHARDED)
+
+
+def test_a_state_taken_on_one_device_goes_on_on_another():
+    on_two_devices(MOVED)
 
 
 def loss(params, x, key):

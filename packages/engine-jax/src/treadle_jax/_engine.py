@@ -72,12 +72,14 @@ class JaxEngine(treadle.Engine):
         return array.astype(np.float32) if _numpy_lacks(array.dtype) else array
 
     def like(self, value: Any, template: Any) -> Any:
+        traced = isinstance(value, jax.core.Tracer)
+        if not traced and getattr(value, "committed", False) and not template.committed:
+            # It would keep its own device, and only by way of the host is it freed from that.
+            host = self.to_host(value)
+            value = _wrapped(host, value) if is_key(value) else host
         if is_key(template):
-            impl = jax.random.key_impl(template)
-            value = value if is_key(value) else jax.random.wrap_key_data(value, impl=impl)
-        elif isinstance(value, jax.core.Tracer) or (
-            isinstance(value, jax.Array) and _on_cpu(value) == _on_cpu(template)
-        ):
+            value = value if is_key(value) else _wrapped(value, template)
+        elif traced or (isinstance(value, jax.Array) and _on_cpu(value) == _on_cpu(template)):
             value = value.astype(template.dtype)
         else:  # a copy, since on the CPU JAX may adopt the memory that it is given
             value = np.array(value, template.dtype)
@@ -112,6 +114,11 @@ class JaxEngine(treadle.Engine):
             "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
             "which dump_graph takes too"
         )
+
+
+def _wrapped(data: Any, key: jax.Array) -> jax.Array:
+    """A key of the same generator as `key`, from a copy of its bits."""
+    return jax.random.wrap_key_data(jnp.array(data), impl=jax.random.key_impl(key))
 
 
 def _host() -> Any:

@@ -351,7 +351,8 @@ class JaxUpdater(treadle.Updater):
             check_saved("optimizer", saved, _arrays(self._moments()), cast=True)
             for prefix, tree in self._moments():
                 tree.take(prefix, saved)
-            self._seed_key, self._count = make_key(state["key"]), state["keys_drawn"]
+            self._seed_key = fitted(make_key(state["key"]), self._seed_key)
+            self._count = state["keys_drawn"]
             self._find_key()
         for prefix, tree in self._model():
             self._take(tree, prefix, state["model"])
