@@ -74,6 +74,12 @@ def test_a_state_taken_on_one_device_goes_on_on_another():
     on_two_devices(MOVED)
 
 
+def test_like_takes_a_placed_key_that_a_jitted_function_closes_over():
+    placed = jax.device_put(jax.random.key(1, impl="rbg"), jax.devices()[0])
+    template = jax.random.key(2, impl="rbg")
+    assert jax.jit(lambda: arrays.like(placed, template))() == placed
+
+
 def loss(params, x, key):
     return jnp.mean((x * params["w"] + params["b"] + jax.random.normal(key, x.shape)) ** 2)
 

@@ -75,7 +75,8 @@ class JaxEngine(treadle.Engine):
         traced = isinstance(value, jax.core.Tracer)
         if not traced and getattr(value, "committed", False) and not template.committed:
             # It would keep its own device, and only by way of the host is it freed from that.
-            host = self.to_host(value)
+            with jax.ensure_compile_time_eval():  # a jitted function may close over a key
+                host = self.to_host(value)
             value = _wrapped(host, value) if is_key(value) else host
         if is_key(template):
             value = value if is_key(value) else _wrapped(value, template)
@@ -116,7 +117,7 @@ class JaxEngine(treadle.Engine):
         )
 
 
-def _wrapped(data: Any, key: jax.Array) -> jax.Array:
+def _wrapped(data: Any, key: jax.Array) -> Any:
     """A key of the same generator as `key`, from a copy of its bits."""
     return jax.random.wrap_key_data(jnp.array(data), impl=jax.random.key_impl(key))
 
