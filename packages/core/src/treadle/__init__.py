@@ -1,6 +1,6 @@
 """A training loop and nothing else: every feature is a plugin."""
 
-from treadle import arrays
+from treadle import arrays, files
 from treadle._config import load_config
 from treadle._durations import Duration
 from treadle._engines import Engine
@@ -39,6 +39,7 @@ __all__ = [
     "World",
     "arrays",
     "config",
+    "files",
     "hookimpl",
     "hookspec",
     "intercept",
