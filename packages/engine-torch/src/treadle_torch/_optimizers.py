@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
@@ -84,6 +85,8 @@ class Drive:
                 f"the rate is driven by the updater's {self.schedule.kind} already: "
                 "drop either that scheduler or what sets 'lr'"
             )
+        if isinstance(value, np.number) and not isinstance(value, float):
+            value = value.item()  # `numbers` would not find it again
         groups = self.optimizer.param_groups
         self._initial += [numbers(group) for group in groups[len(self._initial) :]]
         lead = self._initial[self._leader(name)][name]
