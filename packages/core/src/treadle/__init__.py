@@ -3,6 +3,7 @@
 from treadle import arrays, files
 from treadle._config import load_config
 from treadle._durations import Duration
+from treadle._engine.options import StepOptions
 from treadle._engines import Engine
 from treadle._errors import ConfigError, TreadleError, TreadleWarning, printable
 from treadle._graph import Graph, Node
@@ -29,6 +30,7 @@ __all__ = [
     "Node",
     "Report",
     "SerialIterator",
+    "StepOptions",
     "Tag",
     "Trainer",
     "TreadleError",

@@ -55,8 +55,9 @@ def injected(state: Tree, prefix: str) -> dict[str, jax.Array]:
     }
 
 
-def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
-    found = {}
+def find(optimizers: Mapping[str, Optimizer]) -> dict[str, dict[str, Hyperparameter]]:
+    """Each optimizer's hyperparameters, by name."""
+    found: dict[str, dict[str, Hyperparameter]] = {group: {} for group in optimizers}
     for group, optimizer in optimizers.items():
         state = optimizer.state
         places = [
@@ -69,12 +70,11 @@ def find(optimizers: Mapping[str, Optimizer]) -> dict[str, Hyperparameter]:
             schedule = f"{path_name(owner)}/hyperparams_states/{name}/".lstrip("/")
             # The parts of an optax.chain or optax.partition may each have a rate.
             labels = [key for key in owner if not isinstance(key, jax.tree_util.GetAttrKey)]
-            parts = [group] if len(optimizers) > 1 else []
-            parts += [path_name(labels or owner)] if counts[name] > 1 and owner else []
-            found["/".join([*parts, "lr" if name == "learning_rate" else name])] = Hyperparameter(
+            part = f"{path_name(labels or owner)}/" if counts[name] > 1 and owner else ""
+            found[group][part + ("lr" if name == "learning_rate" else name)] = Hyperparameter(
                 state, place, any(other.startswith(schedule) for other in state.names)
             )
-    if not found:
+    if not any(found.values()):
         raise ConfigError(
             "an optax optimizer shows its hyperparameters only if it is made with "
             "optax.inject_hyperparams, as in optax.inject_hyperparams(optax.adam)"

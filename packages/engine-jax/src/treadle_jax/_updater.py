@@ -1,11 +1,9 @@
 """The base for custom steps, which gives all of the seam but `update`."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from numbers import Real
 from typing import Any
 
 import jax
@@ -13,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import treadle
-from treadle import ConfigError, Graph, Tag, TreadleError, config
+from treadle import ConfigError, Graph, StepOptions, Tag, TreadleError, config
 from treadle_jax import _hyperparameters, _ranks
 from treadle_jax._engine import lasting, make_key
 from treadle_jax._graph import graph_of
@@ -47,7 +45,8 @@ class JaxUpdater(treadle.Updater):
         clip_norm: float | None = None,
         split: bool = False,
     ) -> None:
-        _check_options(params, optimizers, weight, clip_norm)
+        _check_parts(params, optimizers)
+        self._step_options = StepOptions(weight=weight, clip_norm=clip_norm)
         self._params = {name: Tree(x, "params", parameters=True) for name, x in params.items()}
         for name in optimizers:
             if not self._params[name].names:
@@ -56,14 +55,16 @@ class JaxUpdater(treadle.Updater):
                     f"pytree of arrays, not this {type(params[name]).__name__}"
                 )
         self._optimizers = {
-            name: Optimizer(transform, self._params[name], clip_norm)
+            name: Optimizer(transform, self._params[name], self._step_options.clip_norm)
             for name, transform in optimizers.items()
         }
         self._built = self._injected()
         self._stateful, self._state = state is not None, Tree(state, "value")
         self._seed_key = self._key = make_key(key)  # the run's, and this rank's
         self._count = 0  # keys drawn, which is the same on every rank
-        self.batches_per_step, self._weight, self._split = accumulate, weight, split
+        self.batches_per_step, self._split = accumulate, split
+        # Checkpoints name a generator in `weight` by its path through this attribute.
+        self._weight = weight
         self._whole = not split and accumulate == 1  # a step is one program
         self._programs: dict[tuple[str, Loss, bool], Programs] = {}
         self._gradients: dict[str, jax.Array] | None = None
@@ -101,7 +102,7 @@ class JaxUpdater(treadle.Updater):
         if not self._whole:
             return self._split_step(programs, optimizer, batch)
         own, moments, state = optimizer.params, optimizer.state, self._state
-        weight = None if self._weight is None else self._weigh(batch)
+        weight = self._step_options.weigh(batch)
         if weight != 0:
             traced, values, state.buffers, own.buffers, moments.buffers = self._run(
                 programs, programs.step, batch, own.buffers, moments.buffers, state.buffers
@@ -116,7 +117,7 @@ class JaxUpdater(treadle.Updater):
             raise ConfigError.unknown("pytree", name, self._params)
         programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
         own = self._params[name].buffers
-        weight = None if self._weight is None else self._weigh(batch)
+        weight = self._step_options.weigh(batch)
         if weight != 0:
             traced, values = self._run(programs, programs.forward, batch, own, self._state.buffers)
             self._report(traced, values, weight)
@@ -158,10 +159,10 @@ class JaxUpdater(treadle.Updater):
 
     def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> bool:
         own, moments, state = optimizer.params, optimizer.state, self._state.buffers
-        weights = [
-            self._weigh(part) if examples and self._weight else examples
-            for part, examples in self.micro_batches(batch)
-        ]
+        weights: list[float] = []
+        for part, examples in self.micro_batches(batch):
+            weight = self._step_options.weigh(part) if examples else None
+            weights.append(examples if weight is None else weight)
         total, gradients = sum(weights), None
         for (part, _), weight in zip(self.micro_batches(batch), weights, strict=True):
             if weight:  # a mean over nothing is NaN, and a share of that is still NaN
@@ -189,13 +190,6 @@ class JaxUpdater(treadle.Updater):
         finally:
             self._gradients = None
         return go
-
-    def _weigh(self, batch: Any) -> float:
-        assert self._weight is not None
-        value = self._weight(batch)
-        if value is None or np.ndim(value) or not 0 <= float(value) < math.inf:
-            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {value!r}")
-        return float(value)
 
     def _report(self, traced: Trace, values: Leaves, weight: float | None) -> None:
         lasting.clear()
@@ -238,16 +232,16 @@ class JaxUpdater(treadle.Updater):
         self._gradients = gradients | {k: fitted(v, gradients[k]) for k, v in values.items()}
 
     @functools.cached_property
-    def _hyperparameters(self) -> dict[str, _hyperparameters.Hyperparameter]:
+    def _hyperparameters(self) -> dict[str, dict[str, _hyperparameters.Hyperparameter]]:
         return _hyperparameters.find(self._optimizers)
 
     def hyperparameters(self) -> dict[str, Any]:
-        return {name: each.get() for name, each in self._hyperparameters.items()}
+        named = StepOptions.hyperparameters(self._hyperparameters)
+        return {name: each.get() for name, each in named.items()}
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
-        if name not in self._hyperparameters:
-            raise ConfigError.unknown("hyperparameter", name, self._hyperparameters)
-        self._hyperparameters[name].set(name, value)
+        optimizer, key = StepOptions.locate(name, self._hyperparameters)
+        self._hyperparameters[optimizer][key].set(name, value)
 
     def graph(self, value: Any) -> Graph:
         observation, sources = self._kept
@@ -379,7 +373,7 @@ def _copies(leaves: Leaves) -> Leaves:
     return [leaf.copy() for leaf in leaves]
 
 
-def _check_options(params: Any, optimizers: Any, weight: Any, clip: Any) -> None:
+def _check_parts(params: Any, optimizers: Any) -> None:
     if not isinstance(params, Mapping) or not isinstance(optimizers, Mapping):
         raise ConfigError(
             'JaxUpdater takes pytrees and optimizers by name: {"critic": params, ...} and '
@@ -395,7 +389,3 @@ def _check_options(params: Any, optimizers: Any, weight: Any, clip: Any) -> None
                 "an optimizer is one of optax's, such as optax.adam(1e-3) with its arguments, "
                 f"not a {type(optimizer).__name__}"
             )
-    if weight is not None and not callable(weight):
-        raise ConfigError(f"weight is a function of the batch, not {weight!r}")
-    if clip is not None and not (isinstance(clip, Real) and 0 < float(clip) < math.inf):
-        raise ConfigError(f"clip_norm is a number above 0, or None, not {clip!r}")

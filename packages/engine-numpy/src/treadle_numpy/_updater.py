@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, Graph, Updater, config, report
+from treadle import ConfigError, Graph, StepOptions, Updater, config, report
 
 from . import _replicas, _taps
 from ._context import ShapeError, no_grad, state
@@ -66,14 +65,13 @@ class NumpyUpdater(Updater):
     ) -> None:
         _check_parts("modules", modules, Module)
         _check_parts("optimizers", optimizers, Optimizer)
-        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
-            raise ConfigError(f"clip_norm must be a number above 0, or None, not {clip_norm!r}")
-        if weight is not None and not callable(weight):
-            raise ConfigError(f"weight must be a function of a batch, not {weight!r}")
+        self._step_options = StepOptions(weight=weight, clip_norm=clip_norm)
         if len(set(map(id, optimizers.values()))) < len(optimizers):
             raise ConfigError("one optimizer is given under two names: make one for each")
         self._optimizers = dict(optimizers)
-        self.batches_per_step, self._weight, self._clip_norm = accumulate, weight, clip_norm
+        self.batches_per_step = accumulate
+        # Checkpoints name a generator in `weight` by its path through this attribute.
+        self._weight = weight
         self._model = Model(modules).current()
         for name in optimizers:
             if len(optimizers) > 1 and name not in self._model.modules:
@@ -132,10 +130,10 @@ class NumpyUpdater(Updater):
                 return False
         finally:
             self._stepping = None
-        if self._clip_norm is not None:
+        if (limit := self._step_options.clip_norm) is not None:
             norm = joint_norm(p.grad for p in parameters.values() if p.grad is not None)
-            if norm > self._clip_norm:
-                _scale(parameters, self._clip_norm / norm)
+            if norm > limit:
+                _scale(parameters, limit / norm)
         self._optimizers[name].update(parameters)
         if model.updating and len(self._proven) < len(self._optimizers):
             order, moved = next_order(), parameters.items()
@@ -146,7 +144,8 @@ class NumpyUpdater(Updater):
         """Leave the sum of the weighted gradients, and return the sum of the weights."""
         total = 0.0
         for part, examples in self.micro_batches(self._batch):
-            weight = examples and (self._weigh(part) if self._weight else examples)
+            weight = self._step_options.weigh(part) if examples else None
+            weight = examples if weight is None else weight
             total += weight
             if callable(loss):
                 self._add(name, loss(part), weight, retain_graph)
@@ -159,13 +158,6 @@ class NumpyUpdater(Updater):
             self._checked(name, loss).backward(
                 np.full(loss.shape, weight), retain_graph=retain_graph
             )
-
-    def _weigh(self, batch: Any) -> float:
-        assert self._weight is not None
-        weight = self._weight(batch)
-        if np.ndim(weight) or weight is None or not 0 <= float(weight) < math.inf:
-            raise ConfigError(f"weight(batch) must give one number, 0 or more, not {weight!r}")
-        return float(weight)
 
     def _checked(self, name: str, loss: Any) -> Variable:
         _check_loss(loss)
@@ -216,25 +208,15 @@ class NumpyUpdater(Updater):
                 )
             every[name].grad = np.array(value, every[name].dtype)
 
-    def _knobs(self) -> dict[str, tuple[Optimizer, str]]:
-        several = len(self._optimizers) > 1
-        return {
-            f"{name}/{knob}" if several else knob: (optimizer, knob)
-            for name, optimizer in self._optimizers.items()
-            for knob in optimizer.hyperparameters()
-        }
+    def _knobs(self) -> dict[str, dict[str, float]]:
+        return {name: each.hyperparameters() for name, each in self._optimizers.items()}
 
     def hyperparameters(self) -> dict[str, float]:
-        return {
-            name: owner.hyperparameters()[knob] for name, (owner, knob) in self._knobs().items()
-        }
+        return StepOptions.hyperparameters(self._knobs())
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
-        knobs = self._knobs()
-        if name not in knobs:
-            raise ConfigError.unknown("hyperparameter", name, knobs)
-        optimizer, knob = knobs[name]
-        optimizer.set_hyperparameter(knob, value)
+        optimizer, key = StepOptions.locate(name, self._knobs())
+        self._optimizers[optimizer].set_hyperparameter(key, value)
 
     def graph(self, value: Any) -> Graph:
         values = value if isinstance(value, list | tuple) else [value]
@@ -339,7 +321,7 @@ class StandardUpdater(NumpyUpdater):
             loss = self._main(*batch)
         else:
             loss = self._main(**batch) if isinstance(batch, Mapping) else self._main(batch)
-        weight = None if self._weight is None else self._weigh(batch)
+        weight = self._step_options.weigh(batch)
         if loss.__class__ is not Variable and isinstance(loss, Mapping):
             loss = _unpacked(loss, counts=weight != 0)
         _check_loss(loss)

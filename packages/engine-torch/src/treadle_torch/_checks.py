@@ -1,9 +1,7 @@
 """Telling what is wrong with what an updater was handed."""
 
 import logging
-import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,13 +24,6 @@ def check_parts(modules: Any, optimizers: Any) -> None:
                 f"the model {name!r} must be an instance of torch.nn.Module, "
                 f"not a {type(module).__name__}"
             )
-
-
-def check_options(weight: Any, clip_norm: Any) -> None:
-    if weight is not None and not callable(weight):
-        raise ConfigError(f"weight is a function of the batch, not {weight!r}")
-    if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
-        raise ConfigError(f"clip_norm is a number above 0, or None, not {clip_norm!r}")
 
 
 def check_schedulers(
@@ -76,13 +67,6 @@ def checked_metric(row: Mapping[str, Any], key: str) -> float:
         error = ConfigError.unknown("scheduler_metric", key, row)
         raise ConfigError(f"{error} It must be logged at the end of every epoch.")
     return float(row[key])
-
-
-def checked_weight(given: Any) -> float:
-    with suppress(TypeError, ValueError, RuntimeError):
-        if 0 <= (weight := float(given)) < math.inf:
-            return weight
-    raise ConfigError(f"weight(batch) must give one number, 0 or more, not {given!r}")
 
 
 def checked_loss(loss: Any, what: str, fix: str = "") -> Tensor:

@@ -107,7 +107,7 @@ class StandardUpdater(TorchUpdater):
         if isinstance(model, DistributedDataParallel):  # ranks may have unequal shares
             model = model.module
         with torch.no_grad():
-            self._loss(model, batch, self._weigh(batch) if self._weight else None)
+            self._loss(model, batch, self._step_options.weigh(batch))
 
     def _loss(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
         """Run the model on one batch, and report its loss."""
@@ -182,7 +182,9 @@ class StandardUpdater(TorchUpdater):
         trainable = [p.requires_grad for p in self._drives["main"].parameters()]
         if self._replica is None or self._replica.trainable != trainable:
             self._replica = None  # the old one must let go of the parameters first
-            self._replica = _Replica(self, trainable)
+            self._replica = _Replica(
+                self.model, self._roots, self._loss, trainable, self.device, self._ddp_options
+            )
         return self._replica
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,21 +209,29 @@ class _Objective(nn.Module):
 class _Replica:
     """This rank's DistributedDataParallel."""
 
-    def __init__(self, updater: StandardUpdater, trainable: list[bool]) -> None:
-        self.trainable, self._loss = trainable, updater._loss
-        self._given = isinstance(updater.model, DistributedDataParallel)
-        if isinstance(updater.model, DistributedDataParallel):
-            self.ddp = updater.model
+    def __init__(
+        self,
+        model: nn.Module,
+        roots: Mapping[str, nn.Module],
+        loss: Callable[[nn.Module, Any, float | None], Tensor],
+        trainable: list[bool],
+        device: torch.device,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.trainable, self._loss = trainable, loss
+        self._given = isinstance(model, DistributedDataParallel)
+        if isinstance(model, DistributedDataParallel):
+            self.ddp = model
             return
-        objective = _Objective(updater._roots)
-        if updater._ddp_options["find_unused_parameters"]:
+        objective = _Objective(roots)
+        if options["find_unused_parameters"]:
             # Searching lets any model work, and keeps the buckets, and so the order of the sums,
             # the same after a resume. PyTorch complains unless the search finds something.
-            objective.spare = nn.Parameter(torch.zeros((), device=updater.device))
+            objective.spare = nn.Parameter(torch.zeros((), device=device))
         # The updater shares the buffers itself. PyTorch has renamed this switch.
         known = inspect.signature(DistributedDataParallel).parameters
         switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {switch: False, **updater._ddp_options}
+        options = {switch: False, **options}
         self.ddp = DistributedDataParallel(objective, **options)
 
     def run(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 import treadle
-from treadle import ConfigError, config
+from treadle import ConfigError, StepOptions, config
 from treadle_torch import (
     _checks,
     _devices,
@@ -25,7 +25,7 @@ from treadle_torch import (
     _taps,
     _tensors,
 )
-from treadle_torch._checks import checked_loss, checked_weight, logger
+from treadle_torch._checks import checked_loss, logger
 from treadle_torch._optimizers import Drive
 from treadle_torch._parts import Parts
 from treadle_torch._relay import Relay, lasting
@@ -62,8 +62,10 @@ class TorchUpdater(treadle.Updater):
         _checks.check_schedulers(schedulers, optimizers, scheduler_step, scheduler_metric)
         if precision not in _HALVES:
             raise ConfigError.unknown("precision", precision, _HALVES)
-        _checks.check_options(weight, clip_norm)
-        self.batches_per_step, self._weight, self._clip_norm = accumulate, weight, clip_norm
+        self._step_options = StepOptions(weight=weight, clip_norm=clip_norm)
+        self.batches_per_step = accumulate
+        # Checkpoints name a generator in `weight` by its path through this attribute.
+        self._weight = weight
         self._device, self._half = _devices.choose(device, modules.values()), _HALVES[precision]
         self._metric = scheduler_metric
         self._roots = dict(modules)
@@ -151,12 +153,11 @@ class TorchUpdater(treadle.Updater):
         return self._average(drive, sum(self._weights()) if weighed else 1)
 
     def _weights(self) -> list[float]:
-        batches = self.micro_batches(self._batch)
-        return [self._weigh(part) if count and self._weight else count for part, count in batches]
-
-    def _weigh(self, batch: Any) -> float:
-        assert self._weight is not None
-        return checked_weight(self._weight(batch))
+        weights: list[float] = []
+        for part, examples in self.micro_batches(self._batch):
+            weight = self._step_options.weigh(part) if examples else None
+            weights.append(examples if weight is None else weight)
+        return weights
 
     def _accumulate(self, drive: Drive, loss_of: Callable[[Any, float | None], Tensor]) -> bool:
         """Step on the weighted mean of the batches' losses."""
@@ -215,8 +216,8 @@ class TorchUpdater(treadle.Updater):
             # An overflow is how the scaler finds its scale, so it is not for plugins to see.
             if (scaler and drive.overflowed()) or not self.gradient_hooks():
                 return False
-            if self._clip_norm is not None:
-                nn.utils.clip_grad_norm_(drive.parameters(), self._clip_norm)
+            if (limit := self._step_options.clip_norm) is not None:
+                nn.utils.clip_grad_norm_(drive.parameters(), limit)
             optimizer.step()
         finally:
             if scaler:  # after an error too, or it would refuse to unscale again
@@ -318,18 +319,15 @@ class TorchUpdater(treadle.Updater):
             else:
                 parameter.grad = value.to(parameter)
 
+    def _knobs(self) -> dict[str, dict[str, Any]]:
+        return {name: drive.hyperparameters() for name, drive in self._drives.items()}
+
     def hyperparameters(self) -> dict[str, Any]:
-        return {
-            f"{key}/{name}" if len(self._drives) > 1 else name: value
-            for key, drive in self._drives.items()
-            for name, value in drive.hyperparameters().items()
-        }
+        return StepOptions.hyperparameters(self._knobs())
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
-        if name not in (known := self.hyperparameters()):
-            raise ConfigError.unknown("hyperparameter", name, known)
-        key, _, name = name.rpartition("/")
-        self._drives[key or next(iter(self._drives))].set_hyperparameter(name, value)
+        optimizer, key = StepOptions.locate(name, self._knobs())
+        self._drives[optimizer].set_hyperparameter(key, value)
 
     # Looking inside.
 

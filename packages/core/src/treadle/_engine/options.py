@@ -1,0 +1,68 @@
+"""What every engine's updater takes, checked and named in one way."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+from treadle import arrays
+from treadle._errors import ConfigError
+
+
+class StepOptions:
+    """Checks an engine's `weight` and `clip_norm` options, and names its hyperparameters.
+
+    Args:
+        weight: A function that gives how much a batch's loss counts, such as its number of tokens.
+        clip_norm: The limit on the gradients' joint norm. Infinity is stored as None: no limit.
+
+    Example:
+        >>> options = StepOptions(weight=len, clip_norm=float("inf"))
+        >>> options.weigh([7, 8, 9]), options.clip_norm
+        (3.0, None)
+        >>> StepOptions.hyperparameters({"critic": {"lr": 0.1}, "actor": {"lr": 0.2}})
+        {'critic/lr': 0.1, 'actor/lr': 0.2}
+    """
+
+    def __init__(
+        self, *, weight: Callable[[Any], Any] | None = None, clip_norm: Any = None
+    ) -> None:
+        if weight is not None and not callable(weight):
+            raise ConfigError(f"weight is a function of the batch, not {weight!r}")
+        if isinstance(clip_norm, Real) and not isinstance(clip_norm, int | float):
+            clip_norm = float(clip_norm)
+        if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+            raise ConfigError(f"clip_norm is a number above 0, or None, not {clip_norm!r}")
+        self._weight = weight
+        self.clip_norm: float | None = None if clip_norm == math.inf else clip_norm
+
+    def weigh(self, batch: Any) -> float | None:
+        """`weight(batch)` as a float, or None if there is no `weight`."""
+        if self._weight is None:
+            return None
+        given = self._weight(batch)
+        with suppress(TypeError, ValueError, RuntimeError):  # each framework has its own
+            if 0 <= (weight := float(given.item() if arrays.is_array(given) else given)) < math.inf:
+                return weight
+        raise ConfigError(f"weight(batch) must give one number, 0 or more, not {given!r}")
+
+    @staticmethod
+    def hyperparameters(by_optimizer: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """Every optimizer's values in one dict: as "lr", or as "NAME/lr" with several."""
+        return {name: by_optimizer[at][key] for name, (at, key) in _places(by_optimizer).items()}
+
+    @staticmethod
+    def locate(name: str, by_optimizer: Mapping[str, Mapping[str, Any]]) -> tuple[str, str]:
+        """The optimizer and key that a name stands for. An unknown name is a `ConfigError`."""
+        if name not in (places := _places(by_optimizer)):
+            raise ConfigError.unknown("hyperparameter", name, places)
+        return places[name]
+
+
+def _places(by_optimizer: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, str]]:
+    return {
+        f"{optimizer}/{key}" if len(by_optimizer) > 1 else key: (optimizer, key)
+        for optimizer, values in by_optimizer.items()
+        for key in values
+    }
