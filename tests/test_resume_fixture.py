@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import runpy
 import shutil
 import sys
 import zlib
@@ -18,6 +19,7 @@ import treadle
 FIXTURE = Path(__file__).parent / "fixtures" / "run-v1"
 PAGE = FIXTURE.parents[2] / "docs" / "formats.md"
 each_engine = pytest.mark.parametrize("engine", ["numpy", "torch", "jax"])
+PRIVATE = runpy.run_path(str(FIXTURE / "version_one_private.py"))
 
 
 @each_engine
@@ -41,6 +43,30 @@ def test_version_ones_plugins_and_values_come_back(tmp_path):
             np.testing.assert_allclose(value, unbroken[key], rtol=1e-12, err_msg=key)
     # A repr shows types and order, which equality would overlook.
     assert repr(trainer.plugins["values"].loaded) == repr(sys.modules["version_one_plugins"].VALUES)
+
+
+def resume_on_this_rank(name, out):
+    _, config, changes = PRIVATE["RUNS"][name]
+    changes = [*changes, "seed=1", 'plugins.checkpoint.allow_changes=["seed"]']
+    (trainer := treadle.load_config(FIXTURE / config, changes, out=out)).run()
+    loaded = trainer.plugins["tuples"].loaded
+    classes = [treadle.Report, treadle.Duration, treadle.Node, treadle.arrays.Bits]
+    for value, cls in zip(loaded, classes, strict=True):
+        assert type(value) is cls, f"{cls.__name__} came back as a stand-in"
+    assert repr(loaded) == repr(PRIVATE["TUPLES"])
+
+
+@pytest.mark.parametrize("name", PRIVATE["RUNS"])
+def test_version_ones_ranks_generators_and_named_tuples_come_back(tmp_path, name):
+    out = shutil.copytree(FIXTURE / name, tmp_path / "result")
+    # A process of its own even for one rank: MPI, once started, would disturb other tests.
+    PRIVATE["launch"](name, __file__, out)
+    resumed, unbroken = (
+        [{k: v for k, v in row.items() if not k.startswith("time/")} for row in rows(log)]
+        for log in (out, FIXTURE / f"{name}-unbroken.jsonl")
+    )
+    for row, expected in zip(resumed, unbroken, strict=True):
+        assert row == {k: pytest.approx(v, rel=1e-4, abs=1e-7) for k, v in expected.items()}
 
 
 def test_version_ones_plain_weights_start_a_run(tmp_path):
@@ -77,3 +103,7 @@ def test_the_formats_page_is_enough_to_read_a_checkpoint(engine):
     page = PAGE.read_text("utf-8")
     fields = [*manifest, *manifest["tensors"]["tree"], *state]
     assert [field for field in fields if f"`{field}`" not in page] == []
+
+
+if __name__ == "__main__":
+    resume_on_this_rank(*sys.argv[1:])
