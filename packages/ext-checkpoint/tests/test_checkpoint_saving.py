@@ -238,6 +238,20 @@ def test_companions_are_pruned_with_their_checkpoint_and_leftovers_are_swept(tmp
     assert files(tmp_path) == [f"checkpoint-00000007{ending}" for ending in endings]
 
 
+def test_only_partial_files_of_a_save_are_swept(tmp_path):
+    run(tmp_path, 1, Checkpoint())
+    for left in (name(2), "checkpoint-00000002.log.jsonl", "notes.txt"):
+        (tmp_path / "checkpoints" / f".{left}.partial").write_bytes(b"half")
+    run(tmp_path, 3, Checkpoint(keep=1))
+    assert files(tmp_path) == [".notes.txt.partial", name(3)]
+
+
+def test_a_checkpoint_gets_its_name_after_its_companions(tmp_path, renames):
+    run(tmp_path, 1, Checkpoint(save_separately=["model"]))
+    weights = "checkpoint-00000001.model.safetensors"
+    assert [target.name for _, target in renames] == [weights, name(1)]
+
+
 def test_any_instance_name_stays_inside_the_folder(tmp_path):
     for steps in (2, 3):
         trainer = run(tmp_path, steps, **{"../é b": Checkpoint(keep=1)})

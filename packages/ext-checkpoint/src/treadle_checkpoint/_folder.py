@@ -1,22 +1,23 @@
 """`<out>/checkpoints`: what its files are called, and how they come and go."""
 
-import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from treadle import ConfigError
+from treadle.files import move_aside, staged
 from treadle_checkpoint import _format
 
 NAME = "checkpoints"
 #: The endings of the files that `save_separately` puts beside a checkpoint.
 COMPANIONS = {"model": ".model.safetensors", "log": ".log.jsonl"}
 _CHECKPOINT = re.compile(r"(.+)-([0-9]{8,})\.safetensors")
-_STAGED = ".treadle-partial"
+# What a killed save leaves. Earlier versions used the last ending.
+_PARTIAL = (".*.safetensors.partial", ".*.log.jsonl.partial", ".*.treadle-partial")
 
 
 class Entry(NamedTuple):
@@ -67,25 +68,17 @@ def manifest_of(path: Path) -> dict[str, Any]:
 
 def publish(files: Mapping[Path, Callable[[IO[bytes]], object]], log: Path | None = None) -> None:
     """Write files of one folder so that each is whole or absent, and the last implies the rest."""
-    staged = {path: path.with_name(f".{path.name}{_STAGED}") for path in files}
-    folder = next(iter(files)).parent
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
+    with ExitStack() as stack:
+        # The stack renames them in the reverse of the order in which they were opened.
+        opened = {path: stack.enter_context(staged(path)) for path in reversed(list(files))}
         for path, write in files.items():
-            with staged[path].open("wb") as file:
-                write(file)
-                file.flush()
-                os.fsync(file.fileno())
+            write(opened[path])
+            opened[path].flush()
+            os.fsync(opened[path].fileno())  # a full disk must show before any is renamed
         if log is not None:  # a checkpoint must never outlast the rows that it follows
             with suppress(FileNotFoundError), log.open("r+b") as rows:
                 os.fsync(rows.fileno())
             _sync_folder(log.parent)
-        for path in files:
-            os.replace(staged[path], path)
-        _sync_folder(folder)
-    finally:
-        for path in staged.values():
-            path.unlink(missing_ok=True)
 
 
 def prune(folder: Path, series: str, run: str, keep: int) -> None:
@@ -100,18 +93,15 @@ def prune(folder: Path, series: str, run: str, keep: int) -> None:
 
 def set_aside(path: Path) -> Path:
     """Give a checkpoint a name under which it is never resumed, replaced or pruned."""
-    endings = (f".set-aside-{number}" for number in itertools.count(1))
-    ending = next(e for e in endings if not path.with_name(path.name + e).exists())
-    for each in _with_companions(path):
-        with suppress(FileNotFoundError):
-            each.rename(each.with_name(each.name + ending))
-    return path.with_name(path.name + ending)
+    paths = _with_companions(path)
+    return move_aside(paths, lambda each, n: each.with_name(f"{each.name}.set-aside-{n}"))[-1]
 
 
 def sweep(folder: Path) -> None:
     """Delete what a killed save left. The lock must be held."""
-    for path in folder.glob(f".*{_STAGED}"):
-        path.unlink()
+    for pattern in _PARTIAL:
+        for path in folder.glob(pattern):
+            path.unlink()
 
 
 def _belongs(entry: Entry, run: str) -> bool:

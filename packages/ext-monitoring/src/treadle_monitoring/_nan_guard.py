@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-import zipfile
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from treadle import ConfigError, Report, Tag, Trainer, TreadleError, arrays, hookimpl
+from treadle.files import write_npz
 from treadle_monitoring._aggregations import Array
 from treadle_monitoring._filter import PARAMETERS
 from treadle_monitoring._keys import Globs, Keys, check_globs, folder_of
@@ -312,11 +312,7 @@ def _named(names: list[str]) -> str:
 
 def _keep(path: Path, fields: Mapping[str, Array]) -> str:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez refuses a field named "file"
-            for name, array in fields.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, array, allow_pickle=False)
+        write_npz(path, fields)
     except OSError as error:  # it must not hide the fault itself
         return f"The batch could not be kept in {path}: {error.strerror}."
     return f"The batch is kept in {path}."

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from treadle import ConfigError, Trainer, TreadleError, Trigger, TriggerSpec, hookimpl, printable
+from treadle.files import staged
 from treadle_monitoring._curves import Curve, Curves, legend, panels
 from treadle_monitoring._extras import require_extra
 from treadle_monitoring._keys import POSITION, Globs, Keys, warn_at_end
@@ -87,14 +88,12 @@ class Plot:
             return
         self._stale = False
         path = trainer.out / self._name
-        staged = path.with_name(f".{path.name}.partial")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # a box is drawn in its place
             figure = self._figure()
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                figure.savefig(staged, format=path.suffix[1:].lower(), dpi=130)
-                staged.replace(path)
+                with staged(path) as file:
+                    figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
             except OSError as error:
                 raise TreadleError(f"cannot write {path}: {error.strerror}") from error
 

@@ -4,7 +4,6 @@ TensorBoard has no public writer that works without TensorFlow. All uses of its 
 in this file, and the extra has an upper bound.
 """
 
-import itertools
 import re
 import struct
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle import Trainer, TreadleError, hookimpl
+from treadle.files import move_aside
 from treadle_monitoring._curves import scalars
 from treadle_monitoring._extras import require_extra
 from treadle_monitoring._keys import Globs, Keys, folder_of, warn_at_end
@@ -47,7 +47,9 @@ class TensorBoard:
         try:
             folder.mkdir(exist_ok=True)
             files = {path: m for path in sorted(folder.iterdir()) if (m := _OURS.match(path.name))}
-            _move_aside(folder, [path for path, match in files.items() if match[2] != run])
+            # An earlier run's events become a run of their own in TensorBoard.
+            earlier = [path for path, match in files.items() if match[2] != run]
+            move_aside(earlier, lambda path, n: folder.with_name(f"{folder.name}.{n}") / path.name)
             ours = [path for path, match in files.items() if match[2] == run]
             written = max((_cut(path, trainer.iteration) for path in ours), default=-1)
             # Readers take the files in the order of their names, whatever the clock does.
@@ -102,16 +104,6 @@ class TensorBoard:
             self._file.flush()
         except OSError as error:
             raise TreadleError(f"cannot write {self._file.name}: {error.strerror}") from error
-
-
-def _move_aside(folder: Path, files: list[Path]) -> None:
-    """An earlier run's events become a run of their own in TensorBoard."""
-    if files:
-        names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
-        aside.mkdir()
-        for path in files:
-            path.rename(aside / path.name)
 
 
 def _cut(path: Path, iteration: int) -> int:

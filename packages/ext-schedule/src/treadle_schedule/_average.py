@@ -7,9 +7,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, arrays, hookimpl
+from treadle import (
+    ConfigError,
+    Trainer,
+    TreadleError,
+    TreadleWarning,
+    Trigger,
+    TriggerSpec,
+    arrays,
+    hookimpl,
+)
+from treadle.files import write_npz
 from treadle_schedule import _kinds, _positions
-from treadle_schedule._npz import write_npz
 from treadle_schedule._positions import Written
 
 _KINDS = ("exponential", "equal")
@@ -80,7 +89,7 @@ class AverageWeights:
             if trainer.world.rank == 0:
                 if others := [name for name, value in model.items() if not arrays.is_array(value)]:
                     _warn(f"{path} holds only arrays, so it leaves out {', '.join(others)}")
-                write_npz(Path(path), {k: v for k, v in model.items() if k not in others})
+                _write(Path(path), {k: v for k, v in model.items() if k not in others})
 
     @hookimpl
     def setup(self, trainer: Trainer) -> None:
@@ -168,6 +177,13 @@ def _is_npz_name(name: Any) -> bool:
     if not (isinstance(name, str) and name.isprintable() and name.endswith(".npz")):
         return False
     return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _write(path: Path, values: Mapping[str, Any]) -> None:
+    try:
+        write_npz(path, values)
+    except OSError as error:
+        raise TreadleError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _warn(message: str) -> None:
