@@ -1,6 +1,5 @@
 """Treadle's embedded engine: define-by-run autodiff, layers and optimizers on NumPy alone."""
 
-from ._tape import FunctionNode, Variable  # isort: skip  (first: it loads the operators it needs)
 from . import functions, initializers, rules
 from ._checker import check_gradients
 from ._context import ShapeError, no_grad
@@ -9,6 +8,7 @@ from ._module import Classifier, Module, Sequential
 from ._optimizer import SGD, Adam, AdamW, Optimizer
 from ._parameter import Buffer, Parameter
 from ._sequence_layers import GRUCell, LSTMCell, MultiHeadAttention
+from ._tape import FunctionNode, Variable
 from ._updater import NumpyUpdater, StandardUpdater
 
 __all__ = [

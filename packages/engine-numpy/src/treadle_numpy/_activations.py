@@ -9,10 +9,10 @@ import numpy as np
 
 from treadle import ConfigError, config
 
-from ._arithmetic import Unary
+from ._arrays import Array, Arrays, Gradients
 from ._memory import scalar
 from ._reductions import finite_max
-from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable, as_variable
+from ._tape import Operand, Operation, Unary, Variable, as_variable
 
 
 @np.errstate(over="ignore", under="ignore")  # an infinite exponential gives the right answer, 0

@@ -2,22 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from heapq import heappop, heappush
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
 from treadle import TreadleError
 
-from ._context import ShapeError, inside
-
-if TYPE_CHECKING:
-    from ._tape import Array, Arrays, FunctionNode, Gradients
+from ._arrays import Array, Arrays, Gradients
+from ._context import Frame, ShapeError, inside
 
 Key: TypeAlias = tuple[int, int]  # an output: its node's order, and its index
 
 
-def _checked_gradients(node: FunctionNode, grads: Any) -> Gradients:
+class Entry:
+    """What the tape records of one application of an operation, kept as the node's `__entry__`.
+
+    Users subclass nodes and name their attributes freely, so the tape keeps its own apart.
+    """
+
+    __slots__ = ("arrays", "builtin", "frame", "fresh", "order", "scatters", "specs")
+
+    order: int  # below zero, and lower for a later operation
+    frame: Frame | None
+    arrays: Arrays  # the inputs as they were, even if one is given another array afterwards
+    specs: list[tuple[tuple[int, ...], np.dtype[Any]]] | None  # if not just one output
+    builtin: bool  # its gradients need no checking
+    fresh: bool  # each gradient is a new array that nothing else refers to
+    scatters: bool  # the node's `scatter` adds the first input's gradient into an array
+
+
+class Node(Protocol):
+    """What the backward pass needs of a `FunctionNode`."""
+
+    __entry__: Entry
+    inputs: tuple[Any, ...]
+    needs_grad: Sequence[bool]
+    saved: Any
+    fills_zeros: ClassVar[bool]
+
+    @property
+    def label(self) -> str: ...
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients: ...
+
+
+def _checked_gradients(node: Node, grads: Any) -> Gradients:
     if not isinstance(grads, tuple | list) or len(grads) != len(node.inputs):
         got = len(grads) if isinstance(grads, tuple | list) else f"a bare {type(grads).__name__}"
         raise ShapeError(
@@ -36,35 +67,37 @@ def _checked_gradients(node: FunctionNode, grads: Any) -> Gradients:
     return checked
 
 
-def run_backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> None:
+def run_backward(root: Node, index: int, seed: Array, retain: bool) -> None:
     # A gradient may be shared with other outputs, so it is added to in place only once it is owned.
-    pending: dict[Key, Array] = {(root._order, index): seed}
+    order = root.__entry__.order
+    pending: dict[Key, Array] = {(order, index): seed}
     owned: set[Key] = set()
-    waiting = {root._order: root}
-    heap = [root._order]
+    waiting = {order: root}
+    heap = [order]
     while heap:
         order = heappop(heap)
         node = waiting.pop(order)
-        inputs, arrays, needs, fresh = node.inputs, node._arrays, node.needs_grad, node._fresh
+        entry, inputs, needs = node.__entry__, node.inputs, node.needs_grad
         if not inputs:
             raise TreadleError(
                 f"backward() reached {node.label}, whose graph an earlier backward() has freed; "
                 "detach() a value that is carried over, or pass retain_graph=True the first time"
             )
-        if node._specs is None:
+        arrays, fresh = entry.arrays, entry.fresh
+        if entry.specs is None:
             grad_outputs: Arrays = (pending.pop((order, 0)),)
         else:
             grad_outputs = _all_outputs(node, pending)
         grads: Gradients
-        if node._scatter is not None:
+        if entry.scatters:
             grads = (_scatter(node, arrays, grad_outputs[0], pending, owned),)
         else:
             grads = node.backward(arrays, grad_outputs)
-            if not node._builtin:
-                with inside(node._frame):
+            if not entry.builtin:
+                with inside(entry.frame):
                     grads = _checked_gradients(node, grads)
         if not retain:
-            node.inputs, node._arrays, node.saved = (), (), None
+            node.inputs, entry.arrays, node.saved = (), (), None
         for i, g in enumerate(grads):
             if g is None or not needs[i]:
                 continue
@@ -76,8 +109,8 @@ def run_backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> N
                 else:
                     x.grad += g
                 continue
-            order = creator._order
-            key = (order, x._index)
+            order = creator.__entry__.order
+            key = (order, x.__output__)
             if key not in pending:
                 pending[key] = g
                 if fresh:
@@ -92,16 +125,16 @@ def run_backward(root: FunctionNode, index: int, seed: Array, retain: bool) -> N
                 owned.add(key)
 
 
-def _all_outputs(node: FunctionNode, pending: dict[Key, Array]) -> Arrays:
+def _all_outputs(node: Node, pending: dict[Key, Array]) -> Arrays:
     grads: list[Any] = []
-    for index, spec in enumerate(node._specs or ()):
-        grad = pending.pop((node._order, index), None)
+    for index, spec in enumerate(node.__entry__.specs or ()):
+        grad = pending.pop((node.__entry__.order, index), None)
         grads.append(np.zeros(*spec) if grad is None and node.fills_zeros else grad)
     return tuple(grads)
 
 
 def _scatter(
-    node: FunctionNode,
+    node: Any,
     arrays: Arrays,
     grad: Array,
     pending: dict[Key, Array],
@@ -111,12 +144,13 @@ def _scatter(
     x = node.inputs[0]
     total = x.grad
     if x.creator is not None:
-        key = (x.creator._order, x._index)
+        key = (x.creator.__entry__.order, x.__output__)
         total = pending.get(key)
         if total is not None and (key not in owned or type(total) is not np.ndarray):
             total = pending[key] = np.array(total, order="C")
             owned.add(key)
     if total is None:
-        return node.backward(arrays, (grad,))[0]
-    node._scatter(total, arrays, grad)
+        first: Array | None = node.backward(arrays, (grad,))[0]
+        return first
+    node.scatter(total, arrays, grad)
     return None

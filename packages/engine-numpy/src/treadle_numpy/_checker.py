@@ -10,9 +10,10 @@ import numpy.typing as npt
 
 from treadle import ConfigError
 
+from ._arrays import Array
 from ._context import no_grad
 from ._parameter import Parameter
-from ._tape import Array, Variable, as_array, as_variable
+from ._tape import Variable, as_array, as_variable
 
 
 def check_gradients(

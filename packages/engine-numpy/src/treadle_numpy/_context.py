@@ -3,27 +3,61 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from treadle import TreadleError
 
-if TYPE_CHECKING:
-    from ._model import Model
-    from ._module import Module
-    from ._trace import Trace
+
+class Caller(Protocol):
+    """What an error needs of a `Module`, to say where it happened."""
+
+    def modules(self) -> Mapping[str, Any]: ...
+
 
 # A module that is being called, and the frame that called it.
-Frame: TypeAlias = "tuple[Module, Frame | None]"
+Frame: TypeAlias = "tuple[Caller, Frame | None]"
+
+
+class Index(Protocol):
+    """What a module needs of the `Model` that it runs in."""
+
+    plain: set[int]
+
+    def path_of(self, member: object) -> str | None: ...
+
+    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+
+class Tracing:
+    """An open `Trace` block: it fills the trace's lists, and knows which variables are traced."""
+
+    def __init__(
+        self,
+        operations: list[tuple[Any, tuple[Any, ...]]],
+        watched: list[tuple[Any, Callable[[Any], None]]],
+        ids: set[int],
+        outer: Tracing | None,
+    ) -> None:
+        self.watched, self._outer = watched, outer
+        self._operations, self._ids = operations, ids
+
+    def add(self, node: object, outputs: tuple[Any, ...]) -> None:
+        self._operations.append((node, outputs))
+        self._ids.update(map(id, outputs))
+
+    def holds(self, value: object) -> bool:
+        """Whether the value is one of the inputs, or was computed in this or an enclosing block."""
+        return id(value) in self._ids or (self._outer is not None and self._outer.holds(value))
 
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.recording = True
         self.frame: Frame | None = None
-        self.model: Model | None = None  # the modules of the updater that is running
-        self.trace: Trace | None = None
+        self.model: Index | None = None  # the modules of the updater that is running
+        self.trace: Tracing | None = None
 
 
 class _Structure:
@@ -69,7 +103,7 @@ class ShapeError(TreadleError, ValueError):
         super().__init__(_where() + message)
 
 
-def callers(frame: Frame | None) -> list[Module]:
+def callers(frame: Frame | None) -> list[Any]:
     """The modules on a stack of frames, outermost first."""
     modules = []
     while frame is not None:

@@ -14,10 +14,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle import ConfigError
 
+from ._arrays import Array, Arrays, Gradients
 from ._context import ShapeError
 from ._memory import ones
 from ._products import check_dtype
-from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
+from ._tape import Operand, Operation, Variable
 
 Size: TypeAlias = int | tuple[int, int]
 Pair: TypeAlias = tuple[int, int]

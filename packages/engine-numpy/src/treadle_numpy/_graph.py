@@ -10,7 +10,7 @@ from treadle import ConfigError, Graph, Node, arrays
 
 from ._context import callers
 from ._model import Model
-from ._parameter import Buffer, Parameter
+from ._parameter import Buffer, Parameter, is_sized
 from ._tape import FunctionNode, Variable
 
 
@@ -41,7 +41,11 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
     def place(x: Variable, scope: str) -> int:
         """The index of a value's node, which is added when it is first needed."""
         # An array is wrapped anew for each operation that takes it, but is one input.
-        key = (x.creator, x._index) if x.creator else id(x if isinstance(x, Parameter) else x.data)
+        key = (
+            (x.creator, x.__output__)
+            if x.creator
+            else id(x if isinstance(x, Parameter) else x.data)
+        )
         if key not in places:
             places[key] = len(nodes)
             name, kept = x.name or "", (x.data.shape, dtype_name(x.data.dtype))
@@ -63,13 +67,13 @@ def graph_of(values: Sequence[Any], model: Model | None = None, batch: Any = Non
         return places[key]
 
     for operation in operations:
-        scope = model.scope(operation._frame)
+        scope = model.scope(operation.__entry__.frame)
         inputs = tuple([place(x, scope) for x in operation.inputs])
         places[operation] = len(nodes)
         nodes.append(Node("operation", operation.label, inputs, None, None, scope))
     roots = tuple(place(value, "") for value in values)
     for path, p in model.parameters.items():
-        if p.requires_grad and not p._sized:  # never called, so not among the updater's either
+        if p.requires_grad and not is_sized(p):  # never called, so not among the updater's either
             nodes.append(Node("parameter", path, (), None, None, _owner(path, model)))
         elif p.requires_grad and alone:
             place(p, "")
@@ -85,11 +89,11 @@ def operations_behind(values: Sequence[Variable]) -> list[FunctionNode]:
             if x.creator and x.creator not in found:
                 found.add(x.creator)
                 todo.append(x.creator)
-    return sorted(found, key=lambda operation: -operation._order)
+    return sorted(found, key=lambda operation: -operation.__entry__.order)
 
 
 def _outermost(operations: Sequence[FunctionNode]) -> Model:
-    tops = {id(top): top for op in operations for top in callers(op._frame)[:1]}
+    tops = {id(top): top for op in operations for top in callers(op.__entry__.frame)[:1]}
     if len(tops) == 1:
         return Model({"main": tops.popitem()[1]})
     return Model({f"{type(m).__name__.lower()}_{i}": m for i, m in enumerate(tops.values())})

@@ -9,6 +9,7 @@ import numpy as np
 from treadle import ConfigError
 
 from ._activations import check_ratio, dropout
+from ._arrays import Array
 from ._context import ShapeError
 from ._convolution import Convolution2d, Size, avg_pool2d, check_images, max_pool2d, pair, window
 from ._module import Module
@@ -16,7 +17,7 @@ from ._normalization import batch_norm, layer_norm
 from ._parameter import ONES, Buffer, Parameter
 from ._products import Affine
 from ._shaping import embedding
-from ._tape import Array, Operand, Variable, as_array
+from ._tape import Operand, Variable, as_array
 from .initializers import Gaussian, Glorot, Initializer
 
 

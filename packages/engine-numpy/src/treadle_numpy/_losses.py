@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from ._activations import log1p_exp, logistic
-from ._arithmetic import alike
+from ._arrays import Array, Arrays, Gradients
 from ._context import ShapeError
 from ._memory import ones, positions
 from ._shaping import check_range
-from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
+from ._tape import Operand, Operation, Variable, alike
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 

@@ -9,12 +9,13 @@ from typing import Any
 from treadle import TreadleWarning
 
 from ._context import Frame, state, structure
-from ._module import Module, walk
+from ._member import Member
+from ._module import Module
 from ._parameter import Buffer, Parameter
 
 
-class Model:
-    """The index is rebuilt only when some module's members have changed."""
+class Model(Member):
+    """The root of the tree. The index is rebuilt only when some module's members have changed."""
 
     def __init__(self, roots: Mapping[str, Module]) -> None:
         self.roots = dict(roots)
@@ -29,7 +30,7 @@ class Model:
     def current(self) -> Model:
         if self._version != structure.version:
             self._version = structure.version
-            members = walk(self.roots.items())
+            members = self._walk_members(self.roots.items())
             self.modules = {path: m for path, m in members.items() if isinstance(m, Module)}
             self.values = {path: p for path, p in members.items() if isinstance(p, Parameter)}
             self.parameters = {n: p for n, p in self.values.items() if not isinstance(p, Buffer)}
@@ -39,7 +40,8 @@ class Model:
         return self
 
     def path_of(self, member: object) -> str | None:
-        return self.current()._paths.get(id(member))
+        self.current()
+        return self._paths.get(id(member))
 
     def scope(self, frame: Frame | None) -> str:
         """The path of the innermost of the model's modules on a stack of frames."""
@@ -51,7 +53,8 @@ class Model:
 
     def under(self, path: str) -> dict[str, Parameter]:
         """The parameters of the module at `path`, those that it shares too; all for ""."""
-        if path not in self.current()._under:
+        self.current()
+        if path not in self._under:
             own = set(map(id, self.modules[path].parameters().values()))
             self._under[path] = {n: p for n, p in self.parameters.items() if id(p) in own}
         return self._under[path]

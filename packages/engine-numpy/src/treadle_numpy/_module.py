@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from reprlib import recursive_repr
 from textwrap import indent
@@ -13,10 +13,12 @@ import numpy.typing as npt
 
 from treadle import ConfigError, report
 
+from ._arrays import Array
 from ._context import state, structure
 from ._losses import accuracy, cross_entropy
-from ._parameter import Buffer, Parameter, check_initializer
-from ._tape import Array, Operand, Variable, as_array
+from ._member import Member
+from ._parameter import Buffer, Parameter, check_initializer, convert, fits, is_sized, known_shape
+from ._tape import Operand, Variable, as_array
 from .initializers import Initializer
 
 
@@ -35,33 +37,7 @@ def _members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator
                 yield from _members_of(f"{name}/{key}", item, (*inside, id(value)))
 
 
-def walk(
-    roots: Iterable[tuple[str, Module | Parameter]], parent: Module | None = None
-) -> dict[str, Module | Parameter]:
-    """Everything under the roots by path, depth first. What is shared keeps its first path."""
-    found: dict[str, Module | Parameter] = {}
-    seen = {id(parent)}  # a member may refer back to it
-    todo = list(roots)[::-1]
-    while todo:
-        path, member = todo.pop()
-        if id(member) in seen:
-            continue
-        if path in found:
-            raise ConfigError(f"two members of the model have the path {path!r}; rename one")
-        seen.add(id(member))
-        found[path] = member
-        if isinstance(member, Module):
-            children, passed = list(member._members()), member._initializers()
-            prefix = path and f"{path}/"
-            todo.extend((prefix + name, child) for name, child in reversed(children))
-            # Every walk hands initialisers down, so late additions to a list get them too.
-            for _, child in children if passed else ():
-                if id(child) not in seen:
-                    child._inherit_from(passed)
-    return found
-
-
-class Module:
+class Module(Member):
     """Subclass it and write `forward`; then call the module itself.
 
     Parameters and modules in its attributes, also inside lists, tuples and dicts, are its members.
@@ -110,11 +86,8 @@ class Module:
             structure.changed()
         if is_init:
             self._hand_down()
-        elif added and (passed := self._initializers()):
-            # To the new members alone, so that adding n of them takes linear time.
-            for _, member in added:
-                member._inherit_from(passed)
-            walk(added, self)
+        elif added:
+            self._adopt_members(added)
 
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
@@ -123,7 +96,7 @@ class Module:
     @recursive_repr()
     def __repr__(self) -> str:
         parts = [
-            f"{name}={member._known_shape if isinstance(member, Parameter) else member!r}"
+            f"{name}={known_shape(member) if isinstance(member, Parameter) else member!r}"
             for name, member in self._members()
         ]
         nested = any(isinstance(member, Module) for _, member in self._members())
@@ -139,19 +112,18 @@ class Module:
 
     def _hand_down(self) -> None:
         if self.weight_init is not None or self.bias_init is not None:
-            walk([("", self)])
+            self._walk_members()
 
     def _members(self) -> Iterator[tuple[str, Module | Parameter]]:
-        """The direct members and their names."""
         for name, value in vars(self).items():
             yield from _members_of(name, value)
 
     def modules(self) -> dict[str, Module]:
         """This module, under "", and all below it, by path."""
-        return {path: m for path, m in walk([("", self)]).items() if isinstance(m, Module)}
+        return {path: m for path, m in self._walk_members().items() if isinstance(m, Module)}
 
     def _values(self) -> dict[str, Parameter]:
-        return {path: p for path, p in walk([("", self)]).items() if isinstance(p, Parameter)}
+        return {path: p for path, p in self._walk_members().items() if isinstance(p, Parameter)}
 
     def parameters(self, *globs: str) -> dict[str, Parameter]:
         """Parameters by path, such as "encoder/0/weight". A shared one is listed once.
@@ -184,12 +156,12 @@ class Module:
         if np.dtype(dtype).kind != "f":
             raise ConfigError(f"parameters hold floats, so they cannot become {np.dtype(dtype)}")
         for p in self._values().values():
-            p._convert(dtype)
+            convert(p, dtype)
         return self
 
     def state_dict(self) -> dict[str, Array]:
         """The arrays of all parameters and buffers whose shapes are known, by path. Not copies."""
-        return {path: p.data for path, p in self._values().items() if p._sized}
+        return {path: p.data for path, p in self._values().items() if is_sized(p)}
 
     def load_state_dict(
         self, values: Mapping[str, npt.ArrayLike], *, partial: bool = False
@@ -201,15 +173,15 @@ class Module:
 def load(members: Mapping[str, Parameter], values: Mapping[str, Any], partial: bool) -> None:
     """Assign all of the values, or none if any does not fit."""
     unknown = [path for path in values if path not in members]
-    missing = [] if partial else [n for n, p in members.items() if p._sized and n not in values]
+    missing = [] if partial else [n for n, p in members.items() if is_sized(p) and n not in values]
     if unknown:
         raise ConfigError.unknown("parameter or buffer", unknown[0], members)
     if missing:
         raise ConfigError(f"the model has {', '.join(missing)}, for which no value was given")
     for path, value in values.items():
-        if not members[path]._fits(np.shape(value)):
+        if not fits(members[path], np.shape(value)):
             raise ConfigError(
-                f"{path} has shape {members[path]._known_shape}, but the value given for it has "
+                f"{path} has shape {known_shape(members[path])}, but the value given for it has "
                 f"shape {np.shape(value)}"
             )
     for path, value in values.items():

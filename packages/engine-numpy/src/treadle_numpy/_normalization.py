@@ -6,9 +6,10 @@ import numpy as np
 
 from treadle import config
 
+from ._arrays import Array, Arrays, Gradients
 from ._context import ShapeError
 from ._products import check_dtype
-from ._tape import Array, Arrays, Gradients, Operand, Operation, Variable
+from ._tape import Operand, Operation, Variable
 
 
 def _check_features(x: Array, weight: Array, axis: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,24 @@ import numpy as np
 
 from treadle import ConfigError, TreadleWarning
 
+from ._arrays import Array
 from ._module import Module, matches
 from ._parameter import Parameter
 from ._rules import (
     AdaptiveMoments,
+    Chain,
+    ClipNorm,
+    Group,
     Momentum,
     Nesterov,
     Restrict,
+    Restriction,
     Scale,
-    Step,
     StepRule,
     WeightDecay,
+    check_hyperparameter,
+    measure,
 )
-from ._tape import Array
 
 _SMALL = 16384  # elements; below this, copying gradients together costs less than more calls
 
@@ -33,20 +38,20 @@ _SMALL = 16384  # elements; below this, copying gradients together costs less th
 @dataclass
 class _Link:
     rule: StepRule
-    restrictions: tuple[Restrict, ...]
+    restrictions: tuple[Restriction, ...]
     keys: tuple[str, ...]  # the names under which its state is saved
 
     def covers(self, name: str) -> bool:
-        return all(_takes(name, r._to) and not _takes(name, r._exclude) for r in self.restrictions)
+        return all(_takes(name, r.to) and not _takes(name, r.exclude) for r in self.restrictions)
 
     def check(self, names: Collection[str]) -> None:
         if not any(map(self.covers, names)):
-            wanted = ", ".join(glob for r in self.restrictions for glob in r._to)
+            wanted = ", ".join(glob for r in self.restrictions for glob in r.to)
             raise ConfigError(
                 f"{self.rule!r} is restricted to {wanted}, which leaves no parameter; "
                 f"there are {', '.join(names)}"
             )
-        for glob in (glob for r in self.restrictions for glob in (*r._to, *r._exclude)):
+        for glob in (glob for r in self.restrictions for glob in (*r.to, *r.exclude)):
             if not any(_takes(name, [glob]) for name in names):
                 error = ConfigError.unknown("parameter path", glob, names)
                 warnings.warn(f"Restrict: {error}", TreadleWarning, stacklevel=2)
@@ -55,22 +60,6 @@ class _Link:
 def _takes(name: str, globs: Sequence[str]) -> bool:
     """A glob may have the model's own name in front, or not."""
     return matches(name, globs) or matches(name.partition("/")[2], globs)
-
-
-def _unnested(
-    rules: Sequence[Any], around: tuple[Restrict, ...] = ()
-) -> Iterator[tuple[StepRule, tuple[Restrict, ...]]]:
-    for rule in rules:
-        if isinstance(rule, Optimizer):
-            yield from _unnested(rule._rules, around)
-        elif isinstance(rule, Restrict):
-            yield from _unnested(rule._rules, (*around, rule))
-        elif isinstance(rule, StepRule):
-            yield rule, around
-        else:
-            raise ConfigError(
-                f"an optimizer is made of step rules such as Scale(0.1), not {rule!r}"
-            )
 
 
 def _numbered(name: str, seen: Counter[str]) -> str:
@@ -86,7 +75,7 @@ def _parts(flat: Array, parameters: Sequence[Parameter]) -> list[Array]:
     return parts
 
 
-class Optimizer:
+class Optimizer(Chain):
     """Step rules chained in order. The last one's step is subtracted from the parameters.
 
     Another optimizer can stand in the chain for its rules: `Optimizer(ClipNorm(1.0), Adam())`.
@@ -101,7 +90,7 @@ class Optimizer:
         self._knobs: dict[str, tuple[StepRule, str]] = {}
         keys: Counter[str] = Counter()
         knobs: Counter[str] = Counter()
-        for rule, around in _unnested(rules):
+        for rule, around in self._unnested():
             saved_as = tuple(_numbered(name, keys) for name in rule.state_names)
             self._links.append(_Link(rule, around, saved_as))
             fields: Any = dataclasses.fields(rule) if dataclasses.is_dataclass(rule) else ()
@@ -131,7 +120,7 @@ class Optimizer:
         if name not in self._knobs:
             raise ConfigError.unknown("hyperparameter", name, self._knobs)
         rule, field = self._knobs[name]
-        rule._check(field, value)
+        check_hyperparameter(rule, field, value)
         setattr(rule, field, float(value))  # a NumPy float64 would widen float32 arithmetic
 
     def update(self, parameters: Module | Mapping[str, Parameter]) -> None:
@@ -152,14 +141,14 @@ class Optimizer:
             step.count += 1
             grads: list[Any] = [p.grad for p, _ in members]
             step.write(
-                np.concatenate(grads, None, step._out) if len(grads) > 1 else grads[0].ravel()
+                np.concatenate(grads, None, step.out) if len(grads) > 1 else grads[0].ravel()
             )
         for function, arguments in self._calls:
             function(*arguments)
         for step, members in self._groups:
             result = step.read()
-            if result is not step._out:
-                step._out[...] = result
+            if result is not step.out:
+                step.out[...] = result
             for p, part in members:
                 data = p.data
                 data -= part
@@ -167,11 +156,11 @@ class Optimizer:
     def _forget_plan(self) -> None:
         self._active = None
         # Each step with its parameters, and the part of its `out` that belongs to each.
-        self._groups: list[tuple[Step, list[tuple[Parameter, Array]]]] = []
+        self._groups: list[tuple[Group, list[tuple[Parameter, Array]]]] = []
         self._calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
     def _all_counts(self) -> dict[str, int]:
-        return self._counts | {name: s.count for s, _ in self._groups for name in s._names}
+        return self._counts | {name: s.count for s, _ in self._groups for name in s.names}
 
     def _plan(self, parameters: Mapping[str, Parameter], names: list[str]) -> None:
         """Group the parameters that every rule treats alike, and lay their state end to end."""
@@ -187,15 +176,15 @@ class Optimizer:
             key = (self._counts.get(name, 0), covered, data.dtype, data.size >= _SMALL and name)
             groups.setdefault(key, []).append(name)
         for (count, *_), members in groups.items():
-            step = Step._of({name: parameters[name] for name in members}, count)
-            group = step._parameters
-            self._groups.append((step, list(zip(group, _parts(step._out, group), strict=True))))
+            step = Group({name: parameters[name] for name in members}, count)
+            group = step.parameters
+            self._groups.append((step, list(zip(group, _parts(step.out, group), strict=True))))
         for link in self._links:
-            steps = [step for step, _ in self._groups if link.covers(step._names[0])]
-            if type(link.rule)._prepare is not StepRule._prepare:
-                self._calls.append((link.rule._prepare, (steps,)))
+            steps = [step for step, _ in self._groups if link.covers(step.names[0])]
+            if isinstance(link.rule, ClipNorm):
+                self._calls.append((measure, (steps,)))
             for step in steps:
-                state = [self._joined(key, step._names, parameters) for key in link.keys]
+                state = [self._joined(key, step.names, parameters) for key in link.keys]
                 self._calls.append((link.rule.transform, (step, *state)))
 
     def _joined(self, key: str, names: Sequence[str], parameters: Mapping[str, Parameter]) -> Array:

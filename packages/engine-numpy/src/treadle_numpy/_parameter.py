@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -11,8 +12,10 @@ import numpy.typing as npt
 
 from treadle import ConfigError
 
+from ._arrays import Array
 from ._context import ShapeError, structure
-from ._tape import Array, Variable
+from ._member import Member
+from ._tape import Variable
 from .initializers import Constant, Initializer
 
 ZEROS, ONES = Constant(0.0), Constant(1.0)
@@ -25,7 +28,23 @@ def check_initializer(init: Any) -> None:
         )
 
 
-class Parameter(Variable):
+@dataclass(slots=True)
+class Recipe:
+    """How a parameter gets its first values, kept as its `__recipe__`."""
+
+    shape: tuple[int | None, ...]  # with None for each open size
+    dtype: npt.DTypeLike | None  # None while it is open
+    init: Initializer
+    seed: int = 0
+
+    def make(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        array = np.array(self.init(shape, np.random.default_rng(self.seed)), dtype, order="C")
+        if array.shape != shape:
+            raise ShapeError(f"{self.init!r} was asked for shape {shape}, but gave {array.shape}")
+        return array
+
+
+class Parameter(Variable, Member):
     """A variable that trains. Give it `data`, or a `shape` and an initialiser.
 
     With a `shape` it is filled on first use. A size of None is left open until `allocate` or a
@@ -48,90 +67,53 @@ class Parameter(Variable):
             raise ConfigError(f"a {type(self).__name__} takes either data or a shape")
         check_initializer(init)
         structure.changed()  # it may be bound for a list, which nothing else would notice
-        self.grad, self.creator, self._index, self.name = None, None, 0, name
+        self.grad, self.creator, self.__output__, self.name = None, None, 0, name
         self.requires_grad = not isinstance(self, Buffer)
-        self._init, self._inherit, self._dtype, self._seed = init, inherit, dtype, 0
+        # Checkpoints name a generator in an initialiser by its path through `_init`.
+        self._init, self._inherit = init, inherit
         if shape is None:
             given = isinstance(data, np.ndarray | np.generic | Variable)
             array = np.array(data, np.float32 if dtype is None and not given else dtype, order="C")
-            self._shape: tuple[int | None, ...] = array.shape
+            self.__recipe__ = Recipe(array.shape, dtype, init)
             self._take(array)
             return
-        self._shape = tuple(shape)
-        if dtype is None and None not in self._shape:
-            self._dtype = np.float32
+        shape = tuple(shape)
+        if dtype is None and None not in shape:
+            dtype = np.float32
         # Drawn now and used later, so that the values don't depend on when or in what order
         # parameters are first used, and filling one leaves the global generator alone.
-        self._seed = int(np.random.randint(2**63, dtype=np.int64))
-
-    @property
-    def _allocated(self) -> bool:
-        return "data" in vars(self)
-
-    @property
-    def _sized(self) -> bool:
-        """Whether the whole shape is known, so that `data` can be read."""
-        return self._allocated or None not in self._shape
+        self.__recipe__ = Recipe(shape, dtype, init, int(np.random.randint(2**63, dtype=np.int64)))
 
     def allocate(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> None:
         """Settle the open sizes, and the dtype if that is open, and fill in the first values."""
-        if self._allocated:
+        if _allocated(self):
             return
-        shape = tuple(shape)
-        if not self._fits(shape):
-            raise ShapeError(f"the input needs shape {shape}, but the parameter has {self._shape}")
-        if self._dtype is not None:
-            dtype = self._dtype
+        shape, recipe = tuple(shape), self.__recipe__
+        if not fits(self, shape):
+            raise ShapeError(f"the input needs shape {shape}, but the parameter has {recipe.shape}")
+        if recipe.dtype is not None:
+            dtype = recipe.dtype
         elif dtype is None or np.dtype(dtype).kind != "f":
             dtype = np.float32
-        self._take(self._first_values(shape, dtype))
-
-    def _first_values(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
-        array = np.array(self._init(shape, np.random.default_rng(self._seed)), dtype, order="C")
-        if array.shape != shape:
-            raise ShapeError(f"{self._init!r} was asked for shape {shape}, but gave {array.shape}")
-        return array
-
-    def _reseed(self, seed: int) -> None:
-        """Become what a parameter with this seed is, or will be, on first use."""
-        self._seed = seed
-        if self._allocated:
-            self.data[...] = self._first_values(self.shape, self.dtype)
-
-    @property
-    def _known_shape(self) -> tuple[int | None, ...]:
-        """The shape, with None for each open size."""
-        return self.data.shape if self._allocated else self._shape
-
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        own = self._known_shape
-        return len(own) == len(shape) and all(
-            size in (None, other) for size, other in zip(own, shape, strict=True)
-        )
+        self._take(recipe.make(shape, dtype))
 
     def assign(self, value: npt.ArrayLike) -> None:
         """Copy a value in, allocating if need be."""
         array = np.asarray(value)
-        if not self._fits(array.shape):
+        if not fits(self, array.shape):
             raise ShapeError(
-                f"cannot assign shape {array.shape} to a parameter of {self._known_shape}"
+                f"cannot assign shape {array.shape} to a parameter of {known_shape(self)}"
             )
-        if self._allocated:
+        if _allocated(self):
             self.data[...] = array
         else:
-            dtype = np.float32 if self._dtype is None and array.dtype.kind != "f" else self._dtype
+            own = self.__recipe__.dtype
+            dtype = np.float32 if own is None and array.dtype.kind != "f" else own
             self._take(np.array(array, dtype, order="C"))
 
     def _inherit_from(self, initializers: Mapping[str, Initializer]) -> None:
         if self._inherit and self._inherit in initializers:
-            self._init = initializers[self._inherit]
-
-    def _convert(self, dtype: npt.DTypeLike) -> None:
-        if self._allocated:
-            if self.data.dtype.kind == "f":
-                self.data, self.grad = self.data.astype(dtype), None
-        elif self._dtype is None or np.dtype(self._dtype).kind == "f":
-            self._dtype = dtype
+            self._init = self.__recipe__.init = initializers[self._inherit]
 
     def _take(self, array: Array) -> None:
         if array.dtype.kind != "f" and not isinstance(self, Buffer):
@@ -141,21 +123,68 @@ class Parameter(Variable):
     @functools.cached_property
     def data(self) -> Array:  # type: ignore[override]
         # Reached only until there is an array, which then shadows this.
-        if not self._sized:
+        if not is_sized(self):
             raise ShapeError(
-                f"a parameter of shape {self._shape} has no values yet; call its module on a "
+                f"a parameter of shape {known_shape(self)} has no values yet; call its module on a "
                 "batch first, or give the module its input's size"
             )
-        self.allocate(cast(tuple[int, ...], self._shape))
+        self.allocate(cast(tuple[int, ...], known_shape(self)))
         return self.data
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        slots = "grad", "creator", "_index", "name", "requires_grad"
-        return vars(self), {slot: getattr(self, slot) for slot in slots}
+        slots = "grad", "creator", "__output__", "name", "requires_grad"
+        own = {"__recipe__": replace(self.__recipe__)}  # a shallow copy must not share it
+        return vars(self) | own, {slot: getattr(self, slot) for slot in slots}
 
     def __repr__(self) -> str:
-        return super().__repr__() if self._allocated else f"{type(self).__name__}({self._shape})"
+        return (
+            super().__repr__()
+            if _allocated(self)
+            else f"{type(self).__name__}({known_shape(self)})"
+        )
 
 
 class Buffer(Parameter):
     """State that is saved with its module but takes no gradient, such as a running mean."""
+
+
+def _allocated(p: Parameter) -> bool:
+    return "data" in vars(p)
+
+
+def known_shape(p: Parameter) -> tuple[int | None, ...]:
+    """The shape, with None for each open size."""
+    return p.data.shape if _allocated(p) else p.__recipe__.shape
+
+
+def is_sized(p: Parameter) -> bool:
+    """Whether the whole shape is known, so that `data` can be read."""
+    return _allocated(p) or None not in p.__recipe__.shape
+
+
+def fits(p: Parameter, shape: tuple[int, ...]) -> bool:
+    own = known_shape(p)
+    return len(own) == len(shape) and all(
+        size in (None, other) for size, other in zip(own, shape, strict=True)
+    )
+
+
+def seed_of(p: Parameter) -> int:
+    return p.__recipe__.seed
+
+
+def reseed(p: Parameter, seed: int) -> None:
+    """Make it what a parameter with this seed is, or will be, on first use."""
+    p.__recipe__.seed = seed
+    if _allocated(p):
+        p.data[...] = p.__recipe__.make(p.shape, p.dtype)
+
+
+def convert(p: Parameter, dtype: npt.DTypeLike) -> None:
+    """Change the dtype of a parameter that holds floats, or will."""
+    recipe = p.__recipe__
+    if _allocated(p):
+        if p.data.dtype.kind == "f":
+            p.data, p.grad = p.data.astype(dtype), None
+    elif recipe.dtype is None or np.dtype(recipe.dtype).kind == "f":
+        recipe.dtype = dtype

@@ -8,18 +8,22 @@ import numpy as np
 
 from treadle import World
 
+from ._arrays import Array
 from ._model import Model
-from ._parameter import Buffer, Parameter
-from ._tape import Array
+from ._parameter import Buffer, Parameter, is_sized, reseed, seed_of
 
 
 def broadcast(model: Model, world: World) -> None:
     """Give every rank rank 0's values, and its seeds for those that are yet to be allocated."""
     values = model.current().values
-    own = {n: p.data if p._sized else p._seed for n, p in values.items()} if not world.rank else {}
+    own = (
+        {n: p.data if is_sized(p) else seed_of(p) for n, p in values.items()}
+        if not world.rank
+        else {}
+    )
     for name, value in world.broadcast(own).items():
         if isinstance(value, int):
-            values[name]._reseed(value)
+            reseed(values[name], value)
         elif world.rank:
             values[name].assign(value)
 
@@ -45,7 +49,7 @@ class Averager:
         mine |= {
             name: p
             for name, p in model.values.items()
-            if isinstance(p, Buffer) and p._sized and p.dtype.kind == "f"
+            if isinstance(p, Buffer) and is_sized(p) and p.dtype.kind == "f"
         }
         while self._flat is None or (total := self._exchange(self._flat, mine, weight)) is None:
             self._extend(model, mine)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from treadle import ConfigError
 
+from ._arrays import Array
 from ._memory import scalar
 from ._parameter import Parameter
-from ._tape import Array
 
 
 class Step:
@@ -23,35 +23,44 @@ class Step:
     """
 
     count: int  # updates of these parameters, this one included
-    _names: tuple[str, ...]
-    _parameters: Sequence[Parameter]
-    _out: Array  # free for a rule's result; may be `read()` itself
     _array: Array
-    _scale = 1.0  # a pending factor, so that scaling costs no pass over the array
-
-    @classmethod
-    def _of(cls, parameters: Mapping[str, Parameter], count: int) -> Step:
-        step = cls()
-        step.count, step._names, step._parameters = count, tuple(parameters), [*parameters.values()]
-        size = sum(p.data.size for p in step._parameters)
-        step._out = step._array = np.empty(size, step._parameters[0].data.dtype)
-        return step
 
     def read(self) -> Array:
         """The step so far. It may be the gradient or a rule's state, so don't write into it."""
-        if self._scale != 1:
-            self.write(np.multiply(self._array, self._scale, self._out))
         return self._array
 
     def write(self, array: Array) -> None:
         """Make this array the step. It is not copied."""
-        self._array, self._scale = array, 1.0
+        self._array = array
 
     def values(self) -> Array:
         """The parameters' own values, laid out like the step. Don't write into them."""
-        if len(self._parameters) == 1:
-            return self._parameters[0].data.reshape(-1)
-        return np.concatenate([p.data for p in self._parameters], None)
+        raise NotImplementedError
+
+
+class Group(Step):
+    """The `Step` that an optimizer makes, with the buffers that the built-in rules share."""
+
+    def __init__(self, parameters: Mapping[str, Parameter], count: int) -> None:
+        self.count, self.names, self.parameters = count, tuple(parameters), [*parameters.values()]
+        size = sum(p.data.size for p in self.parameters)
+        self.out = np.empty(size, self.parameters[0].data.dtype)  # free for a rule's result
+        self.scale = 1.0  # a pending factor, so that scaling costs no pass over the array
+        self.joint_norm = 0.0  # of all the steps that the next `ClipNorm` covers
+        self._array = self.out
+
+    def read(self) -> Array:
+        if self.scale != 1:
+            self.write(np.multiply(self._array, self.scale, self.out))
+        return self._array
+
+    def write(self, array: Array) -> None:
+        self._array, self.scale = array, 1.0
+
+    def values(self) -> Array:
+        if len(self.parameters) == 1:
+            return self.parameters[0].data.reshape(-1)
+        return np.concatenate([p.data for p in self.parameters], None)
 
 
 class StepRule:
@@ -63,20 +72,9 @@ class StepRule:
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()
-    _below_one: ClassVar[tuple[str, ...]] = ()
 
     def transform(self, step: Step, *state: Array) -> None:
         raise NotImplementedError(f"{type(self).__name__} needs a transform(step, *state) method")
-
-    def _prepare(self, steps: Sequence[Step]) -> None:
-        """See all of an update's steps together, before `transform` gets each."""
-
-    def _check(self, name: str, value: float) -> None:
-        """Refuse a value that the hyperparameter cannot take."""
-        limit = 1 if name in self._below_one else math.inf
-        if not isinstance(value, int | float | np.number) or not 0 <= value < limit:
-            rule = "from 0 to below 1" if limit == 1 else "that is finite and not negative"
-            raise ConfigError(f"{name} must be a number {rule}, but is {value!r}")
 
 
 def joint_norm(arrays: Iterable[Array]) -> float:
@@ -89,10 +87,17 @@ def joint_norm(arrays: Iterable[Array]) -> float:
     return math.sqrt(total)
 
 
-def _drop_tiny(step: Step, *averages: Array) -> None:
+def measure(steps: Sequence[Group]) -> None:
+    """Tell each step the norm of them all, before a `ClipNorm` gets them one by one."""
+    norm = joint_norm(step.read() for step in steps)
+    for step in steps:
+        step.joint_norm = norm
+
+
+def _drop_tiny(step: Group, *averages: Array) -> None:
     # An average of zero gradients decays into the denormal range and sticks there, where many
     # processors compute tens of times slower.
-    if step.count % 128 == 0 and step._out.itemsize > 2:
+    if step.count % 128 == 0 and step.out.itemsize > 2:
         for average in averages:
             average *= np.abs(average) > np.finfo(average.dtype).tiny * 1e6
 
@@ -104,7 +109,8 @@ class Scale(StepRule):
     lr: float
 
     def transform(self, step: Step, *state: Array) -> None:
-        step._scale *= self.lr
+        assert isinstance(step, Group)
+        step.scale *= self.lr
 
 
 @dataclass
@@ -113,12 +119,10 @@ class ClipNorm(StepRule):
 
     max_norm: float
 
-    def _prepare(self, steps: Sequence[Step]) -> None:
-        norm = joint_norm(step.read() for step in steps)
-        self._factor = self.max_norm / norm if norm > self.max_norm else 1.0
-
     def transform(self, step: Step, *state: Array) -> None:
-        step._scale *= self._factor
+        assert isinstance(step, Group)
+        if step.joint_norm > self.max_norm:
+            step.scale *= self.max_norm / step.joint_norm
 
 
 @dataclass
@@ -128,8 +132,9 @@ class WeightDecay(StepRule):
     weight_decay: float
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         if self.weight_decay:
-            step.write(np.add(step.read(), step.values() * self.weight_decay, step._out))
+            step.write(np.add(step.read(), step.values() * self.weight_decay, step.out))
 
 
 @dataclass
@@ -138,9 +143,9 @@ class Momentum(StepRule):
 
     momentum: float = 0.9
     state_names = ("velocity",)
-    _below_one = ("momentum",)
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         (velocity,) = state
         velocity *= self.momentum
         velocity += step.read()
@@ -153,15 +158,16 @@ class Nesterov(Momentum):
     """As `Momentum`, but the step is `step + momentum * velocity`."""
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         given = step.read()
         super().transform(step, *state)
-        step.write(np.add(given, state[0] * self.momentum, step._out))
+        step.write(np.add(given, state[0] * self.momentum, step.out))
 
 
-def _divide_by_root(step: Step, squares: Array, eps: float) -> None:
+def _divide_by_root(step: Group, squares: Array, eps: float) -> None:
     root = np.sqrt(squares)
     root += eps
-    step.write(np.divide(step.read(), root, step._out))
+    step.write(np.divide(step.read(), root, step.out))
 
 
 @dataclass(kw_only=True)
@@ -172,6 +178,7 @@ class AdaGrad(StepRule):
     state_names = ("sum_of_squares",)
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         (squares,) = state
         squares += np.square(step.read())
         _divide_by_root(step, squares, self.eps)
@@ -185,9 +192,9 @@ class RMSProp(StepRule):
     _: KW_ONLY
     eps: float = 1e-8
     state_names = ("mean_square",)
-    _below_one = ("decay",)
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         (squares,) = state
         squares *= self.decay
         squares += np.square(step.read()) * (1 - self.decay)
@@ -205,13 +212,13 @@ class AdaptiveMoments(StepRule):
     # The two means are kept 10 and 1000 times too large. With the usual betas each new term then
     # goes in as it is, which saves two passes, and a change of beta still needs no rescaling.
     state_names = ("mean_x10", "mean_square_x1000")
-    _below_one = ("beta1", "beta2")
 
     def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
         (mean, squares), g, out, beta1, beta2 = (
             state,
             step.read(),
-            step._out,
+            step.out,
             self.beta1,
             self.beta2,
         )
@@ -227,10 +234,49 @@ class AdaptiveMoments(StepRule):
         np.sqrt(squares, out)
         out += self.eps * correction
         step.write(np.divide(mean, out, out))
-        step._scale = correction / (10 * (1 - beta1**step.count))
+        step.scale = correction / (10 * (1 - beta1**step.count))
 
 
-class Restrict:
+_BELOW_ONE = {Momentum: ("momentum",), RMSProp: ("decay",), AdaptiveMoments: ("beta1", "beta2")}
+
+
+def check_hyperparameter(rule: StepRule, name: str, value: float) -> None:
+    below_one = any(name in names and isinstance(rule, kind) for kind, names in _BELOW_ONE.items())
+    limit = 1 if below_one else math.inf
+    if not isinstance(value, int | float | np.number) or not 0 <= value < limit:
+        allowed = "from 0 to below 1" if below_one else "that is finite and not negative"
+        raise ConfigError(f"{name} must be a number {allowed}, but is {value!r}")
+
+
+@dataclass(frozen=True)
+class Restriction:
+    to: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+
+Unnested: TypeAlias = Iterator[tuple[StepRule, tuple[Restriction, ...]]]
+
+
+class Chain:
+    """Step rules in order, among which other chains may stand."""
+
+    _rules: Sequence[StepRule | Chain]
+
+    def _unnested(self, around: tuple[Restriction, ...] = ()) -> Unnested:
+        """Each rule, with the restrictions around it."""
+        for rule in self._rules:
+            if isinstance(rule, Chain):
+                chain: Chain = rule
+                yield from chain._unnested(around)
+            elif isinstance(rule, StepRule):
+                yield rule, around
+            else:
+                raise ConfigError(
+                    f"an optimizer is made of step rules such as Scale(0.1), not {rule!r}"
+                )
+
+
+class Restrict(Chain):
     """Apply rules only to the parameters whose paths match `to`, and pass the others through.
 
     `to` and `exclude` are globs, or lists of them, as in `Module.parameters`.
@@ -247,5 +293,10 @@ class Restrict:
                 'Restrict needs a rule, as in Restrict(WeightDecay(0.1), to="*weight")'
             )
         self._rules = rules
-        self._to = (to,) if isinstance(to, str) else tuple(to)
-        self._exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+        self._restriction = Restriction(
+            (to,) if isinstance(to, str) else tuple(to),
+            (exclude,) if isinstance(exclude, str) else tuple(exclude),
+        )
+
+    def _unnested(self, around: tuple[Restriction, ...] = ()) -> Unnested:
+        return super()._unnested((*around, self._restriction))

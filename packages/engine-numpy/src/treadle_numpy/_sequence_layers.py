@@ -9,12 +9,12 @@ import numpy as np
 from treadle import ConfigError
 
 from ._activations import check_ratio, dropout, sigmoid, softmax, tanh
-from ._arithmetic import alike, where
+from ._arithmetic import where
 from ._context import ShapeError
 from ._layers import Linear, check_sizes
 from ._module import Module
 from ._shaping import split
-from ._tape import Operand, Variable, as_array, as_variable
+from ._tape import Operand, Variable, alike, as_array, as_variable
 from .initializers import Initializer
 
 

@@ -8,44 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from . import _arithmetic
+from ._arrays import Array, Arrays, Axes, Gradients, unbroadcast
 from ._context import ShapeError
-from ._tape import Array, Arrays, Axes, Gradients, Operand, Operation, Variable, as_array
-
-
-class Identity(Operation):
-    def forward(self, inputs: Arrays) -> Arrays:
-        return inputs
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        return grad_outputs
-
-
-class StopGradient(Identity):
-    differentiable = False
-
-
-class Reshape(Operation):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape = shape
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0].reshape(self.shape),)
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        return (grad_outputs[0].reshape(inputs[0].shape),)
-
-
-class Transpose(Operation):
-    def __init__(self, axes: tuple[int, ...] | None) -> None:
-        self.axes = axes
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0].transpose(self.axes),)
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        (g,), axes = grad_outputs, self.axes
-        return (g.T if axes is None else g.transpose(np.argsort([a % g.ndim for a in axes])),)
+from ._tape import (
+    Gather,
+    Identity,
+    Operand,
+    Operation,
+    Reshape,
+    Transpose,
+    Variable,
+    alike,
+    as_array,
+)
 
 
 class BroadcastTo(Operation):
@@ -56,65 +31,7 @@ class BroadcastTo(Operation):
         return (np.broadcast_to(inputs[0], self.shape),)
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        return (_arithmetic.unbroadcast(grad_outputs[0], inputs[0].shape),)
-
-
-class _Selection(Operation):
-    """Reads part of its first input; any other inputs are indices."""
-
-    _fresh = True
-
-    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        total = np.zeros(inputs[0].shape, inputs[0].dtype)
-        self._scatter(total, inputs, grad_outputs[0])
-        return (total, *[None] * (len(inputs) - 1))
-
-
-class GetItem(_Selection):
-    """`x[key]`. Index arrays are inputs: `slots` says where each belongs in `key`."""
-
-    def __init__(self, key: tuple[Any, ...], slots: tuple[int, ...] = ()) -> None:
-        self.key = key
-        self.slots = slots
-
-    def _filled(self, inputs: Arrays) -> tuple[Any, ...]:
-        key = list(self.key)
-        for slot, index in zip(self.slots, inputs[1:], strict=True):
-            key[slot] = index
-        return tuple(key)
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0][self._filled(inputs) if self.slots else self.key],)
-
-    def _scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
-        if self.slots:
-            np.add.at(total, self._filled(inputs), g)
-        else:
-            total[self.key] += g
-
-
-class Gather(_Selection):
-    """`np.take(x, indices, axis)`."""
-
-    def __init__(self, axis: int = 0) -> None:
-        self.axis = axis
-
-    def forward(self, inputs: Arrays) -> Arrays:
-        x, indices = inputs
-        if indices.dtype.kind not in "iu":
-            raise ShapeError(f"indices must be integers, but are {indices.dtype} {indices.shape}")
-        return (x.take(indices, self.axis),)
-
-    def _scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
-        axis = self.axis % total.ndim
-        if axis or not total.flags.c_contiguous:
-            key: Any = (*[slice(None)] * axis, inputs[1])
-            np.add.at(total, key, g)
-            return
-        # np.add.at is several times faster on a flat array.
-        width = math.prod(total.shape[1:])
-        flat = inputs[1].reshape(-1, 1).astype(np.intp) * width + np.arange(width)
-        np.add.at(total.reshape(-1), flat.reshape(-1), g.reshape(-1))
+        return (unbroadcast(grad_outputs[0], inputs[0].shape),)
 
 
 class Embed(Gather):
@@ -188,27 +105,7 @@ def _same_dtype(xs: Sequence[Operand]) -> list[Operand]:
     """Give every part the dtype of the first float variable, by the rules of arithmetic."""
     xs = list(xs)
     first = next((x for x in xs if isinstance(x, Variable) and x.data.dtype.kind == "f"), None)
-    return xs if first is None else [_arithmetic.alike(first, x)[1] for x in xs]
-
-
-def get_item(x: Variable, key: Any) -> Variable:
-    parts = key if type(key) is tuple else (key,)
-    slots = tuple(
-        [
-            i
-            for i, part in enumerate(parts)
-            if isinstance(part, Variable | np.ndarray | list | tuple)
-        ]
-    )
-    if not slots:
-        return GetItem(parts).apply((x,))[0]
-    indices = [
-        np.empty(0, int) if type(parts[i]) is list and not parts[i] else parts[i] for i in slots
-    ]
-    if len(parts) == 1 and as_array(indices[0]).dtype.kind in "iu":
-        return gather(x, indices[0])
-    template = tuple(None if i in slots else part for i, part in enumerate(parts))
-    return GetItem(template, slots).apply((x, *indices))[0]
+    return xs if first is None else [alike(first, x)[1] for x in xs]
 
 
 def identity(x: Operand) -> Variable:

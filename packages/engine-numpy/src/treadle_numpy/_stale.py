@@ -6,11 +6,10 @@ from collections.abc import Mapping
 
 from treadle import ConfigError
 
-from ._arithmetic import Add, Sub
 from ._graph import operations_behind
 from ._parameter import Parameter
 from ._shaping import Concatenate, Stack
-from ._tape import FunctionNode, Variable
+from ._tape import Add, FunctionNode, Sub, Variable
 
 # Their gradients do not depend on their inputs' values.
 _BLIND = (Add, Sub, Concatenate, Stack)
@@ -29,9 +28,10 @@ def check_fresh(
         if not any(wanted):
             continue
         leading.add(operation)
-        for place, array in enumerate(() if isinstance(operation, _BLIND) else operation._arrays):
+        entry = operation.__entry__
+        for place, array in enumerate(() if isinstance(operation, _BLIND) else entry.arrays):
             order, path = changed.get(id(array)) or changed.get(id(array.base), (0, ""))
-            if operation._order > order and sum(wanted) > wanted[place]:
+            if entry.order > order and sum(wanted) > wanted[place]:
                 raise ConfigError(
                     f"the loss for {name!r} was computed with {path}, which another step has "
                     "changed since, so its gradient would be wrong. Compute the loss after that "

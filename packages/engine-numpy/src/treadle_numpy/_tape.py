@@ -1,27 +1,30 @@
-"""The tape: variables, the operations that link them, and the backward pass."""
+"""The tape: variables, the operations that link them, and those that a variable applies itself.
+
+A variable's operators and methods make operations, and operations make variables, so these share a
+module. Every other operation is in a module that imports this one.
+"""
 
 from __future__ import annotations
 
 import copy
 import itertools
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 import numpy.typing as npt
 
 from treadle import TreadleError, TreadleWarning, config
 
-from ._backward import run_backward
-from ._context import Frame, ShapeError, state
+from ._arrays import Array, Arrays, Axes, Gradients, as_rows, unbroadcast
+from ._backward import Entry, run_backward
+from ._context import ShapeError, state
 from ._memory import scalar, warm_allocator
 
-Array: TypeAlias = npt.NDArray[Any]
-Arrays: TypeAlias = tuple[Array, ...]
-Gradients: TypeAlias = Sequence[Array | None]
 Operand: TypeAlias = "Variable | npt.ArrayLike"
-Axes: TypeAlias = int | tuple[int, ...] | None
 
 SEQUENCES = (list, tuple)
 
@@ -36,7 +39,7 @@ class Variable:
     that `requires_grad`, as floats do by default.
     """
 
-    __slots__ = ("__weakref__", "_index", "creator", "data", "grad", "name", "requires_grad")
+    __slots__ = ("__output__", "__weakref__", "creator", "data", "grad", "name", "requires_grad")
     __array_ufunc__ = None  # so that `array * variable` comes here instead of leaving the tape
 
     def __init__(
@@ -49,7 +52,7 @@ class Variable:
         self.data: Array = data
         self.grad: Array | None = None
         self.creator: FunctionNode | None = None
-        self._index = 0  # which of its creator's outputs this is
+        self.__output__ = 0  # which of its creator's outputs this is
         self.name = name
         self.requires_grad = requires_grad and self.data.dtype.kind == "f"
 
@@ -71,7 +74,7 @@ class Variable:
 
     @property
     def T(self) -> Variable:
-        return _shaping.transpose(self)
+        return Transpose(None).apply((self,))[0]
 
     def backward(self, grad: npt.ArrayLike | None = None, *, retain_graph: bool = False) -> None:
         """Add this value's gradient to every leaf's `grad`, freeing the graph on the way.
@@ -95,44 +98,44 @@ class Variable:
             self.grad = np.array(seed if self.grad is None else self.grad + seed)
         else:
             run_backward(
-                self.creator, self._index, seed, retain_graph or config.keep_graph_on_report
+                self.creator, self.__output__, seed, retain_graph or config.keep_graph_on_report
             )
 
     def detach(self) -> Variable:
         """The same array, with no history and no gradient."""
         if state.trace is None:
             return constant(self.data)
-        return _shaping.StopGradient().apply((self,))[0]
+        return StopGradient().apply((self,))[0]
 
     def item(self) -> Any:
         return self._concrete().item()
 
     def reshape(self, *shape: Any) -> Variable:
-        return _shaping.reshape(self, _one_sequence(shape))
+        return Reshape(_one_sequence(shape)).apply((self,))[0]
 
     def transpose(self, *axes: Any) -> Variable:
-        return _shaping.transpose(self, _one_sequence(axes) or None)
+        return Transpose(_one_sequence(axes) or None).apply((self,))[0]
 
     def astype(self, dtype: npt.DTypeLike) -> Variable:
-        return _arithmetic.cast(self, dtype)
+        return cast(self, dtype)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-        return _reductions.sum(self, axis, keepdims=keepdims)
+        return Sum(axis, keepdims).apply((self,))[0]
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-        return _reductions.mean(self, axis, keepdims=keepdims)
+        return Mean(axis, keepdims).apply((self,))[0]
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-        return _reductions.max(self, axis, keepdims=keepdims)
+        return Max(axis, keepdims).apply((self,))[0]
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-        return _reductions.min(self, axis, keepdims=keepdims)
+        return Min(axis, keepdims).apply((self,))[0]
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Variable:
-        return _reductions.argmax(self, axis, keepdims=keepdims)
+        return ArgMax(axis, keepdims).apply((self,))[0]
 
     def _concrete(self) -> Array:
-        if state.trace is not None and state.trace._holds(self):
+        if state.trace is not None and state.trace.holds(self):
             raise TreadleError(
                 "Python control flow or a number was asked of a value that is being traced, and "
                 "would be fixed at its first result; choose between values with functions.where"
@@ -166,76 +169,76 @@ class Variable:
         return format(self.item(), spec) if spec else str(self)
 
     def __getitem__(self, key: Any) -> Variable:
-        return _shaping.get_item(self, key)
+        return get_item(self, key)
 
     def __neg__(self) -> Variable:
-        return _arithmetic.Neg().apply((self,))[0]
+        return Neg().apply((self,))[0]
 
     def __abs__(self) -> Variable:
-        return _arithmetic.Abs().apply((self,))[0]
+        return Abs().apply((self,))[0]
 
     def __add__(self, other: Operand) -> Variable:
-        return _arithmetic.Add().apply(_arithmetic.alike(self, other))[0]
+        return Add().apply(alike(self, other))[0]
 
     def __radd__(self, other: Operand) -> Variable:
-        return _arithmetic.Add().apply(_arithmetic.alike(other, self))[0]
+        return Add().apply(alike(other, self))[0]
 
     def __sub__(self, other: Operand) -> Variable:
-        return _arithmetic.Sub().apply(_arithmetic.alike(self, other))[0]
+        return Sub().apply(alike(self, other))[0]
 
     def __rsub__(self, other: Operand) -> Variable:
-        return _arithmetic.Sub().apply(_arithmetic.alike(other, self))[0]
+        return Sub().apply(alike(other, self))[0]
 
     def __mul__(self, other: Operand) -> Variable:
-        return _arithmetic.Mul().apply(_arithmetic.alike(self, other))[0]
+        return Mul().apply(alike(self, other))[0]
 
     def __rmul__(self, other: Operand) -> Variable:
-        return _arithmetic.Mul().apply(_arithmetic.alike(other, self))[0]
+        return Mul().apply(alike(other, self))[0]
 
     def __truediv__(self, other: Operand) -> Variable:
-        return _arithmetic.divide(self, other)
+        return divide(self, other)
 
     def __rtruediv__(self, other: Operand) -> Variable:
-        return _arithmetic.divide(other, self)
+        return divide(other, self)
 
     def __pow__(self, other: Operand) -> Variable:
-        return _arithmetic.Pow().apply(_arithmetic.alike(self, other))[0]
+        return Pow().apply(alike(self, other))[0]
 
     def __rpow__(self, other: Operand) -> Variable:
-        return _arithmetic.Pow().apply(_arithmetic.alike(other, self))[0]
+        return Pow().apply(alike(other, self))[0]
 
     def __matmul__(self, other: Operand) -> Variable:
-        return _products.matmul(self, other)
+        return matmul(self, other)
 
     def __rmatmul__(self, other: Operand) -> Variable:
-        return _products.matmul(other, self)
+        return matmul(other, self)
 
     def __lt__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("less", self, other)
+        return compare("less", self, other)
 
     def __le__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("less_equal", self, other)
+        return compare("less_equal", self, other)
 
     def __gt__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("greater", self, other)
+        return compare("greater", self, other)
 
     def __ge__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("greater_equal", self, other)
+        return compare("greater_equal", self, other)
 
     def __eq__(self, other: Operand) -> Variable:  # type: ignore[override]
-        return _arithmetic.compare("equal", self, other)
+        return compare("equal", self, other)
 
     def __ne__(self, other: Operand) -> Variable:  # type: ignore[override]
-        return _arithmetic.compare("not_equal", self, other)
+        return compare("not_equal", self, other)
 
     def __and__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("bitwise_and", self, other)
+        return compare("bitwise_and", self, other)
 
     def __or__(self, other: Operand) -> Variable:
-        return _arithmetic.compare("bitwise_or", self, other)
+        return compare("bitwise_or", self, other)
 
     def __invert__(self) -> Variable:
-        return _arithmetic.compare("equal", self, False)
+        return compare("equal", self, False)
 
     __hash__ = object.__hash__
 
@@ -270,6 +273,11 @@ def as_array(value: Operand) -> Array:
     return value.data if isinstance(value, Variable) else np.asarray(value)
 
 
+_warned: WeakSet[type] = WeakSet()  # the classes found to have no `backward`
+_UNAPPLIED = Entry()
+_UNAPPLIED.order, _UNAPPLIED.frame, _UNAPPLIED.arrays = 0, None, ()
+
+
 class FunctionNode:
     """One application of an operation. Subclass it, and call `apply((x, ...))`.
 
@@ -283,13 +291,10 @@ class FunctionNode:
     saved: Any = None
     differentiable: ClassVar[bool] = True  # False: the outputs take no gradient, with no warning
     fills_zeros: ClassVar[bool] = True  # False: an unused output's gradient is None, not zeros
-    _arrays: Arrays = ()  # as they were, even if an input is given another array afterwards
-    _order = 0
-    _frame: Frame | None = None
-    _specs: list[tuple[tuple[int, ...], np.dtype[Any]]] | None = None  # if not just one output
+    __entry__: Entry = _UNAPPLIED
     _builtin: ClassVar[bool] = False  # its results need no checking
     _fresh: ClassVar[bool] = False  # each gradient is a new array that nothing else refers to
-    _scatter: ClassVar[Any] = None  # adds the first input's gradient into an array, in place
+    _scatters: ClassVar[bool] = False  # it has `scatter`, as `_Selection` describes
 
     @property
     def label(self) -> str:
@@ -301,9 +306,8 @@ class FunctionNode:
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
         """One gradient, or None, for each input. An unused output's gradient is zeros."""
-        kind = type(self)
-        if "_warned" not in vars(kind):
-            kind._warned = True  # type: ignore[attr-defined]
+        if type(self) not in _warned:
+            _warned.add(type(self))
             warnings.warn(
                 f"{self.label} has no backward(inputs, grad_outputs), so the gradient stops there "
                 "and what comes before it does not train",
@@ -314,11 +318,11 @@ class FunctionNode:
 
     def apply(self, inputs: Sequence[Operand]) -> tuple[Variable, ...]:
         """Run `forward` and put the operation on the tape."""
-        if self._order:  # a node stands for one application
+        if self.__entry__.order:  # a node stands for one application
             self = copy.copy(self)
         if type(inputs) is not tuple and not isinstance(inputs, list | tuple):
             raise TreadleError(f"{self.label}.apply takes a tuple of inputs: write apply((x,))")
-        recording = state.recording
+        recording, builtin = state.recording, self._builtin
         variables, arrays, needs = [], [], []
         for x in inputs:
             if not isinstance(x, Variable):
@@ -333,29 +337,36 @@ class FunctionNode:
             if isinstance(error, ShapeError):
                 raise
             shapes = " and ".join(f"{x.dtype} {x.shape}" for x in arrays)
-            if self._builtin:
+            if builtin:
                 raise ShapeError(f"{self.label} cannot take {shapes}: {error}") from None
             error.add_note(str(ShapeError(f"{self.label} was given {shapes}")))
             raise
-        if not self._builtin:
+        if not builtin:
             results = _checked_outputs(self, results)
         wanted = True in needs and self.differentiable
         trace = state.trace
         if len(results) == 1:
+            specs = None
             outputs: tuple[Variable, ...] = (Variable(results[0], requires_grad=wanted),)
         else:
             outputs = tuple([Variable(y, requires_grad=wanted) for y in results])
-            self._specs = [(y.shape, y.dtype) for y in outputs]
+            specs = [(y.shape, y.dtype) for y in outputs]
             for index, y in enumerate(outputs):
-                y._index = index
+                y.__output__ = index
         if wanted or trace is not None or (recording and config.keep_graph_on_report):
-            self.inputs, self._arrays = tuple(variables), given
-            self._order = next_order()
-            self._frame = state.frame
+            self.inputs = tuple(variables)
+            entry = self.__entry__ = Entry()  # filled in here, as calling an `__init__` is slower
+            entry.order = next_order()
+            entry.frame = state.frame
+            entry.arrays = given
+            entry.specs = specs
+            entry.builtin = builtin
+            entry.fresh = self._fresh
+            entry.scatters = self._scatters
             for y in outputs:
                 y.creator = self
             if trace is not None:
-                trace._add(self, outputs)
+                trace.add(self, outputs)
         return outputs
 
 
@@ -374,5 +385,371 @@ def _checked_outputs(node: FunctionNode, results: Any) -> Sequence[Array]:
     return results
 
 
-# Last, because these modules subclass FunctionNode.
-from . import _arithmetic, _products, _reductions, _shaping  # noqa: E402
+# Arithmetic and comparisons.
+
+
+def alike(a: Operand, b: Operand) -> tuple[Variable, Variable]:
+    """Both as variables of one dtype: a plain number or array takes a float variable's."""
+    if not isinstance(a, Variable):
+        if isinstance(b, Variable) or (np.ndim(b) and not np.ndim(a)):
+            return alike(b, a)[::-1]
+        a = constant(a)
+    dtype = a.data.dtype
+    if not isinstance(b, Variable):
+        if b is None:  # which NumPy would turn into NaN
+            raise ShapeError(f"cannot combine {dtype} {a.shape} with None")
+        if isinstance(b, SEQUENCES):
+            check_constants(b)
+        if dtype.kind == "f":
+            return a, constant(np.asarray(b, dtype))
+        b = constant(np.float32(b) if type(b) is float else b)
+    other = b.data.dtype
+    if dtype == other or "f" not in (dtype.kind, other.kind):
+        return a, b
+    if dtype.kind != "f":
+        return cast(a, other), b
+    if other.kind != "f":
+        return a, cast(b, dtype)
+    raise ShapeError(
+        f"cannot combine {dtype} {a.shape} with {other} {b.shape}; convert one with astype()"
+    )
+
+
+class Cast(Operation):
+    def __init__(self, dtype: npt.DTypeLike) -> None:
+        self.dtype = np.dtype(dtype)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].astype(self.dtype),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return (grad_outputs[0].astype(inputs[0].dtype),)
+
+
+def cast(x: Operand, dtype: npt.DTypeLike) -> Variable:
+    x = as_variable(x)
+    return x if x.dtype == dtype else Cast(dtype).apply((x,))[0]
+
+
+class Binary(Operation):
+    """An element-wise function of two inputs; subclasses give each gradient before reduction."""
+
+    _ufunc: Any
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (self._ufunc(*inputs),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (a, b), (g,), needs = inputs, grad_outputs, self.needs_grad
+        return (
+            unbroadcast(self._left(a, b, g), a.shape) if needs[0] else None,
+            unbroadcast(self._right(a, b, g), b.shape) if needs[1] else None,
+        )
+
+    def _left(self, a: Array, b: Array, g: Array) -> Any:
+        return g
+
+    def _right(self, a: Array, b: Array, g: Array) -> Any:
+        return self._left(b, a, g)
+
+
+class Add(Binary):
+    _ufunc = np.add
+
+
+class Sub(Binary):
+    _ufunc = np.subtract
+
+    def _right(self, a: Array, b: Array, g: Array) -> Any:
+        return -g
+
+
+class Mul(Binary):
+    _ufunc = np.multiply
+    _fresh = True
+
+    def _left(self, a: Array, b: Array, g: Array) -> Any:
+        return g * b
+
+
+class Div(Binary):
+    _ufunc = np.divide
+
+    def _left(self, a: Array, b: Array, g: Array) -> Any:
+        return g / b
+
+    def _right(self, a: Array, b: Array, g: Array) -> Any:
+        return -(g / b) * (a / b)
+
+
+def divide(a: Operand, b: Operand) -> Variable:
+    a, b = alike(a, b)
+    if a.data.dtype.kind != "f":  # NumPy would give float64
+        a, b = cast(a, np.float32), cast(b, np.float32)
+    return Div().apply((a, b))[0]
+
+
+class Pow(Binary):
+    _ufunc = np.power
+
+    def _left(self, a: Array, b: Array, g: Array) -> Any:
+        return g * b * a ** (b - (b != 0))  # x**0 has slope 0 even at x = 0
+
+    def _right(self, a: Array, b: Array, g: Array) -> Any:
+        return g * a**b * np.log(a + (a == 0))
+
+
+class Compare(Operation):
+    """A comparison or logical operation; `ufunc` is its name in NumPy."""
+
+    differentiable = False
+
+    def __init__(self, ufunc: str) -> None:
+        self.ufunc = ufunc
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (getattr(np, self.ufunc)(*inputs),)
+
+
+def compare(ufunc: str, a: Variable, b: Any) -> Variable:
+    if b is None or isinstance(b, str):
+        return NotImplemented  # type: ignore[no-any-return]
+    return Compare(ufunc).apply((a, b) if isinstance(b, Variable) else alike(a, b))[0]
+
+
+class Unary(Operation):
+    """An element-wise function of one input; subclasses give the value and the gradient."""
+
+    _value: Any
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.saved = y = self._value(inputs[0])
+        return (y,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return (self._gradient(inputs[0], self.saved, grad_outputs[0]),)
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        raise NotImplementedError
+
+
+class Neg(Unary):
+    _value = np.negative
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return -g
+
+
+class Abs(Unary):
+    _value = np.abs
+
+    def _gradient(self, x: Array, y: Array, g: Array) -> Any:
+        return g * np.sign(x)
+
+
+class MatMul(Operation):
+    _fresh = True
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        a, b = inputs
+        if a.ndim > 2 and b.ndim == 2:  # one large product is much faster than a stack of them
+            return ((as_rows(a) @ b).reshape(*a.shape[:-1], b.shape[1]),)
+        return (a @ b,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (a, b), (g,), needs = inputs, grad_outputs, self.needs_grad
+        if 0 in g.strides:  # broadcast from a sum, which older NumPy would multiply without BLAS
+            g = g.copy()
+        if b.ndim == 1:
+            b, g = b[:, None], g[..., None]
+        if a.ndim == 1:
+            a, g = a[None], g[..., None, :]
+        if b.ndim == 2:
+            a, g = as_rows(a), as_rows(g)
+        ga = unbroadcast(g @ b.swapaxes(-1, -2), a.shape) if needs[0] else None
+        gb = unbroadcast(a.swapaxes(-1, -2) @ g, b.shape) if needs[1] else None
+        return (
+            None if ga is None else ga.reshape(inputs[0].shape),
+            None if gb is None else gb.reshape(inputs[1].shape),
+        )
+
+
+def matmul(a: Operand, b: Operand) -> Variable:
+    """A matrix product, broadcast over leading axes as in NumPy."""
+    return MatMul().apply(alike(a, b))[0]
+
+
+# Reductions.
+
+
+class Reduction(Operation):
+    _reduce: Any
+
+    def __init__(self, axis: Axes = None, keepdims: bool = False) -> None:
+        self.axis = tuple(axis) if isinstance(axis, list) else axis
+        self.keepdims = keepdims
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        self.saved = y = self._reduce(inputs[0], axis=self.axis, keepdims=self.keepdims)
+        return (y,)
+
+    def _expand(self, y: Array) -> Array:
+        return y if self.keepdims or self.axis is None else np.expand_dims(y, self.axis)
+
+
+class Sum(Reduction):
+    _reduce = np.add.reduce
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return (np.broadcast_to(self._expand(grad_outputs[0]), inputs[0].shape),)
+
+
+class Mean(Reduction):
+    @staticmethod
+    def _reduce(x: Array, **options: Any) -> Any:
+        return x.mean(dtype=None if x.dtype.kind == "f" else np.float32, **options)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (x,), (g,) = inputs, grad_outputs
+        share = g.dtype.type(g.size / (x.size or 1))
+        return (np.broadcast_to(self._expand(g * share), x.shape),)
+
+
+class _Extreme(Reduction):
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (x,), (g,) = inputs, grad_outputs
+        chosen = ((x == self._expand(self.saved)) | np.isnan(x)).astype(g.dtype)
+        return (chosen * (self._expand(g) / chosen.sum(self.axis, keepdims=True)),)
+
+
+class Max(_Extreme):
+    _reduce = np.maximum.reduce
+
+
+class Min(_Extreme):
+    _reduce = np.minimum.reduce
+
+
+class ArgMax(Reduction):
+    differentiable = False
+    _reduce = staticmethod(np.argmax)
+
+
+# Shapes and indexing.
+
+
+class Identity(Operation):
+    def forward(self, inputs: Arrays) -> Arrays:
+        return inputs
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return grad_outputs
+
+
+class StopGradient(Identity):
+    differentiable = False
+
+
+class Reshape(Operation):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].reshape(self.shape),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        return (grad_outputs[0].reshape(inputs[0].shape),)
+
+
+class Transpose(Operation):
+    def __init__(self, axes: tuple[int, ...] | None) -> None:
+        self.axes = axes
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0].transpose(self.axes),)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (g,), axes = grad_outputs, self.axes
+        return (g.T if axes is None else g.transpose(np.argsort([a % g.ndim for a in axes])),)
+
+
+class _Selection(Operation):
+    """Reads part of its first input; any other inputs are indices."""
+
+    _fresh = _scatters = True
+
+    def scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
+        """Add the first input's gradient into `total`, in place."""
+        raise NotImplementedError
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        total = np.zeros(inputs[0].shape, inputs[0].dtype)
+        self.scatter(total, inputs, grad_outputs[0])
+        return (total, *[None] * (len(inputs) - 1))
+
+
+class GetItem(_Selection):
+    """`x[key]`. Index arrays are inputs: `slots` says where each belongs in `key`."""
+
+    def __init__(self, key: tuple[Any, ...], slots: tuple[int, ...] = ()) -> None:
+        self.key = key
+        self.slots = slots
+
+    def _filled(self, inputs: Arrays) -> tuple[Any, ...]:
+        key = list(self.key)
+        for slot, index in zip(self.slots, inputs[1:], strict=True):
+            key[slot] = index
+        return tuple(key)
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        return (inputs[0][self._filled(inputs) if self.slots else self.key],)
+
+    def scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
+        if self.slots:
+            np.add.at(total, self._filled(inputs), g)
+        else:
+            total[self.key] += g
+
+
+class Gather(_Selection):
+    """`np.take(x, indices, axis)`."""
+
+    def __init__(self, axis: int = 0) -> None:
+        self.axis = axis
+
+    def forward(self, inputs: Arrays) -> Arrays:
+        x, indices = inputs
+        if indices.dtype.kind not in "iu":
+            raise ShapeError(f"indices must be integers, but are {indices.dtype} {indices.shape}")
+        return (x.take(indices, self.axis),)
+
+    def scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
+        axis = self.axis % total.ndim
+        if axis or not total.flags.c_contiguous:
+            key: Any = (*[slice(None)] * axis, inputs[1])
+            np.add.at(total, key, g)
+            return
+        # np.add.at is several times faster on a flat array.
+        width = math.prod(total.shape[1:])
+        flat = inputs[1].reshape(-1, 1).astype(np.intp) * width + np.arange(width)
+        np.add.at(total.reshape(-1), flat.reshape(-1), g.reshape(-1))
+
+
+def get_item(x: Variable, key: Any) -> Variable:
+    parts = key if type(key) is tuple else (key,)
+    slots = tuple(
+        [
+            i
+            for i, part in enumerate(parts)
+            if isinstance(part, Variable | np.ndarray | list | tuple)
+        ]
+    )
+    if not slots:
+        return GetItem(parts).apply((x,))[0]
+    indices = [
+        np.empty(0, int) if type(parts[i]) is list and not parts[i] else parts[i] for i in slots
+    ]
+    if len(parts) == 1 and as_array(indices[0]).dtype.kind in "iu":
+        return Gather().apply((x, indices[0]))[0]
+    template = tuple(None if i in slots else part for i, part in enumerate(parts))
+    return GetItem(template, slots).apply((x, *indices))[0]

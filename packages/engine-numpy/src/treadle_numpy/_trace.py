@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self, TypeVar
 
-from ._context import inside, state
+from ._context import Tracing, inside, state
 from ._tape import FunctionNode, Variable
 
 P = ParamSpec("P")
@@ -26,22 +26,15 @@ class Trace:
         self.watched: list[tuple[Variable, Callable[[Any], None]]] = []
         self._inputs = inputs  # kept alive, so that their ids stay theirs
         self._ids = set(map(id, inputs))
-        self._outer: Trace | None = None
+        self._outer: Tracing | None = None
 
     def __enter__(self) -> Self:
-        self._outer, state.trace = state.trace, self
+        self._outer = state.trace
+        state.trace = Tracing(self.operations, self.watched, self._ids, self._outer)
         return self
 
     def __exit__(self, *error: object) -> None:
         state.trace = self._outer
-
-    def _add(self, node: FunctionNode, outputs: tuple[Variable, ...]) -> None:
-        self.operations.append((node, outputs))
-        self._ids.update(map(id, outputs))
-
-    def _holds(self, value: Variable) -> bool:
-        """Whether the value is one of the inputs, or was computed in this or an enclosing block."""
-        return id(value) in self._ids or (self._outer is not None and self._outer._holds(value))
 
 
 def in_this_module(function: Callable[P, R]) -> Callable[P, R]:

@@ -13,15 +13,16 @@ import numpy as np
 from treadle import ConfigError, Graph, StepOptions, Updater, config, report
 
 from . import _replicas, _taps
+from ._arrays import Array
 from ._context import ShapeError, no_grad, state
 from ._graph import graph_of
 from ._model import Model
 from ._module import Module, load
 from ._optimizer import Optimizer
-from ._parameter import Parameter
+from ._parameter import Parameter, is_sized, reseed, seed_of
 from ._rules import joint_norm
 from ._stale import check_fresh
-from ._tape import Array, Variable, next_order
+from ._tape import Variable, next_order
 
 
 def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
@@ -187,7 +188,7 @@ class NumpyUpdater(Updater):
     def parameters(self) -> dict[str, Array]:
         """A parameter whose size comes from its input appears once it has been used or loaded."""
         every = self._model.current().parameters
-        return {name: p.data for name, p in every.items() if p.requires_grad and p._sized}
+        return {name: p.data for name, p in every.items() if p.requires_grad and is_sized(p)}
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         load(self._model.current().values, values, partial=True)
@@ -231,8 +232,8 @@ class NumpyUpdater(Updater):
     def state_dict(self) -> dict[str, Any]:
         saved = self._saved()
         return {
-            "model": {name: p.data for name, p in saved.items() if p._sized},
-            "seeds": {name: p._seed for name, p in saved.items() if not p._sized},
+            "model": {name: p.data for name, p in saved.items() if is_sized(p)},
+            "seeds": {name: seed_of(p) for name, p in saved.items() if not is_sized(p)},
             "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()},
         }
 
@@ -245,20 +246,20 @@ class NumpyUpdater(Updater):
             )
         for name, value in state["model"].items() if "optimizers" in state else ():
             # Weights alone are converted, but a resume in another precision would not be exact.
-            if name in saved and saved[name]._sized and saved[name].dtype != value.dtype:
+            if name in saved and is_sized(saved[name]) and saved[name].dtype != value.dtype:
                 raise ConfigError(
                     f"{name} is {saved[name].dtype}, but was saved as {value.dtype}; build the "
                     "model as it was, or load only the weights"
                 )
         load({n: p for n, p in saved.items() if n not in seeds}, state["model"], partial=False)
         for name in seeds.keys() & saved.keys():
-            saved[name]._reseed(int(seeds[name]))
+            reseed(saved[name], int(seeds[name]))
         for name, own in state.get("optimizers", {}).items():
             self._optimizers[name].load_state_dict(own)
 
     def frozen(self) -> Sequence[str]:
         fixed = {id(p) for p in self._model.current().parameters.values() if not p.requires_grad}
-        return [name for name, p in self._saved().items() if id(p) in fixed and p._sized]
+        return [name for name, p in self._saved().items() if id(p) in fixed and is_sized(p)]
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

@@ -13,24 +13,11 @@ from ._activations import (
     softplus,
     tanh,
 )
-from ._arithmetic import (
-    abs,
-    cast,
-    clip,
-    cos,
-    exp,
-    log,
-    maximum,
-    minimum,
-    sin,
-    sqrt,
-    square,
-    where,
-)
+from ._arithmetic import abs, clip, cos, exp, log, maximum, minimum, sin, sqrt, square, where
 from ._convolution import avg_pool2d, conv2d, max_pool2d
 from ._losses import accuracy, binary_cross_entropy, cross_entropy, squared_error
 from ._normalization import batch_norm, layer_norm
-from ._products import linear, matmul
+from ._products import linear
 from ._reductions import argmax, logsumexp, max, mean, min, sum
 from ._shaping import (
     broadcast_to,
@@ -47,6 +34,7 @@ from ._shaping import (
     swapaxes,
     transpose,
 )
+from ._tape import cast, matmul
 
 __all__ = [
     "abs",
