@@ -5,16 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
-from numbers import Real
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Literal
 
 from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl
 from treadle_checkpoint import _changes, _folder, _format, _loading, _snapshot
-from treadle_checkpoint._keeper import Keeper, Series
+from treadle_checkpoint._keeper import Keeper
+from treadle_checkpoint._saver import Occasions, Saver, last_of
 
 logger = logging.getLogger("treadle")
 
@@ -56,58 +54,62 @@ class Checkpoint:
             raise ConfigError(
                 "resume_from takes a run's whole state and init_from only its weights: keep one"
             )
-        self.trigger = trigger
-        self._keep, self._background, self._frozen = keep, background, frozen
-        self._separately, self._allow_changes = frozenset(save_separately), tuple(allow_changes)
         sources = {"resume_from": resume_from, "init_from": init_from}
-        self._sources = {name: Path(path) for name, path in sources.items() if path is not None}
-        self._pretrained: dict[str, str] = {}  # digests of what a fresh start provides
-        self._keeper: Keeper | None = None
+        self._saver = Saver(
+            Occasions(trigger),
+            keep=None if keep == "all" else keep,
+            background=background,
+            separately=frozenset(save_separately),
+            sources={name: Path(path) for name, path in sources.items() if path is not None},
+            frozen=frozen,
+            allow_changes=tuple(allow_changes),
+        )
         self._leads = self._checked = False
         self._loaded: Path | None = None
 
     @property
     def trigger(self) -> Trigger:
-        return self._trigger
+        return self._saver.occasions.trigger
 
     @trigger.setter
     def trigger(self, trigger: TriggerSpec) -> None:
-        self._trigger, parts = Trigger(trigger), list(_parts(trigger))
-        # Such an instance's files are the chosen ones, which the run's last must not push out.
-        self._selective = bool(parts) and all(map(_reads_row, parts))
-        self._ranks_may_differ = any(_reads_row(part) or callable(part) for part in parts)
+        self._saver.occasions = Occasions(trigger)
 
     # The first instance listed does what is done once for all. Which one it is changes nothing.
 
     @hookimpl
     def setup(self, trainer: Trainer) -> None:
-        instances = _instances(trainer)
-        self._leads, self._checked, self._loaded = instances[0] is self, False, None
+        savers = self._savers(trainer)
+        self._leads = next(iter(savers.values())) is self._saver
+        self._checked, self._loaded = False, None
         if self._leads and not _folder.entries(trainer.out / _folder.NAME):
-            _check_sources(trainer, restart=False)
+            _check_sources(savers, trainer.out, restart=False)
 
     @hookimpl
     def claim_out(self, trainer: Trainer, restart: bool) -> None:
         if self._leads:
+            savers = self._savers(trainer)
             if restart:
-                _check_sources(trainer, restart)
+                _check_sources(savers, trainer.out, restart)
             keeper = Keeper(trainer)
-            for instance in _instances(trainer):
-                instance._keeper = keeper
+            for saver in savers.values():
+                saver.keeper = keeper
             keeper.lock()
 
     @hookimpl
     def restore(self, trainer: Trainer) -> None:
         if not self._leads:
             return
-        instances, base = _instances(trainer), _source(trainer, "init_from")
+        savers = self._savers(trainer)
+        base = _source(savers, "init_from")
         contents, foreign = self._find(trainer)
         if contents is None and base is not None:
             _loading.load_weights(trainer, base)
             _say(trainer, "starting from the weights in %s", base)
-        pretrained = {} if all(each._frozen for each in instances) else _frozen_digests(trainer)
+        whole = all(saver.frozen for saver in savers.values())
+        pretrained = {} if whole else _frozen_digests(trainer)
         if contents is not None:
-            _changes.check_changes(trainer, contents, _allowed(trainer))
+            _changes.check_changes(trainer, contents, _allowed(savers))
             with _changes.noting_lost_edits(trainer, contents):
                 _loading.load_state(trainer, contents, base)
             if trainer.world.rank == 0:  # a script shows only warnings, and this must not surprise
@@ -117,24 +119,24 @@ class Checkpoint:
             if foreign:
                 home = contents.path.absolute().parent
                 trainer.log.continue_from(home.parent if home.name == _folder.NAME else home)
-        for instance in instances:
-            instance._pretrained = {} if instance._frozen else pretrained
+        for saver in savers.values():
+            saver.pretrained = {} if saver.frozen else pretrained
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
         if not self._leads:
             return
-        keeper = self._running()
-        keeper.take_stock(_own_series(trainer), self._loaded)
+        keeper, savers = self._running(), self._savers(trainer)
+        keeper.take_stock(_own_series(savers), self._loaded)
         if trainer.iteration:
             self._check(trainer)
         if self._loaded is not None:  # finish what a kill may have cut short
-            for instance in _instances(trainer):
-                series = instance._series(trainer)
+            for name, saver in savers.items():
+                series = saver.series(name)
                 if series.name in keeper.saved:
                     keeper.prune(series)
-                elif instance._fires(trainer):
-                    keeper.save(series, instance._background)
+                elif saver.occasions.due(trainer):
+                    keeper.save(series, saver.background)
 
     @hookimpl
     def before_epoch(self, trainer: Trainer) -> None:
@@ -144,10 +146,11 @@ class Checkpoint:
 
     @hookimpl
     def after_iteration(self, trainer: Trainer) -> None:
-        fires = self._fires(trainer) if self._ranks_may_differ else self._trigger(trainer)
+        fires = self._saver.occasions.due(trainer)
         ending = trainer.stop_reason is not None or trainer.is_last
         if fires:
-            self._running().save(self._series(trainer), self._background and not ending)
+            series = self._saver.series(trainer.name_of(self))
+            self._running().save(series, self._saver.background and not ending)
         if ending:  # now, since an `after_training` may change the model, or want the file
             self._save_the_end(trainer)
 
@@ -160,7 +163,7 @@ class Checkpoint:
 
     @hookimpl
     def finalize(self) -> None:
-        keeper, self._keeper = self._keeper, None
+        keeper, self._saver.keeper = self._saver.keeper, None
         if keeper is not None and self._leads:
             keeper.close()
 
@@ -176,26 +179,38 @@ class Checkpoint:
         except _format.NoManifest:
             _loading.load_weights(trainer, path)
             return path
-        for change in _changes.changes(trainer, contents, _allowed(trainer)).values():
+        savers = self._savers(trainer)
+        for change in _changes.changes(trainer, contents, _allowed(savers)).values():
             _say(trainer, "%s", change)
         with warnings.catch_warnings():  # they are about training on, and this will not
             warnings.simplefilter("ignore", TreadleWarning)
-            _loading.load_state(trainer, contents, _source(trainer, "init_from"))
+            _loading.load_state(trainer, contents, _source(savers, "init_from"))
         return contents.path
 
+    @classmethod
+    def _savers(cls, trainer: Trainer) -> dict[str, Saver]:
+        """Every instance's, by name, in the order listed."""
+        plugins = trainer.plugins.items()
+        return {name: cls._saver_of(each) for name, each in plugins if isinstance(each, Checkpoint)}
+
+    @staticmethod
+    def _saver_of(instance: Checkpoint) -> Saver:
+        return instance._saver
+
     def _running(self) -> Keeper:
-        assert self._keeper is not None
-        return self._keeper
+        assert self._saver.keeper is not None
+        return self._saver.keeper
 
     def _find(self, trainer: Trainer) -> tuple[_format.Contents | None, bool]:
         """The checkpoint that all ranks resume from, and whether it is another run's."""
-        keeper, other = self._running(), _source(trainer, "resume_from")
+        keeper, savers = self._running(), self._savers(trainer)
+        other = _source(savers, "resume_from")
         contents = None
 
         def choose() -> tuple[Path | None, bool]:
             nonlocal contents
             if keeper.folder.exists():
-                contents = _loading.newest(keeper.folder, _own_series(trainer))
+                contents = _loading.newest(keeper.folder, _own_series(savers))
             if contents is not None:
                 if other is not None:
                     logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
@@ -217,93 +232,54 @@ class Checkpoint:
 
     def _check(self, trainer: Trainer) -> None:
         self._checked = True
-        plain = any("model" in instance._separately for instance in _instances(trainer))
+        plain = any("model" in saver.separately for saver in self._savers(trainer).values())
         _snapshot.check(trainer.state_dict(), plain)
 
-    def _fires(self, trainer: Trainer) -> bool:
-        fires = self._trigger(trainer)
-        if self._ranks_may_differ and trainer.world.size > 1:  # saving is a collective
-            return bool(trainer.world.sum(np.array([float(fires)]))[0])
-        return fires
-
-    def _series(self, trainer: Trainer, last: bool = False) -> Series:
-        name, keep = trainer.name_of(self), None if self._keep == "all" else self._keep
-        if last:
-            name, keep = _last_of(name), 1
-        return Series(name, keep, self._separately, self._pretrained)
-
     def _save_the_end(self, trainer: Trainer) -> None:
-        keeper, series = self._running(), self._series(trainer)
+        keeper, name = self._running(), trainer.name_of(self)
+        series = self._saver.series(name)
         if keeper.saved.get(series.name) == trainer.iteration:
             return
-        if self._selective:
-            if not all(instance._selective for instance in _instances(trainer)):
+        if self._saver.occasions.selective:
+            if not all(saver.occasions.selective for saver in self._savers(trainer).values()):
                 return
-            series = self._series(trainer, last=True)
+            series = self._saver.series(name, last=True)
         if keeper.saved.get(series.name) != trainer.iteration:
             keeper.save(series, background=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_keeper": None}
+
+def _own_series(savers: Mapping[str, Saver]) -> set[str]:
+    return {*savers, *map(last_of, savers)}
 
 
-def _instances(trainer: Trainer) -> list[Checkpoint]:
-    return [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Checkpoint)]
+def _allowed(savers: Mapping[str, Saver]) -> list[str]:
+    return sorted({key for saver in savers.values() for key in saver.allow_changes})
 
 
-def _last_of(name: str) -> str:
-    return f"last-of-{name}"
-
-
-def _own_series(trainer: Trainer) -> set[str]:
-    names = {trainer.name_of(instance) for instance in _instances(trainer)}
-    return names | set(map(_last_of, names))
-
-
-def _allowed(trainer: Trainer) -> list[str]:
-    return sorted({key for instance in _instances(trainer) for key in instance._allow_changes})
-
-
-def _source(trainer: Trainer, option: str) -> Path | None:
-    paths = {instance._sources.get(option) for instance in _instances(trainer)} - {None}
+def _source(savers: Mapping[str, Saver], option: str) -> Path | None:
+    paths = {saver.sources.get(option) for saver in savers.values()} - {None}
     if len(paths) > 1:
         listed = " and ".join(sorted(map(str, paths)))
         raise ConfigError(f"checkpoint plugins disagree on {option} ({listed}): keep one")
     return next(iter(paths), None)
 
 
-def _check_sources(trainer: Trainer, restart: bool) -> None:
+def _check_sources(savers: Mapping[str, Saver], out: Path, restart: bool) -> None:
     for option in ("resume_from", "init_from"):
-        if (path := _source(trainer, option)) is None:
+        if (path := _source(savers, option)) is None:
             continue
         _loading.check_exists(path, option)
         places = (path.resolve(), path.parent.resolve() / path.name)  # a link moves too
-        if restart and any(place.is_relative_to(trainer.out.resolve()) for place in places):
+        if restart and any(place.is_relative_to(out.resolve()) for place in places):
             raise ConfigError(
                 f"cannot restart: {option} is {path}, which would be moved aside with the rest of "
-                f"{trainer.out}. Give the new run another out, or copy the source elsewhere."
+                f"{out}. Give the new run another out, or copy the source elsewhere."
             )
 
 
 def _frozen_digests(trainer: Trainer) -> dict[str, str]:
     model = trainer.updater.state_dict().get("model", {})
     return {key: _snapshot.digest(model[key]) for key in trainer.updater.frozen()}
-
-
-def _parts(spec: Any) -> Iterator[Any]:
-    if isinstance(spec, list | tuple) and not (spec and isinstance(spec[0], Real)):
-        for item in spec:
-            yield from _parts(item)
-    else:
-        yield spec
-
-
-def _reads_row(spec: Any) -> bool:
-    try:
-        Trigger(spec, reads_row=False)
-    except ConfigError:
-        return True
-    return False
 
 
 def _say(trainer: Trainer, message: str, *args: object) -> None:

@@ -46,12 +46,6 @@ class Drawing:
     _options: Options
     _unused: tuple[str, ...]  # the trainable parameters that no root depends on
 
-    @classmethod
-    def _of(cls, flow: Flow, options: Options, unused: Iterable[str]) -> Drawing:
-        self = cls()
-        self._flow, self._options, self._unused = flow, options, tuple(dict.fromkeys(unused))
-        return self
-
     @property
     @without_collection()
     def dot(self) -> str:
@@ -127,6 +121,13 @@ class Drawing:
         return [first, *unused, *self._flow.graph.notes[:5]]
 
 
+class FlowDrawing(Drawing):
+    """It has the constructor, whose arguments are not public."""
+
+    def __init__(self, flow: Flow, options: Options, unused: Iterable[str]) -> None:
+        self._flow, self._options, self._unused = flow, options, tuple(dict.fromkeys(unused))
+
+
 def _folds(view: View, options: Options) -> str:
     """What a view leaves out, in words."""
     forced = [box for box in view.closed if can_open(box, options.depth) or box.kind == "stretch"]
@@ -175,12 +176,12 @@ def graph_of(
         raise
 
 
-def warn_of_unused(drawing: Drawing, names: Sequence[str]) -> None:
-    if drawing._unused:
+def warn_of_unused(unused: Iterable[str], names: Sequence[str]) -> None:
+    if distinct := list(dict.fromkeys(unused)):
         roots = " or ".join(map(printable, names)) or "the value"
         _warn(
-            f"{roots} does not depend on {counted(len(drawing._unused), 'trainable parameter')}, "
-            f"which it cannot train: {_some(drawing._unused, 10)}. If that is meant, freeze them "
+            f"{roots} does not depend on {counted(len(distinct), 'trainable parameter')}, "
+            f"which it cannot train: {_some(distinct, 10)}. If that is meant, freeze them "
             "or set warn_unused to false."
         )
 
@@ -220,9 +221,9 @@ def dump_graph(
             raise ConfigError("dump_graph needs at least one value")
         graph = graph_of(values, names, arrays.graph)
     flow = Flow(graph, names)
-    drawing = Drawing._of(flow, options, flow.unused)
+    drawing = FlowDrawing(flow, options, flow.unused)
     if path is not None:
         drawing.save(path)
     if warn_unused:
-        warn_of_unused(drawing, names)
+        warn_of_unused(flow.unused, names)
     return drawing

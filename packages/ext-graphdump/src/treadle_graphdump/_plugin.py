@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Self
 
 from treadle import ConfigError, Report, Trainer, hookimpl, using_config
-from treadle_graphdump._drawing import Drawing, graph_of, warn_of_unused, without_collection
+from treadle_graphdump._drawing import FlowDrawing, graph_of, warn_of_unused, without_collection
 from treadle_graphdump._flow import Flow
 from treadle_graphdump._options import Options, Rankdir, Styles, Timeout
 
@@ -56,11 +57,14 @@ class DumpGraph:
     def setup(self, trainer: Trainer) -> None:
         trainer.require("graph")
         for name, other in trainer.plugins.items():
-            if other is not self and isinstance(other, DumpGraph) and other._files & self._files:
+            if other is not self and isinstance(other, DumpGraph) and self._shares_a_file(other):
                 raise ConfigError(
                     f"{trainer.name_of(self)!r} and {name!r} would write the same file: give one "
                     f"an out_name other than {str(self._out_name)!r}"
                 )
+
+    def _shares_a_file(self, other: Self) -> bool:
+        return bool(self._files & other._files)
 
     @hookimpl
     def before_step(self, trainer: Trainer) -> None:
@@ -92,7 +96,7 @@ class DumpGraph:
             *flow.unused,
         ]
         used = {node.name for node in flow.parameters}
-        drawing = Drawing._of(flow, self._options, (name for name in trainable if name not in used))
-        drawing.save(trainer.out / self._out_name)
+        unused = [name for name in trainable if name not in used]
+        FlowDrawing(flow, self._options, unused).save(trainer.out / self._out_name)
         if self._warn_unused:
-            warn_of_unused(drawing, self._roots)
+            warn_of_unused(unused, self._roots)

@@ -9,7 +9,7 @@ from typing import Any
 
 import treadle
 from treadle import ConfigError, arrays, printable
-from treadle_monitoring._evaluator import Evaluator
+from treadle_monitoring._evaluator import Evaluator, streams_of
 from treadle_monitoring._keys import Keys, check_globs
 from treadle_monitoring._report import page
 from treadle_monitoring._runs import read_runs, summary
@@ -38,7 +38,7 @@ def evaluate(argv: Sequence[str]) -> None:
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
-    covered = {stream for evaluator in evaluators for stream in evaluator._streams_of(trainer)}
+    covered = {stream for evaluator in evaluators for stream in streams_of(evaluator, trainer)}
     rest = [stream for stream in trainer.eval_data if stream not in covered]
     if rest or not evaluators:
         evaluators.append(trainer.extend(Evaluator(streams=rest), "treadle evaluate"))

@@ -155,6 +155,10 @@ class Evaluator:
         return window, kept
 
 
+def streams_of(evaluator: Evaluator, trainer: Trainer) -> list[str]:
+    return evaluator._streams_of(trainer)
+
+
 def _kept(value: Any) -> Any:
     value = snapshot(value)
     if isinstance(value, str | dict | None):

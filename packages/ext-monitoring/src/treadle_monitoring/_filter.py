@@ -22,6 +22,36 @@ def _names(entry: str | type, path: str, module: Any) -> bool:
     return matches(path, entry) or any(cls.__name__ == entry for cls in classes)
 
 
+class ModuleChoice:
+    """The modules that a filter's `modules=` takes."""
+
+    def __init__(self, modules: Modules | None) -> None:
+        self.wanted: list[str | type] = []
+        self._left_out: list[str] = []
+        for module in _listed(modules):
+            if isinstance(module, str) and module.startswith("!"):
+                self._left_out.append(module[1:])
+            elif isinstance(module, str | type):
+                self.wanted.append(module)
+            else:
+                raise ConfigError(
+                    f"modules takes globs of paths and classes, not a {type(module).__name__}: "
+                    'give its path, such as "main/predictor/0"'
+                )
+
+    def takes(self, path: str, module: Any) -> bool:
+        wanted = not self.wanted or any(_names(each, path, module) for each in self.wanted)
+        return wanted and not any(_names(each, path, module) for each in self._left_out)
+
+    def idle(self, modules: Mapping[str, Any]) -> list[str]:
+        """The entries of `modules=` that name none of these."""
+        return [
+            each if isinstance(each, str) else each.__name__
+            for each in (*self.wanted, *self._left_out)
+            if not any(_names(each, path, module) for path, module in modules.items())
+        ]
+
+
 class VariableFilter:
     """Accepts a `Tag` that meets every criterion given; a criterion may list alternatives.
 
@@ -39,18 +69,7 @@ class VariableFilter:
     ) -> None:
         self._given = {"modules": modules, "roles": roles, "name": name, "method": method}
         self._name, self._method, self._roles = Keys(name), Keys(method), set(_listed(roles))
-        self._modules: list[str | type] = []
-        self._left_out: list[str] = []
-        for module in _listed(modules):
-            if isinstance(module, str) and module.startswith("!"):
-                self._left_out.append(module[1:])
-            elif isinstance(module, str | type):
-                self._modules.append(module)
-            else:
-                raise ConfigError(
-                    f"modules takes globs of paths and classes, not a {type(module).__name__}: "
-                    'give its path, such as "main/predictor/0"'
-                )
+        self._modules = ModuleChoice(modules)
         for role in sorted(self._roles.difference(_ROLES)):
             raise ConfigError.unknown("role", role, _ROLES)
         if "parameter" in self._roles:
@@ -61,21 +80,14 @@ class VariableFilter:
             (not self._roles or tag.role in self._roles)
             and tag.name in self._name
             and (not self._method.wanted if tag.method is None else tag.method in self._method)
-            and self._takes(tag.path, tag.module)
+            and self._modules.takes(tag.path, tag.module)
         )
-
-    def _takes(self, path: str, module: Any) -> bool:
-        wanted = not self._modules or any(_names(each, path, module) for each in self._modules)
-        return wanted and not any(_names(each, path, module) for each in self._left_out)
-
-    def _idle(self, modules: Mapping[str, Any]) -> list[str]:
-        """The entries of `modules=` that name none of these."""
-        return [
-            each if isinstance(each, str) else each.__name__
-            for each in (*self._modules, *self._left_out)
-            if not any(_names(each, path, module) for path, module in modules.items())
-        ]
 
     def __repr__(self) -> str:
         given = (f"{key}={value!r}" for key, value in self._given.items() if value is not None)
         return f"VariableFilter({', '.join(given)})"
+
+
+def modules_of(filter: object) -> ModuleChoice:
+    """A user's own function counts as a filter that names no module."""
+    return filter._modules if isinstance(filter, VariableFilter) else ModuleChoice(None)

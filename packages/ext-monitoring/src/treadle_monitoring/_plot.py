@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from treadle import ConfigError, Trainer, TreadleError, Trigger, TriggerSpec, hookimpl, printable
 from treadle.files import staged
@@ -44,8 +44,11 @@ class Plot:
     def setup(self, trainer: Trainer) -> None:
         require_extra(trainer, "matplotlib.figure", "plot")
         for name, other in trainer.plugins.items():
-            if isinstance(other, Plot) and other is not self and other._name == self._name:
+            if isinstance(other, Plot) and other is not self and self._shares_its_file(other):
                 raise ConfigError(f"the plugin {name!r} draws {self._name} too: set out_name")
+
+    def _shares_its_file(self, other: Self) -> bool:
+        return self._name == other._name
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:

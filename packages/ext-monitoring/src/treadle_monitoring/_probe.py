@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from treadle import ConfigError, Tag, Trainer, Trigger, TriggerSpec, hookimpl
-from treadle_monitoring._filter import PARAMETERS, Modules, VariableFilter
+from treadle_monitoring._filter import PARAMETERS, Modules, VariableFilter, modules_of
 from treadle_monitoring._keys import Globs, prefixed
 from treadle_monitoring._moments import (
     STATISTICS,
@@ -98,19 +98,20 @@ class Probe:
 
     def _check(self, trainer: Trainer, offered: Mapping[Tag, bool]) -> None:
         self._has_matched = any(trainer.world.gather(any(offered.values())))
+        choice = modules_of(self._filter)
         if self._has_matched:
             if trainer.world.rank == 0 and isinstance(self._filter, VariableFilter):
                 known = {tag.path: tag.module for tag in offered} | {**trainer.updater.modules()}
                 kinds = {type(module).__name__ for module in known.values() if module is not None}
-                for entry in self._filter._idle(known):
+                for entry in choice.idle(known):
                     error = ConfigError.unknown("module", entry, [*known, *kinds])
                     # Only a notice, as one list may be meant for several models.
                     _logger.warning("plugin %r: %s", trainer.name_of(self), error)
             return
         ran = {tag.path for tag in offered if tag.role not in PARAMETERS}
-        if ran and isinstance(self._filter, VariableFilter) and self._filter._modules:
+        if ran and choice.wanted:
             modules = trainer.updater.modules().items()
-            named = {path for path, module in modules if self._filter._takes(path, module)}
+            named = {path for path, module in modules if choice.takes(path, module)}
             if named and not named & ran and not self._due:  # they may run in other steps
                 return
         raise ConfigError(

@@ -104,7 +104,7 @@ class _Track:
         if not all(arrays.is_array(samples[kind]) for kind in kinds - _IMMUTABLE):
             kinds, values = {np.ndarray}, [self._numbers(value) for value in values]
         if len(shapes := {getattr(value, "shape", ()) for value in values}) > 1:
-            raise self._ragged(*sorted(map(tuple, shapes))[:2])
+            raise self.shapes_differ(*sorted(map(tuple, shapes))[:2])
         if len(kinds) > 1:
             values = [arrays.to_host(value) for value in values]
         block = arrays.stack(values)
@@ -133,10 +133,10 @@ class _Track:
             )
         shape = shape[1:] if self.how.ragged else shape
         if self.shape is not None and shape != self.shape:
-            raise self._ragged(self.shape, shape)
+            raise self.shapes_differ(self.shape, shape)
         self.shape = shape
 
-    def _ragged(self, one: tuple[int, ...], other: tuple[int, ...]) -> ConfigError:
+    def shapes_differ(self, one: tuple[int, ...], other: tuple[int, ...]) -> ConfigError:
         return ConfigError(
             f"{self.key!r} has shape {one} in one batch and {other} in another, so it cannot be "
             'aggregated element-wise. Report its mean, aggregate it with "concatenate" or "last", '
@@ -221,7 +221,7 @@ class Window:
             track = self._tracks.get(key) or self._open(key)
             assert track is not None
             if len(set(shapes)) > 1:
-                raise track._ragged(*sorted(set(shapes))[:2])
+                raise track.shapes_differ(*sorted(set(shapes))[:2])
             with np.errstate(all="ignore"):
                 value = track.how.read(states)
             values[key] = float(value) if type(value) is np.float64 else value

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from treadle import (
     ConfigError,
@@ -95,12 +95,17 @@ class AverageWeights:
     def setup(self, trainer: Trainer) -> None:
         trainer.require("parameters", "set_parameters")
         for name, other in trainer.plugins.items():
-            if isinstance(other, AverageWeights) and other is not self:
+            sibling = isinstance(other, AverageWeights) and other is not self
+            if sibling and (clash := self._clash_with(other)):
                 both = f"the plugins {trainer.name_of(self)!r} and {name!r} both"
-                if self._evaluate and other._evaluate:
-                    raise ConfigError(f"{both} want to be scored: give one evaluate = false")
-                if self._out_name and self._out_name == other._out_name:
-                    raise ConfigError(f"{both} write {self._out_name}: change one's out_name")
+                raise ConfigError(f"{both} {clash}")
+
+    def _clash_with(self, other: Self) -> str | None:
+        if self._evaluate and other._evaluate:
+            return "want to be scored: give one evaluate = false"
+        if self._out_name and self._out_name == other._out_name:
+            return f"write {self._out_name}: change one's out_name"
+        return None
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:

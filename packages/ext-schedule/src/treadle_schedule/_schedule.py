@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from treadle import (
     ConfigError,
@@ -102,7 +102,7 @@ class Schedule:
         trainer.require("hyperparameters", "set_hyperparameter")
         name = self._hyperparameter
         for other_name, other in trainer.plugins.items():
-            if isinstance(other, Schedule) and other is not self and other._hyperparameter == name:
+            if isinstance(other, Schedule) and other is not self and self._competes_with(other):
                 raise ConfigError(
                     f"the plugins {trainer.name_of(self)!r} and {other_name!r} both drive "
                     f"{name!r}: drop one. Any kind takes a warmup, and a callable gives any curve."
@@ -172,6 +172,9 @@ class Schedule:
                     *map(printable, (plateau.key, self._hyperparameter)),
                     *(before, self._value(trainer), trainer.iteration),
                 )
+
+    def _competes_with(self, other: Self) -> bool:
+        return self._hyperparameter == other._hyperparameter
 
     def state_dict(self) -> dict[str, Any]:
         return {

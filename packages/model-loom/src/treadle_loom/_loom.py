@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from treadle import ConfigError
 from treadle_loom._executor import Executor
-from treadle_loom._schedule import Schedule
+from treadle_loom._schedule import Schedule, nodes_of
 from treadle_loom._signature import declare
 from treadle_loom._types import LoomError, LoomOp, TypeShape, by_name, unknown
 from treadle_loom._weaver import Weaver
@@ -72,7 +72,8 @@ class Loom:
                 f"Loom.run takes a Schedule, not a {type(schedule).__name__}; make one with "
                 "weaver.schedule(outputs), or join several with Schedule.merge"
             )
-        signature, made_for = self._signature, schedule._nodes.signature
+        nodes = nodes_of(schedule)
+        signature, made_for = self._signature, nodes.signature
         if made_for.text != signature.text:
             raise LoomError(
                 "the schedule and the loom have different declarations: "
@@ -84,7 +85,7 @@ class Loom:
                 raise LoomError(unknown("batch input", name, signature.numbers["batch input"]))
         functions = {name: op.function for name, op in self._ops.items()}
         executor = _executor(self._engine)(
-            schedule._nodes, functions, self._tensors, batch_inputs, self._device
+            nodes, functions, self._tensors, batch_inputs, self._device
         )
         results = executor.run()
         return results[0] if len(results) == 1 else tuple(results)

@@ -138,6 +138,10 @@ def schedule_of(nodes: Nodes) -> Schedule:
     return schedule
 
 
+def nodes_of(schedule: Schedule) -> Nodes:
+    return schedule._nodes
+
+
 def _alike(schedules: Iterable[Schedule]) -> list[Nodes]:
     if isinstance(schedules, Schedule):
         raise LoomError("merge takes the schedules in one list: write Schedule.merge([a, b])")
@@ -148,7 +152,7 @@ def _alike(schedules: Iterable[Schedule]) -> list[Nodes]:
                 f"merge takes schedules, but item {i} is a {type(schedule).__name__}; "
                 "make one with weaver.schedule(outputs)"
             )
-        parts.append(schedule._nodes)
+        parts.append(nodes_of(schedule))
         first, part = parts[0], parts[i]
         if part.signature.text != first.signature.text:
             raise LoomError(

@@ -50,13 +50,13 @@ class Signature:
 
     def difference(self, other: "Signature") -> str:
         """The declarations that only one of the two has, in words."""
-        mine, theirs = self._declarations(), other._declarations()
+        mine, theirs = self.declarations(), other.declarations()
         sides = [
             "; ".join(sorted(only)[:3]) or "nothing" for only in (mine - theirs, theirs - mine)
         ]
         return f"only the first has {sides[0]}, and only the second has {sides[1]}"
 
-    def _declarations(self) -> set[str]:
+    def declarations(self) -> set[str]:
         def listed(numbers: tuple[int, ...]) -> str:
             return f"[{', '.join(str(self.types[t]) for t in numbers)}]"
 

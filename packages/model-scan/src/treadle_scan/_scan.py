@@ -18,7 +18,7 @@ from treadle_numpy.extend import as_variable, is_recording
 from ._node import ScanNode
 from ._passes import merge_loops
 from ._program import PASSES, Compiled
-from ._tracing import Scan, Traced
+from ._tracing import Scan, Traced, arguments_of
 from ._trees import refill
 
 _off: ContextVar[frozenset[str]] = ContextVar("passes that are off", default=frozenset())
@@ -73,7 +73,7 @@ def _traced(scans: Sequence[Scan]) -> list[Traced]:
             raise ConfigError(
                 f"give each loop as Scan(step, carry, xs), not a {type(each).__name__}"
             )
-    return [Traced(each._arguments) for each in scans]
+    return [Traced(arguments_of(each)) for each in scans]
 
 
 def _groups(loops: Sequence[Traced]) -> list[list[int]]:

@@ -56,6 +56,10 @@ class Scan:
         )
 
 
+def arguments_of(scan: Scan) -> Arguments:
+    return scan._arguments
+
+
 class Traced:
     """A step that has run once, on the first of its inputs.
 
