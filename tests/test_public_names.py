@@ -15,16 +15,20 @@ import textwrap
 import tomllib
 from pathlib import Path
 
-from treadle import _cli, _config, _reports
-from treadle._hooks import CORE, Hook, marks_of, specs_of
+from treadle import _cli
+from treadle._config import loading
+from treadle._plugins.checks import marks_of, specs_of
+from treadle._plugins.manager import Hook
+from treadle._plugins.specs import CORE
+from treadle._step import reports
 
 ROOT = Path(__file__).parents[1]
 LIST = Path(__file__).with_name("public_names.txt")
 PROTOCOL = re.compile("__(call|len|iter|getitem|contains|enter|array)__")
 # What users are handed without importing its class.
 UNNAMED = {
-    "treadle.config": _reports._Config,
-    "treadle.intercept()": _reports.Sinks,
+    "treadle.config": reports._Config,
+    "treadle.intercept()": reports.Sinks,
     "treadle.Trainer.hook.NAME": Hook,
 }
 
@@ -96,7 +100,7 @@ def flags(command):
 
 
 def surface():
-    yield from (f"config key {key}" for key in _config._KEYS)
+    yield from (f"config key {key}" for key in loading._KEYS)
     yield from (line for path, cls in UNNAMED.items() for line in members(path, cls))
     yield from (f"hook {name}{signature(spec)}" for name, spec in CORE.items())
     for project in sorted(ROOT.glob("packages/*/pyproject.toml")):

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from treadle._hooks import CORE, _arguments_of
+from treadle._plugins.checks import arguments_of
+from treadle._plugins.specs import CORE
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
@@ -73,5 +74,5 @@ def test_ci_runs_the_readmes_test_line():
 
 def test_the_hook_reference_matches_the_specs():
     headings = re.findall(r"(?m)^### `(.+)`$", (ROOT / "docs/hooks.md").read_text())
-    specs = [f"{name}({', '.join(_arguments_of(spec))})" for name, spec in CORE.items()]
+    specs = [f"{name}({', '.join(arguments_of(spec))})" for name, spec in CORE.items()]
     assert headings[: len(specs)] == specs

@@ -11,7 +11,7 @@ from core_parts import rows
 
 from treadle import load_config
 from treadle._cli import main
-from treadle._toml import override
+from treadle._config.toml import override
 
 MODEL = """
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from core_parts import Keeping, Noting, Recording, Stream, plugin, rows
 
 import treadle
 from treadle import ConfigError, FinishAfter, Trainer, TreadleError, TreadleWarning, hookimpl
-from treadle._hooks import CORE
+from treadle._plugins.specs import CORE
 
 
 class WithGradients(Noting):

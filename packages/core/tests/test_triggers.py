@@ -64,7 +64,7 @@ def test_what_cannot_be_foreseen_comes_a_step_late():
 
 def test_time_fires_on_crossing_each_multiple(monkeypatch):
     clock = iter([100, 110, 125, 131, 140, 195])
-    monkeypatch.setattr("treadle._loop.perf_counter", lambda: next(clock))
+    monkeypatch.setattr("treadle._training.loop.perf_counter", lambda: next(clock))
     assert fired("0.5 minutes", range(5))[0] == [3, 5]
 
 

@@ -1,22 +1,22 @@
 """A training loop and nothing else: every feature is a plugin."""
 
 from treadle import arrays, files
-from treadle._config import load_config
+from treadle._config.loading import load_config
+from treadle._data.generators import seed
+from treadle._data.iterator import SerialIterator
 from treadle._durations import Duration
 from treadle._engine.options import StepOptions
-from treadle._engines import Engine
+from treadle._engine.engines import Engine
+from treadle._engine.graph import Graph, Node
+from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, TreadleWarning, printable
-from treadle._graph import Graph, Node
-from treadle._hookspecs import hookimpl, hookspec
-from treadle._iterator import SerialIterator
-from treadle._log import Log
-from treadle._logfile import read_log
-from treadle._random import seed
-from treadle._reports import Report, config, intercept, report, tag, using_config
-from treadle._trainer import Trainer
-from treadle._triggers import FinishAfter, Trigger, TriggerSpec
-from treadle._updater import Tag, Updater
-from treadle._world import World
+from treadle._log.file import read_log
+from treadle._log.rows import Log
+from treadle._plugins.specs import hookimpl, hookspec
+from treadle._plugins.triggers import FinishAfter, Trigger, TriggerSpec
+from treadle._step.reports import Report, config, intercept, report, tag, using_config
+from treadle._step.updater import Tag, Updater
+from treadle._training.trainer import Trainer
 
 __version__ = "0.1.0"
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle._engines import REDUCTIONS, engine_named, engine_of
+from treadle._engine.engines import REDUCTIONS, engine_named, engine_of
+from treadle._engine.graph import Graph
 from treadle._errors import ConfigError
-from treadle._graph import Graph
 
 __all__ = [
     "Bits",

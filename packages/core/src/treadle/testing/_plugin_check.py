@@ -20,8 +20,9 @@ import numpy as np
 
 import treadle
 from treadle import hookimpl
+from treadle._data.generators import Generators
 from treadle._errors import warn
-from treadle._random import Generators
+from treadle._plugins.triggers import durations_of
 from treadle.testing._tiny import tiny_trainer
 
 Factory = Callable[[], Any]
@@ -43,7 +44,7 @@ def check_plugin(
     `observer=False` is for a plugin that is meant to change training. `beside` makes plugins that
     it needs. `ignore` has globs for log keys, state entries and files that differ by nature.
     """
-    generators = Generators({}, None)
+    generators = Generators({}, ())
     random = generators.get()
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -175,15 +176,15 @@ class _Check:
     def sets_up(self) -> None:
         trainer = self._trainer()
         with trainer.prepared():
-            trigger = getattr(list(trainer.plugins.values())[1], "trigger", None)
+            plugin = list(trainer.plugins.values())[1]
         if trainer.out.exists():
             raise AssertionError(
                 "The plugin wrote to `out` without a run, as it would in `treadle check`. Write "
                 "from before_training on."
             )
-        lengths = trigger._durations() if isinstance(trigger, treadle.Trigger) else []
+        lengths = durations_of(plugin)
         if lengths and all(each.amount > _RUN.get(each.unit, math.inf) for each in lengths):
-            warn(f"the trigger ({trigger}) does not fire in 12 steps, so its work goes unchecked")
+            warn(f"the trigger ({plugin.trigger}) does not fire in 12 steps, so it goes unchecked")
         try:
             self._reference = self._run(self._trainer())
         except treadle.ConfigError as error:
@@ -252,7 +253,7 @@ class _Check:
                     ) from None
             after = _surroundings()
             left = [name for name in after if not after[name] <= before[name]]
-            if trainer.updater._watchers:
+            if vars(trainer.updater).get("_watchers"):
                 left.append("an open watch()")
             if left:
                 raise AssertionError(

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import arrays
-from treadle._hookspecs import hookimpl
-from treadle._world import World
+from treadle._engine.world import World
+from treadle._plugins.specs import hookimpl
 
 T = TypeVar("T")
 Weights = dict[str, NDArray[Any]]

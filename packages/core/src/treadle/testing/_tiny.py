@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle._hooks import CORE
+from treadle._plugins.specs import CORE
 
 _WEIGHT, _BIAS = "main/weight", "main/bias"
 

@@ -1,42 +1,41 @@
 """The position in the training data, and how to get back to it."""
 
-from __future__ import annotations
-
 import copy
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle import arrays
-from treadle._durations import Duration
-from treadle._engines import engines
+from treadle._data.generators import Generators
+from treadle._engine.engines import engines
 from treadle._errors import ConfigError, logger, warn
-from treadle._reports import context, switched
-
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+from treadle._position import Position
+from treadle._step.reports import context, switched
 
 _END = object()
-_resting: weakref.WeakKeyDictionary[Feed, Iterator[Any]] = weakref.WeakKeyDictionary()
-_POSITION = ("epoch", "index", "stride", "begun", "passes", "taken")
+_resting: weakref.WeakKeyDictionary["Feed", Iterator[Any]] = weakref.WeakKeyDictionary()
 
 
 class Feed:
     """Cuts passes over the data into steps and epochs."""
 
-    def __init__(self, trainer: Trainer, data: Iterable[Any], epoch_length: int | None) -> None:
+    def __init__(
+        self,
+        data: Iterable[Any],
+        epoch_length: int | None,
+        position: Position,
+        generators: Callable[[], Generators],
+    ) -> None:
         if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
             raise ConfigError(f"data must be iterable, and a {type(data).__name__} is not")
         if epoch_length is not None and (type(epoch_length) is not int or epoch_length < 1):
             raise ConfigError(f"epoch_length is a number of batches, not {epoch_length!r}")
-        self._trainer, self.data, self._epoch_length = trainer, data, epoch_length
+        self.data, self._epoch_length = data, epoch_length
+        self._at, self._generators = position, generators
         self._seekable = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        self.length = epoch_length  # batches an epoch, where that is known
-        self.epoch = 0  # whole epochs done
-        self.index = 0  # batches done of this epoch
-        self.stride = 0  # batches in the last step
+        position.length = epoch_length
         self.begun = False  # whether before_epoch has been called for this epoch
         self.passes = 0  # passes finished
         self.taken = 0  # batches read from the open pass
@@ -46,38 +45,28 @@ class Feed:
         self._ahead: dict[str, Any] | None = None  # how things were before reading ahead
         self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
         self._ran_out = False
+        self.failed = False  # a read has raised, so the open pass may give no more
 
     def measure(self, *, may_be_empty: bool = False) -> None:
         if self._epoch_length is None:
             try:
-                self.length = len(self.data)  # type: ignore[arg-type]
+                self._at.length = len(self.data)  # type: ignore[arg-type]
             except (TypeError, NotImplementedError):  # as a DataLoader over a stream raises
-                self.length = None
-        if self.length == 0:
-            self.length = None
+                self._at.length = None
+        if self._at.length == 0:
+            self._at.length = None
             if not may_be_empty:
                 raise self._empty()
-
-    def length_for(self, duration: Duration) -> int:
-        if self.length is None:
-            raise ConfigError(
-                f"{duration} cannot be counted, as the data has no length: use whole epochs or "
-                "iterations, or give the Trainer an epoch_length"
-            )
-        return self.length
-
-    def examples(self, batch: Any) -> int:
-        return 0 if batch is context.filler else arrays.length(batch)
 
     def take(self, count: int) -> list[Any]:
         """The next step's batches. They stay pending until `advance`."""
         if self._saved is not None:
             self._reopen()
-        pending = self.pending
-        if self.length is None:
+        pending, at = self.pending, self._at
+        if at.length is None:
             self._ahead = None
         elif count > 1:
-            count = min(count, self.length - self.index)
+            count = min(count, at.length - at.index)
         while len(pending) < count:
             if (iterator := self._iterator) is None:
                 if self._ran_out:
@@ -88,31 +77,34 @@ class Feed:
                 continue
             self.taken += 1
             pending.append(batch)
+        at.coming = len(pending)
         return pending
 
     def advance(self) -> None:
-        self.stride = len(self.pending)
-        self.index += self.stride
-        self.pending = []
-        if self.index == self.length:
+        at = self._at
+        at.index += at.coming
+        at.stride, at.coming, self.pending = at.coming, 0, []
+        at.unsettled = at.length is None
+        if at.index == at.length:
             self._end_epoch()
 
     def settle(self) -> None:
         """After a step that ended an epoch or, in data without a length, may have."""
+        self._at.unsettled = False
         if self._epoch_length is not None:
             return
         iterator = self._iterator
-        if self.length is not None:
+        if self._at.length is not None:
             # Running the iterator out lets it clean up, just as a `for` loop would.
             self._close()
             if iterator is not None and next(iterator, _END) is not _END:
                 raise ConfigError(
-                    f"the data has more batches than its length, {self.length}: mend its "
+                    f"the data has more batches than its length, {self._at.length}: mend its "
                     "__len__, or give the Trainer an epoch_length"
                 )
             return
         if iterator is not None:
-            self._ahead = {"random": self._trainer._generators.get(), "data": self._data_state()}
+            self._ahead = {"random": self._generators().get(), "data": self._data_state()}
             self._read_ahead(iterator)
         if self._ran_out:
             self._end_epoch()
@@ -126,14 +118,14 @@ class Feed:
 
     def _open(self) -> Any:
         """Begin a pass, and return its first batch."""
-        random = self._trainer._generators.get()
+        random = self._generators().get()
         try:
             iterator = self._iterate()
             batch = next(iterator, _END)
             if batch is _END and self._seekable and self.passes:  # sought to the end of the last
                 batch = next(iterator := self._iterate(), _END)
         except Exception:
-            self._trainer._generators.set(random)  # so that a resume opens the same pass
+            self._generators().set(random)  # so that a resume opens the same pass
             raise
         if batch is _END:
             raise self._empty()
@@ -143,7 +135,7 @@ class Feed:
 
     def _iterate(self) -> Iterator[Any]:
         for engine in engines().values():
-            engine.begin_pass(self.data, self.passes, self._trainer.world)
+            engine.begin_pass(self.data, self.passes, context.world)
         return iter(self.data)
 
     def _close(self) -> None:
@@ -153,15 +145,24 @@ class Feed:
 
     def _end_early(self) -> None:
         # Between epochs, this is a whole pass that a failure kept from being closed.
-        if self._epoch_length is None and self.length is not None and (self.index or self.pending):
+        if (
+            self._epoch_length is None
+            and self._at.length is not None
+            and (self._at.index or self.pending)
+        ):
             raise ConfigError(
-                f"the data ended after {self.taken} batches, but its length is {self.length}"
+                f"the data ended after {self.taken} batches, but its length is {self._at.length}"
             )
         self._close()
-        self._ran_out = self.length is None
+        self._ran_out = self._at.length is None
 
     def _end_epoch(self) -> None:
-        self.epoch, self.index, self.begun, self._ran_out = self.epoch + 1, 0, False, False
+        self._at.epoch, self._at.index, self.begun, self._ran_out = (
+            self._at.epoch + 1,
+            0,
+            False,
+            False,
+        )
 
     def _empty(self) -> ConfigError:
         if self.passes:
@@ -182,8 +183,10 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None:
             return self._saved | {"begun": self.begun}
-        state = {name: getattr(self, name) for name in _POSITION}
-        state |= {"length": self.length, "start": self._start, "ahead": None, "pending": []}
+        at = self._at
+        state: dict[str, Any] = {"epoch": at.epoch, "index": at.index, "stride": at.stride}
+        state |= {"begun": self.begun, "passes": self.passes, "taken": self.taken}
+        state |= {"length": at.length, "start": self._start, "ahead": None, "pending": []}
         if self._ahead is None:
             # Batches are pending here only after a step or a read was cut short.
             return state | {"data": self._data_state(), "pending": list(self.pending)}
@@ -199,16 +202,20 @@ class Feed:
         if saved["data"] is not None and self._seekable:
             self.data.load_state_dict(saved["data"])  # type: ignore[attr-defined]
         mid_pass = saved["index"] or saved["taken"]
-        if mid_pass and (saved["length"], saved["start"] is None) != (self.length, self._seekable):
+        if mid_pass and (saved["length"], saved["start"] is None) != (
+            self._at.length,
+            self._seekable,
+        ):
             warn(
-                f"the data has changed ({saved['length']} batches an epoch then, {self.length} "
+                f"the data has changed ({saved['length']} batches an epoch then, {self._at.length} "
                 "now), so the resume is not exact: this epoch begins again"
             )
             if self._seekable:
                 iter(self.data)  # uses up the position that was just loaded
             saved |= {"index": 0, "taken": 0, "stride": 0, "ahead": None, "pending": []}
-        for name in _POSITION:
-            setattr(self, name, saved[name])
+        at = self._at
+        at.epoch, at.index, at.stride = saved["epoch"], saved["index"], saved["stride"]
+        self.begun, self.passes, self.taken = saved["begun"], saved["passes"], saved["taken"]
         self._saved, self.pending, self._ran_out = saved, [], False
         self._iterator = self._start = self._ahead = None
 
@@ -229,7 +236,7 @@ class Feed:
 
     def _reopen(self) -> None:
         """Act on a loaded state. It waits for the first step, which a finished job never takes."""
-        saved, generators = self._saved, self._trainer._generators
+        saved, generators = self._saved, self._generators()
         assert saved is not None
         now = generators.get()
         for engine in engines().values():
@@ -250,14 +257,14 @@ class Feed:
         self._saved = None
 
     def _replay(self, saved: Mapping[str, Any]) -> Iterator[Any]:
-        if self._trainer.world.rank == 0:
+        if context.world.rank == 0:
             logger.warning(
                 "replaying %d batches to find the position in the data, which has no state_dict "
                 "and load_state_dict to seek with",
                 self.taken,
             )
         self._start = saved["start"]
-        self._trainer._generators.set(saved["start"]["random"])
+        self._generators().set(saved["start"]["random"])
         iterator = self._iterate()
         for number in range(self.taken):
             if (batch := next(iterator, _END)) is _END:

@@ -1,7 +1,6 @@
 """The log on disk: `log.jsonl`, and `run.json`, which says whose it is."""
 
 import bisect
-import itertools
 import json
 import math
 import os
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from treadle import files
 from treadle._errors import ConfigError
 
 FORMAT = 1
@@ -109,27 +109,16 @@ def settings_of(log: Path) -> dict[str, Any]:
 
 def replace(folder: Path, source: Path | None) -> None:
     """Move the folder's log aside, and put a copy of `source`, or nothing, in its place."""
-    staged = folder / f".{LOG}.partial"
-    if source is not None and source.exists():
-        shutil.copyfile(source, staged)
-    else:
-        staged.write_bytes(b"")
-    if (folder / LOG).exists() and (folder / LOG).stat().st_size:
-        for number in itertools.count(1):
-            log, run = folder / f"log.{number}.jsonl", folder / f"run.{number}.json"
-            if not log.exists() and not run.exists():
-                break
-        (folder / LOG).rename(log)
-        if (folder / RUN).exists():
-            (folder / RUN).rename(run)
-    (folder / RUN).unlink(missing_ok=True)
-    staged.replace(folder / LOG)
+    log, run = folder / LOG, folder / RUN
+    with files.staged(log) as copy:
+        if source is not None and source.exists():
+            with source.open("rb") as rows:
+                shutil.copyfileobj(rows, copy)
+        if log.exists() and log.stat().st_size:
+            files.move_aside([log, run], lambda path, n: path.with_suffix(f".{n}{path.suffix}"))
+        run.unlink(missing_ok=True)
 
 
 def describe(folder: Path, run: str, settings: Mapping[str, Any]) -> None:
-    staged = folder / f".{RUN}.partial"
-    with staged.open("wb") as file:
+    with files.staged(folder / RUN) as file:
         file.write(encode({"format": FORMAT, "run": run, "settings": settings}))
-        file.flush()
-        os.fsync(file.fileno())
-    staged.replace(folder / RUN)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from treadle._durations import Duration, is_pair
 from treadle._errors import ConfigError, warn
-from treadle._hookspecs import hookimpl
-
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+from treadle._log.rows import Rows
+from treadle._plugins.specs import Trainer, hookimpl
+from treadle._position import Position
 
 _KINDS = ("at", "min", "max", "not_finite")
 
@@ -53,11 +53,18 @@ class Trigger:
     def __repr__(self) -> str:
         return f"<Trigger: {self}>"
 
-    def _durations(self) -> list[Duration]:
-        return [rule.duration for rule in self._rules if isinstance(rule, _Crossing)]
-
 
 TriggerSpec: TypeAlias = Trigger | str | Mapping[str, Any] | Sequence[Any] | Callable[[Any], object]
+
+
+_rules_of = operator.attrgetter("_rules")
+
+
+def durations_of(plugin: object) -> list[Duration]:
+    """The intervals and points in a plugin's `trigger`."""
+    trigger = getattr(plugin, "trigger", None)
+    rules = _rules_of(trigger) if isinstance(trigger, Trigger) else ()
+    return [rule.duration for rule in rules if isinstance(rule, _Crossing)]
 
 
 class _Rule:
@@ -65,15 +72,44 @@ class _Rule:
         raise NotImplementedError
 
     def ahead(self, trainer: Trainer) -> bool:
-        return trainer.iteration > 0 and self.fires(trainer)
+        return bool(trainer.iteration) and self.fires(trainer)
 
 
 class _Crossing(_Rule):
     """Crossing each multiple of a duration or, without `repeats`, the first."""
 
-    def __init__(self, duration: Duration, repeats: bool) -> None:
-        self.duration, self._repeats = duration, repeats
-        self._size, self._scale = duration.amount.as_integer_ratio()
+    def __init__(self, written: Any, repeats: bool) -> None:
+        self.duration, self._repeats = Duration.parse(written), repeats
+        self._unit = self.duration.unit
+        self._size, self._scale = self.duration.amount.as_integer_ratio()
+
+    def fires(self, trainer: Trainer) -> bool:
+        at: Position = trainer.log.position
+        if self._unit == "iteration":
+            now = at.iteration
+            return now % self._size == 0 and (now > 0 if self._repeats else now == self._size)
+        if self._unit == "second":
+            return self._crosses(at.elapsed_before, at.elapsed)
+        if at.unsettled:
+            warn(
+                f"plugin {at.plugin!r}: its trigger ({self}) never fires, as the end of data "
+                "without a length is not known in after_step. Count iterations, or give the "
+                "Trainer an epoch_length."
+            )
+        if self._scale == 1:
+            return not at.index and at.epoch > 0 and self._crosses(at.epoch - 1, at.epoch)
+        length = at.length_for(self.duration)
+        now = at.epoch * length + at.index
+        return self._crosses(now - at.stride, now, length)
+
+    def ahead(self, trainer: Trainer) -> bool:
+        at: Position = trainer.log.position
+        if self._unit == "iteration":
+            return self._crosses(at.iteration, at.iteration + 1)
+        if self._unit == "second" or at.length is None:
+            return super().ahead(trainer)
+        now = at.epoch * at.length + at.index
+        return self._crosses(now, now + at.coming, at.length)
 
     def _crosses(self, before: float, now: float, per_unit: int = 1) -> bool:
         size = self._size * per_unit
@@ -84,53 +120,16 @@ class _Crossing(_Rule):
         return f"{'every' if self._repeats else 'at'} {self.duration}"
 
 
-class _Iterations(_Crossing):
-    def fires(self, trainer: Trainer) -> bool:
-        now = trainer.iteration
-        return now % self._size == 0 and (now > 0 if self._repeats else now == self._size)
-
-    def ahead(self, trainer: Trainer) -> bool:
-        return self._crosses(trainer.iteration, trainer.iteration + 1)
-
-
-class _Epochs(_Crossing):
-    def fires(self, trainer: Trainer) -> bool:
-        feed = trainer._feed
-        if feed.length is None and trainer._cut_short and trainer._collector.is_open:
-            warn(
-                f"plugin {trainer.hook._running!r}: its trigger ({self}) never fires, as the end "
-                "of data without a length is not known in after_step. Count iterations, or give "
-                "the Trainer an epoch_length."
-            )
-        if self._scale == 1:
-            return not feed.index and feed.epoch > 0 and self._crosses(feed.epoch - 1, feed.epoch)
-        length = feed.length_for(self.duration)
-        now = feed.epoch * length + feed.index
-        return self._crosses(now - feed.stride, now, length)
-
-    def ahead(self, trainer: Trainer) -> bool:
-        feed = trainer._feed
-        if feed.length is None:
-            return super().ahead(trainer)
-        now = feed.epoch * feed.length + feed.index
-        return self._crosses(now, now + len(feed.pending), feed.length)
-
-
-class _Seconds(_Crossing):
-    def fires(self, trainer: Trainer) -> bool:
-        return self._crosses(trainer._elapsed_before, trainer.elapsed)
-
-
 class _OnRow(_Rule):
     def __init__(self, kind: str, key: str, patience: int | None) -> None:
         self._kind, self._key, self._patience = kind, key, patience
 
     def fires(self, trainer: Trainer) -> bool:
-        log, key = trainer.log, self._key
-        row = log.row
+        log: Rows = trainer.log
+        row, key = log.row, self._key
         if key not in row:
-            if row:
-                log._expect(key)
+            if row and key not in log.last:
+                _wait_for(key, trainer)
             return False
         if self._kind == "not_finite":
             return not _finite(row[key])
@@ -164,10 +163,22 @@ def _finite(value: Any) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _crossing(written: Any, repeats: bool) -> _Rule:
-    duration = Duration.parse(written)
-    kinds = {"iteration": _Iterations, "epoch": _Epochs, "second": _Seconds}
-    return kinds[duration.unit](duration, repeats)
+def _wait_for(key: str, trainer: Trainer) -> None:
+    """No row has had this key. Fail once every plugin that measures has written without it."""
+    log, hook = trainer.log, trainer.hook
+    log.missed.add(key)
+    measuring = {*hook.on_report.plugins, *hook.after_epoch.plugins}
+    timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
+    if timed <= log.writers and (trainer.epoch or not hook.after_epoch):
+        # A plugin without a trigger may write at any time, so then only a typing slip is refused.
+        all_known = trainer.epoch and timed and log.writers == timed == measuring
+        if all_known or any(key in _slips(other) or other in _slips(key) for other in log.last):
+            raise ConfigError.unknown("log key in a trigger:", key, log.last)
+
+
+def _slips(key: str) -> set[str]:
+    """The key in lower case, or with one letter left out."""
+    return {key.lower(), *(key[:i] + key[i + 1 :] for i, c in enumerate(key) if c.isalpha())}
 
 
 def _is_list(spec: Any) -> bool:
@@ -176,7 +187,7 @@ def _is_list(spec: Any) -> bool:
 
 def _rules(spec: Any) -> Iterator[_Rule]:
     if isinstance(spec, Trigger):
-        yield from spec._rules
+        yield from _rules_of(spec)
     elif callable(spec):
         yield _Asked(spec)
     elif isinstance(spec, Mapping):
@@ -185,7 +196,7 @@ def _rules(spec: Any) -> Iterator[_Rule]:
         for item in spec:
             yield from _rules(item)
     else:
-        yield _crossing(spec, repeats=True)
+        yield _Crossing(spec, repeats=True)
 
 
 def _table_rules(table: Mapping[str, Any]) -> Iterator[_Rule]:
@@ -205,7 +216,7 @@ def _table_rules(table: Mapping[str, Any]) -> Iterator[_Rule]:
         raise ConfigError(f"patience is a whole number of rows, 1 or more, not {patience!r}")
     if kind == "at":
         for point in value if _is_list(value) else [value]:
-            yield _crossing(point, repeats=False)
+            yield _Crossing(point, repeats=False)
     elif isinstance(value, str):
         yield _OnRow(kind, value, patience)
     else:
@@ -225,5 +236,5 @@ class FinishAfter:
 
     @hookimpl
     def should_stop(self, trainer: Trainer) -> str | None:
-        fired = [str(rule) for rule in self.trigger._rules if rule.fires(trainer)]
+        fired = [str(rule) for rule in _rules_of(self.trigger) if rule.fires(trainer)]
         return " and ".join(fired) or None

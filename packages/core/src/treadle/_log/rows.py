@@ -1,18 +1,16 @@
-"""What plugins wrote down."""
+"""The rows: what users and plugins see of them, and how a run keeps them."""
 
-from __future__ import annotations
-
-import difflib
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
-from treadle import _logfile, arrays
+from treadle import arrays
+from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, warn
-
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+from treadle._log import file as disk
+from treadle._position import Position
 
 _POSITION = ("iteration", "epoch", "elapsed")
 _MAX_DEPTH = 32
@@ -21,12 +19,11 @@ _MAX_DEPTH = 32
 class Log:
     """`trainer.log`. Rows live in the file; memory holds each key's last and best values."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._file: IO[bytes] | None = None
-        self._source: Path | None = None
-        self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
-        self._reset()
+    _at: Position
+    _out: Path
+
+    def __init__(self, trainer: Any) -> None:
+        self.__dict__ = vars(trainer.log)  # a trainer has one log, and this is a view of it
 
     def _reset(self) -> None:
         #: Shared by a log and the checkpoints of its run.
@@ -39,23 +36,21 @@ class Log:
         self._closed: int | None = None  # the turn whose row takes no more
         self._going_on = False  # in a before_training that is not the first
         self._writers: set[str | None] = set()
-        self._missed: set[str] = set()
 
     @property
     def path(self) -> Path:
         """The file. Rows are written unbuffered, so an fsync of it makes them all durable."""
-        return self._trainer.out / _logfile.LOG
+        return self._out / disk.LOG
 
     @property
     def row(self) -> Mapping[str, Any]:
         """This iteration's row once it is complete, else {}. A resume brings it back."""
         newest = self._newest
-        return newest if newest and newest["iteration"] == self._trainer.iteration else {}
+        return newest if newest and newest["iteration"] == self._at.iteration else {}
 
     def record(self, values: Mapping[str, Any]) -> None:
         """Add JSON values, or arrays, which become lists and numbers, to this iteration's row."""
-        trainer = self._trainer
-        if trainer._turn is None or trainer._turn == self._closed:
+        if self._at.turn in (None, self._closed):
             raise TreadleError(
                 f"{list(values)} was recorded when no row is open. Record from before_epoch to "
                 "after_epoch, or in before_training at iteration 0."
@@ -66,10 +61,9 @@ class Log:
         for key, value in values.items():
             if not isinstance(key, str) or key in _POSITION:
                 raise ConfigError(f"a log key is a string other than {_POSITION}, not {key!r}")
-            trainer._claim("log key", key)
+            self._at.claim("log key", key)
             self._open[key] = value if type(value) is float else _plain(key, value, 0)
-        if values:
-            self._writers.add(trainer.hook._running)
+            self._writers.add(self._at.plugin)
 
     def best(self, key: str, kind: str) -> tuple[float | None, int]:
         """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
@@ -82,59 +76,92 @@ class Log:
 
     def continue_from(self, folder: str | os.PathLike[str]) -> None:
         """In `restore`: the state just loaded is another folder's, so copy its rows from there."""
-        self._source = Path(folder)
+        self._source: Path | None = Path(folder)
 
     def __getitem__(self, iteration: int) -> Mapping[str, Any]:
-        trainer = self._trainer
         if iteration < 0:
             raise IndexError(f"the log is read by iteration, from 1, not {iteration}")
-        if iteration == trainer._turn and self._open:
+        if iteration == self._at.turn and self._open:
             return dict(self._open)
         if iteration == self._newest.get("iteration"):
             return dict(self._newest)
         if iteration > self._newest.get("iteration", -1) or not self.path.exists():
             return {}
         with self.path.open("rb") as file:
-            row = _logfile.row_up_to(file, iteration)
+            row = disk.row_up_to(file, iteration)
         return row if row.get("iteration") == iteration else {}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return _logfile.read_log(self.path) if self._newest else iter(())
+        return disk.read_log(self.path) if self._newest else iter(())
 
-    def _begin(self) -> None:
-        trainer, world = self._trainer, self._trainer.world
-        if trainer.iteration == 0:
+
+class Rows(Log):
+    """The log, with what only the core does to it."""
+
+    def __init__(self, position: Position) -> None:
+        self.position = self._at = position
+        self.missed: set[str] = set()  # keys that triggers are waiting for
+        self._file: IO[bytes] | None = None
+        self._source = None
+        self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
+        self._reset()
+
+    @property
+    def writers(self) -> set[str | None]:
+        return self._writers
+
+    def place(self, out: str | os.PathLike[str]) -> None:
+        self._out = Path(out)
+
+    def open(self, world: World, settings: Mapping[str, Any]) -> None:
+        """Find this run's file, and cut it back to the position."""
+        iteration, out = self._at.iteration, self._out
+        if iteration == 0:
             self._reset()
             self.run_id = world.broadcast(self.run_id)
-        self._open = self._open if trainer._cut_short else {}
-        self._closed, self._going_on = None, trainer.iteration > 0
+        self._open = self._open if self._at.updated else {}
+        self._closed, self._going_on = None, iteration > 0
         source, self._source = self._source, None
         if world.rank > 0:
             return
-        trainer.out.mkdir(parents=True, exist_ok=True)
-        found = _logfile.find(source or trainer.out, self.run_id)
+        found = disk.find(source or out, self.run_id)
         if found != self.path:
-            earlier = found and _logfile.settings_of(found)
-            _logfile.replace(trainer.out, found)
-            _logfile.describe(trainer.out, self.run_id, earlier or trainer.settings)
-        if _logfile.cut(self.path, trainer.iteration) != self._newest.get("iteration"):
-            warn(f"{self.path} lacks rows of this run from before iteration {trainer.iteration}")
+            earlier = found and disk.settings_of(found)
+            disk.replace(out, found)
+            disk.describe(out, self.run_id, earlier or settings)
+        if disk.cut(self.path, iteration) != self._newest.get("iteration"):
+            warn(f"{self.path} lacks rows of this run from before iteration {iteration}")
         self._file = self.path.open("ab", buffering=0)
 
-    def _describe(self) -> None:
+    def describe(self, settings: Mapping[str, Any]) -> None:
         """Training goes on, so these settings are now the run's. Its seed was spent long ago."""
-        trainer = self._trainer
-        if trainer.iteration and trainer.world.rank == 0:
-            earlier, settings = _logfile.settings_of(self.path), dict(trainer.settings)
-            if "seed" in earlier:
-                settings["seed"] = earlier["seed"]
-            _logfile.describe(trainer.out, self.run_id, settings)
+        if self._at.iteration and self._file is not None:
+            seed = {k: v for k, v in disk.settings_of(self.path).items() if k == "seed"}
+            disk.describe(self._out, self.run_id, {**settings, **seed})
 
-    def _complete(self) -> Mapping[str, Any]:
-        trainer, values, self._open = self._trainer, self._open, {}
-        position = (trainer.iteration, trainer.epoch, trainer.elapsed)
-        self._newest = dict(zip(_POSITION, position, strict=True)) | values
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """A block for the loop. What it records for a step that never comes is kept for the next."""
+        self._open, self._early, self._going_on = self._early, {}, False
+        try:
+            yield
+        finally:
+            if not self._at.updated:
+                self._open, self._early = {}, self._open
+
+    def complete(self) -> Mapping[str, Any] | None:
+        """Close this turn's row and, unless it is empty, write it and return it."""
+        at, values = self._at, self._open
+        self._closed = at.turn
+        if not values:
+            return None
+        self._newest = {
+            "iteration": at.iteration,
+            "epoch": at.epoch,
+            "elapsed": at.elapsed,
+        } | values
         self.last.update(values)
+        self._open = {}
         for key, value in values.items():
             if isinstance(value, int | float):
                 best = self._best.setdefault(key, [None, 0, None, 0])
@@ -144,7 +171,7 @@ class Log:
                 best[:2] = (value, 0) if lower else (best[0], best[1] + 1)
                 best[2:] = (value, 0) if higher else (best[2], best[3] + 1)
         if self._file is not None:
-            line = _logfile.encode(self._newest)
+            line = disk.encode(self._newest)
             try:
                 while line:
                     line = line[self._file.write(line) :]
@@ -152,36 +179,17 @@ class Log:
                 raise TreadleError(f"cannot write {self.path}: {error.strerror}") from error
         return dict(self._newest)
 
-    def _end(self) -> None:
+    def close(self) -> None:
         if self._file is not None:
             self._file.close()
             self._file = None
 
-    def _expect(self, key: str) -> None:
-        """A trigger found a row without its key: fail once it is plain that none will have it."""
-        if key in self.last:
-            return
-        self._missed.add(key)
-        trainer = self._trainer
-        measuring = {*trainer.hook.on_report.plugins, *trainer.hook.after_epoch.plugins}
-        timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
-        waiting = timed - self._writers or (trainer.hook.after_epoch and not trainer.epoch)
-        if not waiting and (
-            (trainer.epoch and timed and self._writers <= timed == measuring)
-            or difflib.get_close_matches(key, self.last, cutoff=0.85)
-        ):
-            raise ConfigError.unknown("log key in a trigger:", key, self.last)
-
-    def _warn_of_missed_keys(self) -> None:
-        for key in sorted(self._missed - self.last.keys()):
-            warn(f"a trigger never fired: {ConfigError.unknown('log key', key, self.last)}")
-
-    def _state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         best = {key: list(values) for key, values in self._best.items()}
         state = {"run": self.run_id, "last": dict(self.last), "best": best, "row": self._newest}
         return state | {"early": dict(self._early)} if self._early else state
 
-    def _load(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.run_id, self.last, self._newest = state["run"], dict(state["last"]), dict(state["row"])
         self._best = {key: list(values) for key, values in state["best"].items()}
         self._early = dict(state.get("early", {}))

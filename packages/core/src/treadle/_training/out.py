@@ -1,12 +1,16 @@
 """The run's folder."""
 
-import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from treadle import files
 from treadle._errors import ConfigError, logger
+
+#: The file that each trainer was loaded from, which a restart must not move.
+configs: weakref.WeakKeyDictionary[object, Path] = weakref.WeakKeyDictionary()
 
 
 def check_out(out: Path) -> None:
@@ -30,10 +34,8 @@ def move_aside(out: Path, config: Path | None) -> None:
     for what, path in (("the working directory", Path.cwd()), ("the config", config)):
         if path is not None and path.resolve().is_relative_to(out):
             raise ConfigError(f"cannot restart: {out} holds {what}. Give the run its own folder.")
-    if entries := sorted(path for path in out.glob("*") if not path.name.startswith(".")):
-        names = (out.with_name(f"{out.name}.{number}") for number in itertools.count(1))
-        aside = next(path for path in names if not path.exists())
-        aside.mkdir()
-        for entry in entries:
-            entry.rename(aside / entry.name)
-        logger.info("moved the earlier run to %s", aside)
+    with writing_to(out):
+        entries = sorted(path for path in out.glob("*") if not path.name.startswith("."))
+        moved = files.move_aside(entries, lambda path, n: Path(f"{out}.{n}", path.name))
+    if moved:
+        logger.info("moved the earlier run to %s", moved[0].parent)

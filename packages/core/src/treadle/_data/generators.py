@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle._engines import Engine, engines
+from treadle._data.iterator import SerialIterator, Shuffles
+from treadle._engine.engines import Engine, engines
 from treadle._errors import ConfigError
-from treadle._iterator import SerialIterator
 
 # The search for generators stays clear of the examples themselves.
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 10, 256
@@ -68,16 +68,6 @@ class _Builtin(Engine):
             generator.set_state(state)
 
 
-class _Shuffles(Engine):
-    """A SerialIterator inside other data, which is replayed: it is a generator of orders."""
-
-    def get_random_state(self, generator: Any = None) -> Any:
-        return generator._seed, generator._passes
-
-    def set_random_state(self, state: Any, generator: Any = None) -> None:
-        generator._seed, generator._passes = state
-
-
 def _sources() -> dict[str, Engine]:
     return {"builtin": _Builtin(), **engines()}
 
@@ -85,7 +75,7 @@ def _sources() -> dict[str, Engine]:
 class Generators:
     """The global generators, and those that `owners` hold, or their functions and modules do."""
 
-    def __init__(self, owners: Mapping[str, object], skip: object) -> None:
+    def __init__(self, owners: Mapping[str, object], skip: Iterable[object]) -> None:
         kinds = {kind: source for source in _sources().values() for kind in source.generator_types}
         found = dict(_walk(owners, skip))
         self._held: dict[str, tuple[Engine, Any]] = {
@@ -96,7 +86,7 @@ class Generators:
         }
         for path, value in found.items():
             if isinstance(value, SerialIterator) and path.startswith("/data/"):
-                self._held[path] = (_Shuffles(), value)
+                self._held[path] = (Shuffles(), value)
 
     def get(self) -> dict[str, Any]:
         states = {name: source.get_random_state() for name, source in _sources().items()}
@@ -112,9 +102,9 @@ class Generators:
                 source.set_random_state(states[name])
 
 
-def _walk(owners: Mapping[str, object], skip: object) -> Iterator[tuple[str, object]]:
+def _walk(owners: Mapping[str, object], skip: Iterable[object]) -> Iterator[tuple[str, object]]:
     queue = deque((f"/{name}", owner, 0) for name, owner in owners.items())
-    seen = {id(skip), *map(id, owners.values())}
+    seen = set(map(id, [*skip, *owners.values()]))
     while queue:
         path, value, depth = queue.popleft()
         yield path, value

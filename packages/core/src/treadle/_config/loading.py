@@ -1,20 +1,21 @@
 """A trainer from a config file."""
 
 import copy
-import inspect
+import dis
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from treadle import _discovery, _random
+from treadle import _discovery
+from treadle._config.options import Base, arguments_for, at, convert, options_of, resolve
+from treadle._config.seeding import seeding_imports
+from treadle._data import generators
 from treadle._durations import Duration
-from treadle._engines import engines
 from treadle._errors import ConfigError
-from treadle._options import Base, arguments_for, at, convert, options_of, resolve
-from treadle._trainer import Trainer
+from treadle._training.out import configs
+from treadle._training.trainer import Trainer
 
 _KEYS = ("seed", "budget", "out", "experiment", "plugins")
 _folders: list[str] = []  # of the configs loaded before
@@ -27,13 +28,13 @@ def load_config(
     out: str | os.PathLike[str] | None = None,
 ) -> Trainer:
     """The trainer that `treadle run PATH --set OVERRIDE... --out OUT` would run."""
-    from treadle import _toml  # compiles patterns that `import treadle` doesn't need
+    from treadle._config import toml  # compiles patterns that `import treadle` doesn't need
 
     path = Path(path)
     with at(path):
-        settings = _toml.read(path)
+        settings = toml.read(path)
         written = set(settings["plugins"]) if isinstance(settings.get("plugins"), dict) else set()
-        changed = [_toml.override(settings, change) for change in overrides]
+        changed = [toml.override(settings, change) for change in overrides]
 
         def base(key: str) -> Path:
             typed = any(f"{key}.".startswith(f"{each}.") for each in changed)
@@ -52,17 +53,16 @@ def load_config(
         import_from(path.absolute().parent)
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
-                _random.seed(settings["seed"])
+                generators.seed(settings["seed"])
         # Plugins are checked first, as the factory may take minutes to load its data.
         tables = copy.deepcopy(settings)
-        makers = {
-            name: _plugin_maker(name, table, base)
-            for name, table in tables.get("plugins", {}).items()
-        }
-        trainer = _build(tables["experiment"], settings.get("seed"), base)
+        with seeding_imports(settings.get("seed")):
+            plugins = tables.get("plugins", {})
+            makers = {name: _plugin_maker(name, table, base) for name, table in plugins.items()}
+            trainer = _build(tables["experiment"], settings.get("seed"), base)
         trainer.budget = budget or trainer.budget
         trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
-        trainer.settings, trainer._config = settings | ({"out": str(out)} if out else {}), path
+        trainer.settings, configs[trainer] = settings | ({"out": str(out)} if out else {}), path
         for name in sorted(set(off) - written):  # the file has no such table to turn off
             if name in trainer.plugins:
                 raise ConfigError(f"plugins.{name}: the factory adds it, so turn it off there")
@@ -117,14 +117,20 @@ def _plugin_maker(name: str, table: dict[str, Any], base: Base) -> Callable[[], 
         try:
             return cls(**arguments)
         except ValueError as error:
-            # A `raise` in the plugin's own file refuses an option. Any other is a fault to trace.
-            last, home = traceback.extract_tb(error.__traceback__)[-1], inspect.getmodule(cls)
-            own = last.filename == getattr(home, "__file__", None)
-            if isinstance(error, ConfigError) or not (own and str(last.line).startswith("raise")):
+            if isinstance(error, ConfigError) or not _raised_in(cls.__module__, error):
                 raise
             raise ConfigError(str(error)) from error
 
     return make
+
+
+def _raised_in(module: str, error: BaseException) -> bool:
+    """Whether a `raise` in that module made the error. Any other is a fault, with a traceback."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    operation = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
+    return bool(operation == "RAISE_VARARGS" and last.tb_frame.f_globals.get("__name__") == module)
 
 
 def _build(table: dict[str, Any], seed: int | None, base: Base) -> Trainer:
@@ -134,20 +140,12 @@ def _build(table: dict[str, Any], seed: int | None, base: Base) -> Trainer:
         if not callable(factory):
             raise ConfigError(f"{reference} is not a function but a {type(factory).__name__}")
     if seed is not None:
-        _random.seed(seed)
+        generators.seed(seed)
         if "seed" in table:
             raise ConfigError("experiment.seed: the seed is set at the top too; keep that one")
         if "seed" in options_of(factory):
             table["seed"] = seed
-    arguments = arguments_for(factory, table, "experiment", base)
-    seeded = set(engines())
-    trainer = factory(**arguments)
-    late = [engine for name, engine in engines().items() if name not in seeded]
-    if seed is not None and any(engine.get_random_state() is not None for engine in late):
-        # The factory imported its framework, so the weights were drawn before any seed.
-        _random.seed(seed)
-        del trainer
-        trainer = factory(**arguments)
+    trainer = factory(**arguments_for(factory, table, "experiment", base))
     if not isinstance(trainer, Trainer):
         raise ConfigError(
             f"experiment.factory: {reference} must return a Trainer, not {type(trainer).__name__}"

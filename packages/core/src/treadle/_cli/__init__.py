@@ -9,16 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import treadle
-from treadle import _discovery
-from treadle._commands import print_table
+from treadle import __version__, _discovery
+from treadle._cli.commands import print_table
 from treadle._errors import ConfigError, TreadleError, TreadleWarning, logger, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     if name == "--version":
-        print(f"treadle {treadle.__version__}")
+        print(f"treadle {__version__}")
         return 0
     if name in ("", "-h", "--help"):
         print("usage: treadle COMMAND [--help] ...\n\nCommands")

@@ -1,16 +1,13 @@
 """The hooks, in the order in which a run calls them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import pluggy
 
-if TYPE_CHECKING:
-    from treadle._reports import Report
-    from treadle._trainer import Trainer
+from treadle._step.reports import Report
 
+Trainer: TypeAlias = Any  # `treadle.Trainer`, which is built on this module
 hookspec = pluggy.HookspecMarker("treadle")
 hookimpl = pluggy.HookimplMarker("treadle")
 
@@ -98,3 +95,6 @@ def after_training(trainer: Trainer) -> None:
 @hookspec
 def finalize(trainer: Trainer) -> None:
     """Always, for every plugin, even when another's fails or its own `setup` never ran."""
+
+
+CORE = {name: value for name, value in dict(vars()).items() if hasattr(value, "treadle_spec")}

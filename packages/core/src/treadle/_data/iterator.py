@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import arrays
+from treadle._engine.engines import Engine
 from treadle._errors import ConfigError
-from treadle._reports import context
+from treadle._step.reports import context
 
 
 def stack_examples(examples: list[Any]) -> Any:
@@ -129,6 +130,17 @@ class SerialIterator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seed, self._passes, self._position = state["seed"], state["passes"], state["position"]
         self._resuming = self._position > 0
+
+
+class Shuffles(Engine):
+    """A SerialIterator inside other data, which is replayed: it is a generator of orders."""
+
+    def get_random_state(self, generator: Any = None) -> Any:
+        state = generator.state_dict()
+        return state["seed"], state["passes"]
+
+    def set_random_state(self, state: Any, generator: Any = None) -> None:
+        vars(generator).update(_seed=state[0], _passes=state[1])
 
 
 def _take(column: Any, indices: NDArray[Any]) -> Any:

@@ -1,19 +1,15 @@
 """A step's raw values, and the per-thread switches that go with them."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from treadle import arrays
-from treadle._engines import engine_of
+from treadle._engine.engines import engine_of
+from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError
-from treadle._world import World
-
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+from treadle._position import Position
 
 T = TypeVar("T")
 ReportSink = Callable[[Mapping[str, Any], Any, Any], None]
@@ -113,31 +109,32 @@ def intercept(*, report: ReportSink | None = None, tag: TagSink | None = None) -
         yield outer
 
 
+def examples_in(batch: Any) -> int:
+    return 0 if batch is context.filler else arrays.length(batch)
+
+
 class Collector:
     """Gathers the reports of a training step or, with a `stream`, of an evaluated batch."""
 
-    def __init__(self, trainer: Trainer, stream: str | None = None) -> None:
-        self._trainer = trainer
+    def __init__(
+        self, position: Position, path_of: Callable[[Any], str], stream: str | None = None
+    ) -> None:
+        self._position, self._path_of = position, path_of
         self._stream = "" if stream is None else f"{stream}/"
         self.observation: dict[str, Report] | None = None
         self.batch: Any = None
         self.weight: int | None = None  # the batch's, worked out at the first report
 
-    @property
-    def is_open(self) -> bool:
-        return self.observation is not None
-
     def add(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
-        trainer, observation = self._trainer, self.observation
-        if observation is None:
+        if (observation := self.observation) is None:
             raise TreadleError(
                 f"{list(values)} was reported outside a step. Report from before_epoch to "
                 "after_step; later, use trainer.log.record, and run a model in trainer.isolated()."
             )
         if observer is None:
-            prefix = "main/" if self._stream or trainer.hook._running is None else ""
+            prefix = "main/" if self._stream or self._position.plugin is None else ""
         else:
-            path = observer if isinstance(observer, str) else trainer.updater.path_of(observer)
+            path = observer if isinstance(observer, str) else self._path_of(observer)
             prefix = path and f"{path}/"
         prefix = self._stream + prefix
         if weight is not None:

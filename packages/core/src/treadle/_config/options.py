@@ -17,7 +17,7 @@ from typing import Any
 
 from treadle._durations import Duration
 from treadle._errors import ConfigError
-from treadle._triggers import Trigger, TriggerSpec
+from treadle._plugins.triggers import Trigger, TriggerSpec
 
 Base = Callable[[str], Path]  # the folder of the relative paths under a dotted key
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")

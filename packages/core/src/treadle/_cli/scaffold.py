@@ -1,4 +1,4 @@
-"""`treadle new-plugin`: a whole plugin package from the files in `_template`."""
+"""`treadle new-plugin`: a whole plugin package from the files in `template`."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ def new_plugin(argv: Sequence[str]) -> None:
     except OSError as error:
         raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
     for target, source in _FILES.items():
-        text = resources.files("treadle").joinpath("_template", source).read_text("utf-8")
+        text = resources.files("treadle").joinpath("_cli", "template", source).read_text("utf-8")
         path = folder / target.format_map(words)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(re.sub(r"<<(\w+)>>", lambda match: words[match[1]], text), "utf-8")

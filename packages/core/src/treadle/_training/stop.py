@@ -1,21 +1,40 @@
-"""SIGINT and SIGTERM as requests to stop."""
-
-from __future__ import annotations
+"""Requests to stop, SIGINT and SIGTERM among them."""
 
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+
+class Stop:
+    """Why this `run()` ends before its budget does."""
+
+    def __init__(self, alone: Callable[[], bool]) -> None:
+        self.alone = alone  # else the ranks must first agree
+        self.clear()
+
+    def clear(self) -> None:
+        self.request: str | None = None  # this rank's
+        self.reason: str | None = None
+        self.signal: int | None = None
+
+    def ask(self, reason: object) -> None:
+        if self.request is None:
+            self.request = str(reason)
+        if self.alone():
+            self.reason = self.request
+
+    def heed(self, answers: Iterable[object]) -> None:
+        """Take what `should_stop` returned."""
+        for reason in filter(None, answers):
+            self.ask("a plugin asked to" if reason is True else reason)
 
 
 @contextmanager
-def stopping_on_signals(trainer: Trainer) -> Iterator[None]:
+def stopping_on_signals(stop: Stop) -> Iterator[None]:
     earlier: dict[int, Any] = {}
     pid, first_at = os.getpid(), 0.0
 
@@ -26,16 +45,16 @@ def stopping_on_signals(trainer: Trainer) -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
         elif not first_at:
-            first_at, trainer.stop_signal = time.monotonic(), number
-            trainer.request_stop(signal.Signals(number).name)
+            first_at, stop.signal = time.monotonic(), number
+            stop.ask(signal.Signals(number).name)
             # Loader workers die of the same signal, and PyTorch's handler would then raise in
             # the middle of the step that is being finished.
             child = getattr(signal, "SIGCHLD", None)
             if child and callable(signal.getsignal(child)):
                 earlier[child] = signal.signal(child, signal.SIG_DFL)
-        elif trainer.world.size == 1 or time.monotonic() > first_at + 1:
+        elif stop.alone() or time.monotonic() > first_at + 1:
             # A launcher passes on the signal that its ranks have had already: that is no second.
-            trainer.stop_signal = number
+            stop.signal = number
             raise KeyboardInterrupt
 
     if threading.current_thread() is threading.main_thread():

@@ -1,21 +1,17 @@
 """What the core needs of a framework: its arrays and its random state."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle import _discovery
+from treadle._engine.graph import Graph
+from treadle._engine.world import World
 from treadle._errors import ConfigError
-
-if TYPE_CHECKING:
-    from treadle._graph import Graph
-    from treadle._world import World
 
 REDUCTIONS: dict[str, Callable[[NDArray[Any]], Any]] = {
     "sum": lambda x: x.sum(dtype=np.float64),

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from treadle import _discovery
-from treadle._config import import_from, load_config
+from treadle._config.loading import import_from, load_config
+from treadle._config.options import at, in_words, options_of, resolve
 from treadle._errors import ConfigError, logger, printable
-from treadle._hooks import CORE, marks_of, specs_of
-from treadle._options import at, in_words, options_of, resolve
-from treadle._trainer import Trainer
+from treadle._plugins.checks import marks_of, specs_of
+from treadle._plugins.specs import CORE
+from treadle._training.trainer import Trainer
 
 
 def _parser(name: str, description: str | None) -> argparse.ArgumentParser:

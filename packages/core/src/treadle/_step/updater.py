@@ -6,15 +6,16 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from treadle import arrays
+from treadle._engine.graph import Graph
 from treadle._errors import ConfigError
-from treadle._graph import Graph
-from treadle._reports import context, switched
+from treadle._position import Position
+from treadle._step.reports import Collector, context, examples_in, switched
 
-if TYPE_CHECKING:
-    from treadle._trainer import Trainer
+if TYPE_CHECKING:  # for the annotations of `attach` and `trainer` alone
+    from treadle._training.trainer import Trainer
 
 _ROLES = {"weight": "weight", "kernel": "weight", "w": "weight", "bias": "bias", "b": "bias"}
 
@@ -46,6 +47,20 @@ class _Watcher:
             self.found.append((tag, arrays.copy(value)))
 
 
+class Step(Protocol):
+    """What an updater needs of the run that it is attached to."""
+
+    position: Position
+    collector: Collector
+
+    def gradient_hooks(self) -> bool: ...
+
+
+def attach(updater: Updater, step: Step, trainer: Trainer) -> None:
+    vars(updater)["_step_"] = step  # a name that no subclass has taken
+    updater.attach(trainer)
+
+
 class Updater:
     """A subclass needs only `update`, and need not call `__init__`.
 
@@ -56,6 +71,7 @@ class Updater:
     #: Above 1, `update` gets a list of that many batches, or fewer at an epoch's end.
     batches_per_step: int = 1
     trainer: Trainer | None = None
+    _step_: Step | None = None
     _watchers: tuple[_Watcher, ...] = ()
     _paths: Mapping[int, tuple[str, Any]] = {}
 
@@ -65,8 +81,8 @@ class Updater:
             # So that two plugins driving one hyperparameter are caught with any updater.
             @functools.wraps(setter)
             def claiming(self: Updater, name: str, value: Any) -> None:
-                if self.trainer is not None:
-                    self.trainer._claim("hyperparameter", name)
+                if self._step_ is not None:
+                    self._step_.position.claim("hyperparameter", name)
                 setter(self, name, value)
 
             cls.set_hyperparameter = claiming  # type: ignore[method-assign]
@@ -202,10 +218,10 @@ class Updater:
 
         The number is 0 for the filler that a rank gets when an epoch's tail has nothing for it.
         """
-        collector = self.trainer and self.trainer._collector
+        collector = self._step_ and self._step_.collector
         total = 0
         for part in batch if self.batches_per_step > 1 else (batch,):
-            examples = self.trainer._feed.examples(part) if self.trainer else arrays.length(part)
+            examples = examples_in(part)
             total += examples
             if collector:
                 collector.weight = examples
@@ -221,7 +237,7 @@ class Updater:
 
     def gradient_hooks(self) -> bool:
         """Call it with the loss reported and the gradients ready. False means: skip the update."""
-        return self.trainer is None or self.trainer._gradient_hooks()
+        return self._step_ is None or self._step_.gradient_hooks()
 
     def _lacks(self, method: str) -> ConfigError:
         return ConfigError(f"the updater {type(self).__name__} has no {method}(): define it")

@@ -1,0 +1,1 @@
+"""Batches, and the place in them that a resume goes back to."""

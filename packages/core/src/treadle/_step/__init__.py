@@ -1,0 +1,1 @@
+"""One step: the updater that takes it, and what it reports."""

@@ -1,0 +1,1 @@
+"""The trainer, its loop, and the life of a run around the loop."""

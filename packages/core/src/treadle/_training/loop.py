@@ -1,0 +1,127 @@
+"""The loop."""
+
+from collections.abc import Generator
+from time import perf_counter
+from types import SimpleNamespace
+from typing import Any
+
+from treadle._errors import logger
+from treadle._plugins.specs import CORE
+from treadle._step.reports import examples_in
+from treadle._training.parts import Parts
+from treadle._training.ranks import Ranks
+
+
+class Loop:
+    """However it ends, the next `run()` loses and repeats no batch and no record."""
+
+    def steps(self) -> Generator[Any, None, None]:
+        """Each batch to train on. The caller makes the update before it asks for the next."""
+        parts, position, ranks, hook = self._parts, self._position, self._ranks, self._hook
+        trainer, feed, log, stop = parts.trainer, parts.feed, parts.log, parts.stop
+        collector = parts.collector
+        with log.training():
+            while stop.reason is None and not position.spent():
+                position.turn = position.iteration + 1
+                collector.observation = observation = {}
+                collector.batch = collector.weight = None
+                if not feed.begun:
+                    hook.before_epoch(trainer=trainer)
+                    self._begin_epoch()
+                if not self._fetch():
+                    continue
+                batch = collector.batch
+                hook.before_step(trainer=trainer, batch=batch)
+                yield batch  # the update, inside which come transform_gradients and before_update
+                self._advance()
+                hook.after_step(trainer=trainer, batch=batch)
+                if not position.index or position.unsettled:
+                    self._find_end_of_epoch()
+                collector.observation = None
+                hook.on_report(trainer=trainer, observation=observation)
+                if not position.index:
+                    hook.after_epoch(trainer=trainer)
+                if row := log.complete():
+                    hook.on_log(trainer=trainer, row=row)
+                position.updated = False
+                if not position.index:
+                    parts.updater.end_epoch()
+                if answers := hook.should_stop(trainer=trainer):
+                    stop.heed(answers)
+                if ranks:
+                    ranks.agree(perf_counter() - self._began)
+                hook.after_iteration(trainer=trainer)
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._feed, self._position = parts, parts.feed, parts.position
+        # A hook that nobody implements is its spec, which is empty, and far quicker to call.
+        callers = vars(parts.plugins.hook)
+        self._hook = SimpleNamespace(**{name: callers[name] or spec for name, spec in CORE.items()})
+        self._take = parts.timed("data", parts.feed.take)
+        self._settle = parts.timed("data", parts.feed.settle)
+        self._recover()
+        self._ranks = (
+            Ranks(parts.world, parts.position, parts.stop) if parts.world.size > 1 else None
+        )
+        self._began = perf_counter() - parts.position.elapsed
+
+    def _recover(self) -> None:
+        """Finish what an error in the last `run()` left undone."""
+        at = self._position
+        if self._feed.failed:  # a generator that has raised gives no more
+            self._feed.suspend()
+        if at.updated:
+            message = "iteration %d failed after its update, so some plugins never saw it"
+            logger.warning(message, at.iteration)
+            if not at.index:
+                self._parts.updater.end_epoch()
+        at.updated = at.unsettled = self._feed.failed = False
+
+    def _begin_epoch(self) -> None:
+        self._feed.begun = True
+        self._feed.measure()
+        if self._ranks:
+            self._ranks.begin_together()
+
+    def _fetch(self) -> bool:
+        """Give the collector the next step's batch, if there is one."""
+        parts, ranks = self._parts, self._ranks
+        count = parts.updater.batches_per_step
+        try:
+            batches = self._take(count)
+        except BaseException as error:
+            if self._died_of_signal(error):
+                return False
+            raise
+        if not batches:  # a failure had kept the end of this epoch from being seen
+            self._settle()
+            parts.updater.end_epoch()
+            return False
+        parts.collector.batch = batch = list(batches) if count > 1 else batches[0]
+        if count > 1 or ranks:
+            parts.collector.weight = sum(map(examples_in, batches))
+            if ranks and self._position.iteration == 0:
+                ranks.compare(self._feed.data, batch, parts.isolated)
+        return True
+
+    def _advance(self) -> None:
+        at = self._position
+        at.iteration += 1
+        at.updated, at.elapsed_before = True, at.elapsed
+        at.elapsed = self._ranks.elapsed if self._ranks else perf_counter() - self._began
+        self._feed.advance()
+
+    def _find_end_of_epoch(self) -> None:
+        try:
+            self._settle()
+        except BaseException as error:
+            if not self._died_of_signal(error):
+                raise
+        if self._ranks and self._position.length is None:
+            self._ranks.end_together()
+
+    def _died_of_signal(self, error: BaseException) -> bool:
+        """Note a failed read. Is it just the stop signal's doing? Other ranks would not know."""
+        self._feed.failed = True
+        signalled = self._parts.stop.signal is not None and isinstance(error, Exception)
+        return signalled and not self._ranks

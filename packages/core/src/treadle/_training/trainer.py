@@ -1,0 +1,231 @@
+"""The trainer: what a run consists of, and what users and plugins may ask of it."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from fractions import Fraction
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import pluggy
+
+from treadle._durations import Duration
+from treadle._engine.world import World
+from treadle._errors import ConfigError, TreadleError
+from treadle._log.rows import Log
+from treadle._plugins.stopwatch import Stopwatch
+from treadle._step.reports import Collector, Report, context, switched
+from treadle._step.updater import Updater
+from treadle._training import run
+from treadle._training.parts import Parts
+from treadle._training.state import load, save
+
+P = TypeVar("P")
+_NEEDS = (
+    *("evaluate", "graph", "state_dict", "watch", "timings"),
+    *("parameters", "gradients", "hyperparameters"),
+    *("set_parameters", "set_gradients", "set_hyperparameter"),
+)
+
+
+def _kept_by(owner: str, name: str) -> Any:
+    """An attribute that one of the trainer's parts owns."""
+    part = operator.attrgetter(owner)
+    return property(
+        operator.attrgetter(f"{owner}.{name}"), lambda self, value: setattr(part(self), name, value)
+    )
+
+
+class Trainer:
+    """Feeds `data` to `updater` until `budget` is spent. Nothing touches the disk before `run`."""
+
+    updater: Updater = _kept_by("_parts", "updater")
+    eval_data: dict[str, Iterable[Any]] = _kept_by("_parts", "eval_data")
+    world: World = _kept_by("_parts", "world")
+    #: The config file's content with the command line's changes, or {} without one.
+    settings: dict[str, Any] = _kept_by("_parts", "settings")
+    iteration: int = _kept_by("_position", "iteration")
+    #: Seconds of training over all resumes, as of the end of the last update.
+    elapsed: float = _kept_by("_position", "elapsed")
+    #: Why this `run()` ends before its budget does, and the signal that asked for it.
+    stop_reason: str | None = _kept_by("_parts.stop", "reason")
+    stop_signal: int | None = _kept_by("_parts.stop", "signal")
+
+    def __init__(
+        self,
+        updater: Updater,
+        data: Iterable[Any],
+        budget: str | tuple[Any, str] | None = None,
+        *,
+        out: str | os.PathLike[str] = "result",
+        eval_data: Mapping[str, Iterable[Any]] | None = None,
+        epoch_length: int | None = None,
+        plugins: Iterable[Any] = (),
+    ) -> None:
+        if not isinstance(updater, Updater) or not updater.implements("update"):
+            raise ConfigError(
+                "a Trainer's first argument is an instance of a treadle.Updater subclass with an "
+                f"update method, such as an engine's StandardUpdater, not {type(updater).__name__}"
+            )
+        if type(count := updater.batches_per_step) is not int or count < 1:
+            raise ConfigError(
+                "accumulate, the updater's batches_per_step, is a whole number of batches, "
+                f"1 or more, not {count!r}"
+            )
+        if not isinstance(eval_data, Mapping | None):
+            raise ConfigError('eval_data names each stream, as in {"validation": data}')
+        self._parts = parts = Parts(self, updater, data, dict(eval_data or {}), epoch_length)
+        self._position, self._plugins = parts.position, parts.plugins
+        self.log: Log = parts.log
+        self.budget, self.out = budget, out
+        for plugin in plugins:
+            self.extend(plugin)
+
+    # For users.
+
+    @property
+    def budget(self) -> Duration | None:
+        return self._position.budget
+
+    @budget.setter
+    def budget(self, budget: str | tuple[Any, str] | None) -> None:
+        self._position.limit(None if budget is None else Duration.parse(budget))
+
+    @property
+    def out(self) -> Path:
+        return self.log.path.parent
+
+    @out.setter
+    def out(self, out: str | os.PathLike[str]) -> None:
+        self._parts.log.place(out)
+
+    @property
+    def data(self) -> Iterable[Any]:
+        return self._parts.feed.data
+
+    def extend(self, plugin: P, name: str | None = None) -> P:
+        """Add a plugin, and return it."""
+        if self._parts.active:
+            raise ConfigError("plugins cannot be added during a run")
+        self._plugins.add(plugin, name)
+        return plugin
+
+    def find_extension(self, name: str) -> Any:
+        if name not in self.plugins:
+            raise ConfigError.unknown("plugin", name, self.plugins)
+        return self.plugins[name]
+
+    def run(self, *, restart: bool = False) -> None:
+        """Train until the budget is spent or something asks to stop.
+
+        `restart` first moves what is in `out` to a numbered folder beside it.
+        """
+        with run.steps(self._parts, restart) as batches:
+            update = self._parts.timed("update", self.updater.update)
+            for batch in batches:
+                update(batch)
+
+    # Position.
+
+    @property
+    def epoch(self) -> int:
+        """Whole epochs done."""
+        return self._position.epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        return float(self.progress("epoch"))
+
+    @property
+    def epoch_length(self) -> int | None:
+        """Batches an epoch, or None without a length. In `setup`, several ranks have None."""
+        return self._position.length
+
+    @property
+    def is_last(self) -> bool:
+        """From `after_step` on: whether this iteration spends the budget."""
+        return self._position.spent()
+
+    def progress(self, unit: str) -> Fraction:
+        """The exact position in a `Duration`'s unit. Without a length, epochs count when whole."""
+        return self._position.progress(unit)
+
+    # For plugins.
+
+    @property
+    def plugins(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._plugins.named)
+
+    @property
+    def hook(self) -> pluggy.HookRelay:
+        """Every hook, to be called by keyword: `trainer.hook.evaluate_started(trainer=...)`."""
+        return self._plugins.hook
+
+    @property
+    def observation(self) -> Mapping[str, Report]:
+        """This step's reports so far, until `on_report` is given them all."""
+        observation = self._parts.collector.observation
+        return {} if observation is None else observation
+
+    @property
+    def timings(self) -> Mapping[str, float] | None:
+        """After `require("timings")`: seconds so far in "data", "update" and "plugins/NAME"."""
+        return self._plugins.stopwatch.seconds if self._plugins.stopwatch else None
+
+    def name_of(self, plugin: object) -> str:
+        for name, other in self.plugins.items():
+            if other is plugin:
+                return name
+        raise ConfigError(f"this {type(plugin).__name__} is not one of the trainer's plugins")
+
+    def require(self, *needs: str) -> None:
+        """In `setup`: fail unless the updater has these methods. "timings" turns those on."""
+        for need in needs:
+            if need not in _NEEDS:
+                raise ConfigError.unknown("requirement", need, _NEEDS)
+            if need == "timings":
+                keys = (*(f"plugins/{name}" for name in self.plugins), "data", "update")
+                self._plugins.stopwatch = self._plugins.stopwatch or Stopwatch(keys)
+            elif need != "watch" and not self.updater.implements(need):  # any updater shows tags
+                raise ConfigError(
+                    f"{need}() is needed, and the updater {type(self.updater).__name__} has "
+                    "none: define it, build on an engine's updater, or drop the plugin"
+                )
+
+    def request_stop(self, reason: str) -> None:
+        """End this `run()` when the iteration is complete. The first reason given stands."""
+        self._parts.stop.ask(reason)
+
+    def skip_update(self) -> None:
+        """In a gradient hook: leave the weights and the optimizer as they are."""
+        if self._parts.skip is None:
+            raise TreadleError("skip_update() is for before_update and transform_gradients")
+        self._parts.skip = True
+
+    def isolated(self) -> AbstractContextManager[None]:
+        """A block in which running the model or reading data leaves no trace on the run."""
+        return self._parts.isolated()
+
+    def observe(self, batch: Any, stream: str) -> dict[str, Report]:
+        """Evaluate one batch, and return its reports with `stream/` in front.
+
+        Call it in `isolated()`, unless the run is about to fail anyway.
+        """
+        collector = Collector(self._position, self.updater.path_of, stream)
+        collector.observation, collector.batch = {}, batch
+        with switched(context, "report", collector.add):
+            self.updater.evaluate(batch)
+        return collector.observation
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs. Its arrays are valid until the next step. All ranks call it."""
+        return save(self._parts)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        load(self._parts, state)
+
+    def prepared(self) -> AbstractContextManager[None]:
+        """A block between `setup` and `finalize`, for a command that doesn't train."""
+        return run.prepared(self._parts)
