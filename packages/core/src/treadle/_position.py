@@ -15,9 +15,7 @@ class Position:
 
     def __init__(self) -> None:
         self.iteration = 0
-        self.elapsed = self.elapsed_before = (
-            0.0  # seconds, after the last update and the one before
-        )
+        self.elapsed = self.elapsed_before = 0.0  # seconds, at the last update and the one before
         self.epoch = 0  # whole epochs done
         self.index = 0  # batches done of this epoch
         self.length: int | None = None  # batches an epoch, where that is known
@@ -43,10 +41,8 @@ class Position:
     def progress(self, unit: str) -> Fraction:
         if unit not in _COUNTERS:
             raise ConfigError.unknown("unit", unit, _COUNTERS)
-        whole = Fraction(getattr(self, _COUNTERS[unit]))
-        return (
-            whole + Fraction(self.index, self.length) if unit == "epoch" and self.length else whole
-        )
+        part = Fraction(self.index, self.length) if unit == "epoch" and self.length else 0
+        return Fraction(getattr(self, _COUNTERS[unit])) + part
 
     def length_for(self, duration: Duration) -> int:
         if self.length is None:

@@ -3,7 +3,7 @@
 import copy
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
@@ -15,6 +15,10 @@ from treadle._position import Position
 from treadle._step.reports import context, switched
 
 _END = object()
+_INEXACT = (
+    "the resume is not exact: the data does not give the batches it gave before. It has "
+    "changed, or has state that Treadle cannot see: give it state_dict and load_state_dict."
+)
 _resting: weakref.WeakKeyDictionary["Feed", Iterator[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -22,20 +26,15 @@ class Feed:
     """Cuts passes over the data into steps and epochs."""
 
     def __init__(
-        self,
-        data: Iterable[Any],
-        epoch_length: int | None,
-        position: Position,
-        generators: Callable[[], Generators],
+        self, data: Any, epoch_length: int | None, at: Position, random: Generators
     ) -> None:
         if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
             raise ConfigError(f"data must be iterable, and a {type(data).__name__} is not")
         if epoch_length is not None and (type(epoch_length) is not int or epoch_length < 1):
             raise ConfigError(f"epoch_length is a number of batches, not {epoch_length!r}")
-        self.data, self._epoch_length = data, epoch_length
-        self._at, self._generators = position, generators
+        self.data, self._epoch_length, self._at, self._random = data, epoch_length, at, random
         self._seekable = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
-        position.length = epoch_length
+        at.length = epoch_length
         self.begun = False  # whether before_epoch has been called for this epoch
         self.passes = 0  # passes finished
         self.taken = 0  # batches read from the open pass
@@ -44,13 +43,14 @@ class Feed:
         self._start: dict[str, Any] | None = None  # how to replay the open pass
         self._ahead: dict[str, Any] | None = None  # how things were before reading ahead
         self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
-        self._ran_out = False
-        self.failed = False  # a read has raised, so the open pass may give no more
+        self._ran_out = self.failed = (
+            False  # failed: a read has raised, so the open pass may give no more
+        )
 
     def measure(self, *, may_be_empty: bool = False) -> None:
         if self._epoch_length is None:
             try:
-                self._at.length = len(self.data)  # type: ignore[arg-type]
+                self._at.length = len(self.data)
             except (TypeError, NotImplementedError):  # as a DataLoader over a stream raises
                 self._at.length = None
         if self._at.length == 0:
@@ -61,22 +61,14 @@ class Feed:
     def take(self, count: int) -> list[Any]:
         """The next step's batches. They stay pending until `advance`."""
         if self._saved is not None:
-            self._reopen()
+            self._reopen(self._saved)
         pending, at = self.pending, self._at
         if at.length is None:
             self._ahead = None
         elif count > 1:
             count = min(count, at.length - at.index)
-        while len(pending) < count:
-            if (iterator := self._iterator) is None:
-                if self._ran_out:
-                    break
-                batch = self._open()
-            elif (batch := next(iterator, _END)) is _END:
-                self._end_early()
-                continue
-            self.taken += 1
-            pending.append(batch)
+        while len(pending) < count and not self._ran_out:
+            self._read()
         at.coming = len(pending)
         return pending
 
@@ -104,28 +96,37 @@ class Feed:
                 )
             return
         if iterator is not None:
-            self._ahead = {"random": self._generators().get(), "data": self._data_state()}
-            self._read_ahead(iterator)
+            self._ahead = {"random": self._random.get(), "data": self._data_state()}
+            self._read()
         if self._ran_out:
             self._end_epoch()
 
-    def _read_ahead(self, iterator: Iterator[Any]) -> None:
-        if (batch := next(iterator, _END)) is _END:
-            self._end_early()
-        else:
+    def _read(self) -> None:
+        """Add a batch to the pending ones, or close the pass."""
+        batch = self._open() if self._iterator is None else next(self._iterator, _END)
+        if batch is not _END:
             self.taken += 1
             self.pending.append(batch)
+            return
+        at = self._at
+        # Between epochs, this is a whole pass that a failure kept from being closed.
+        if self._epoch_length is None and at.length is not None and (at.index or self.pending):
+            raise ConfigError(
+                f"the data ended after {self.taken} batches, but its length is {at.length}"
+            )
+        self._close()
+        self._ran_out = at.length is None
 
     def _open(self) -> Any:
         """Begin a pass, and return its first batch."""
-        random = self._generators().get()
+        random = self._random.get()
         try:
             iterator = self._iterate()
             batch = next(iterator, _END)
             if batch is _END and self._seekable and self.passes:  # sought to the end of the last
                 batch = next(iterator := self._iterate(), _END)
         except Exception:
-            self._generators().set(random)  # so that a resume opens the same pass
+            self._random.set(random)  # so that a resume opens the same pass
             raise
         if batch is _END:
             raise self._empty()
@@ -143,26 +144,9 @@ class Feed:
         _resting.pop(self, None)
         self.passes, self.taken = self.passes + 1, 0
 
-    def _end_early(self) -> None:
-        # Between epochs, this is a whole pass that a failure kept from being closed.
-        if (
-            self._epoch_length is None
-            and self._at.length is not None
-            and (self._at.index or self.pending)
-        ):
-            raise ConfigError(
-                f"the data ended after {self.taken} batches, but its length is {self._at.length}"
-            )
-        self._close()
-        self._ran_out = self._at.length is None
-
     def _end_epoch(self) -> None:
-        self._at.epoch, self._at.index, self.begun, self._ran_out = (
-            self._at.epoch + 1,
-            0,
-            False,
-            False,
-        )
+        self._at.epoch, self._at.index = self._at.epoch + 1, 0
+        self.begun = self._ran_out = False
 
     def _empty(self) -> ConfigError:
         if self.passes:
@@ -176,9 +160,8 @@ class Feed:
 
     def _data_state(self) -> Any:
         # Asking a loader that has not begun for its state can make it begin.
-        if self._seekable and (self.passes or self.taken):
-            return copy.deepcopy(self.data.state_dict())  # type: ignore[attr-defined]
-        return None
+        begun = self._seekable and (self.passes or self.taken)
+        return copy.deepcopy(self.data.state_dict()) if begun else None
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None:
@@ -190,22 +173,17 @@ class Feed:
         if self._ahead is None:
             # Batches are pending here only after a step or a read was cut short.
             return state | {"data": self._data_state(), "pending": list(self.pending)}
-        state["ahead"] = {
-            "random": self._ahead["random"],
-            "next": checksum(self.pending[0]) if self.pending else None,
-        }
+        following = checksum(self.pending[0]) if self.pending else None
+        state["ahead"] = {"random": self._ahead["random"], "next": following}
         return state | {"data": self._ahead["data"], "taken": self.taken - len(self.pending)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.measure()
-        saved = dict(state)
+        saved, at = dict(state), self._at
         if saved["data"] is not None and self._seekable:
-            self.data.load_state_dict(saved["data"])  # type: ignore[attr-defined]
-        mid_pass = saved["index"] or saved["taken"]
-        if mid_pass and (saved["length"], saved["start"] is None) != (
-            self._at.length,
-            self._seekable,
-        ):
+            self.data.load_state_dict(saved["data"])
+        same = (saved["length"], saved["start"] is None) == (at.length, self._seekable)
+        if (saved["index"] or saved["taken"]) and not same:
             warn(
                 f"the data has changed ({saved['length']} batches an epoch then, {self._at.length} "
                 "now), so the resume is not exact: this epoch begins again"
@@ -213,7 +191,6 @@ class Feed:
             if self._seekable:
                 iter(self.data)  # uses up the position that was just loaded
             saved |= {"index": 0, "taken": 0, "stride": 0, "ahead": None, "pending": []}
-        at = self._at
         at.epoch, at.index, at.stride = saved["epoch"], saved["index"], saved["stride"]
         self.begun, self.passes, self.taken = saved["begun"], saved["passes"], saved["taken"]
         self._saved, self.pending, self._ran_out = saved, [], False
@@ -234,25 +211,19 @@ class Feed:
         if self._iterator is not None and self._iterator is not self.data:
             self.load_state_dict(self.state_dict())
 
-    def _reopen(self) -> None:
+    def _reopen(self, saved: Mapping[str, Any]) -> None:
         """Act on a loaded state. It waits for the first step, which a finished job never takes."""
-        saved, generators = self._saved, self._generators()
-        assert saved is not None
-        now = generators.get()
-        for engine in engines().values():
-            engine.resuming(self.data)
-        generators.set(now)
+        with self._random.kept():
+            for engine in engines().values():
+                engine.resuming(self.data)
         if self.taken:
-            try:
-                with switched(context, "report", None):
-                    self._iterator = self._iterate() if self._seekable else self._replay(saved)
-                    if ahead := saved["ahead"]:
-                        generators.set(ahead["random"])
-                        self._read_ahead(self._iterator)
-                        if ahead["next"] not in (None, *map(checksum, self.pending)):
-                            _warn_inexact()
-            finally:
-                generators.set(now)
+            with self._random.kept(), switched(context, "report", None):
+                self._iterator = self._iterate() if self._seekable else self._replay(saved)
+                if ahead := saved["ahead"]:
+                    self._random.set(ahead["random"])
+                    self._read()
+                    if ahead["next"] not in (None, *map(checksum, self.pending)):
+                        warn(_INEXACT)
         self.pending += saved["pending"]
         self._saved = None
 
@@ -264,7 +235,7 @@ class Feed:
                 self.taken,
             )
         self._start = saved["start"]
-        self._generators().set(saved["start"]["random"])
+        self._random.set(saved["start"]["random"])
         iterator = self._iterate()
         for number in range(self.taken):
             if (batch := next(iterator, _END)) is _END:
@@ -272,24 +243,17 @@ class Feed:
                     f"the data ended after {number} batches, and the run had reached {self.taken}"
                 )
             if number == 0 and checksum(batch) != saved["start"]["first"]:
-                _warn_inexact()
+                warn(_INEXACT)
         return iterator
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._iterator is self.data:  # it is pickled at its position, and has no way back
-            return vars(self)
-        return vars(self) | {"_iterator": None, "_saved": self.state_dict(), "pending": []}
 
     def unpickled(self) -> None:
         if self._saved is not None:
             self.load_state_dict(self.state_dict())
 
-
-def _warn_inexact() -> None:
-    warn(
-        "the resume is not exact: the data does not give the batches it gave before. It has "
-        "changed, or has state that Treadle cannot see: give it state_dict and load_state_dict."
-    )
+    def __getstate__(self) -> dict[str, Any]:
+        if self._iterator is self.data:  # it is pickled at its position, and has no way back
+            return vars(self)
+        return vars(self) | {"_iterator": None, "_saved": self.state_dict(), "pending": []}
 
 
 def checksum(batch: Any, total: int = 0) -> int:

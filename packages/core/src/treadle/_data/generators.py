@@ -4,8 +4,8 @@ import functools
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -17,6 +17,7 @@ from treadle._errors import ConfigError
 
 # The search for generators stays clear of the examples themselves.
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 10, 256
+_NESTED: dict[type, Engine] = {SerialIterator: Shuffles()}
 _INNER: dict[type, tuple[str, ...]] = {
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
     functools.partial: ("func", "args", "keywords"),
@@ -44,8 +45,7 @@ def diverge(rank: int) -> None:
 class _Builtin(Engine):
     """Python's and NumPy's generators."""
 
-    def __init__(self) -> None:
-        self.generator_types = (random.Random, np.random.RandomState, np.random.Generator)
+    generator_types = (random.Random, np.random.RandomState, np.random.Generator)
 
     def get_random_state(self, generator: Any = None) -> Any:
         if generator is None:
@@ -73,33 +73,45 @@ def _sources() -> dict[str, Engine]:
 
 
 class Generators:
-    """The global generators, and those that `owners` hold, or their functions and modules do."""
+    """The global generators, and those that the owners hold, or their functions and modules do."""
 
-    def __init__(self, owners: Mapping[str, object], skip: Iterable[object]) -> None:
+    def __init__(self, owners: Callable[[], Mapping[str, object]], *skip: object) -> None:
+        self._owners, self._skip = owners, skip
+
+    @functools.cached_property
+    def held(self) -> dict[str, tuple[Engine, Any]]:
         kinds = {kind: source for source in _sources().values() for kind in source.generator_types}
-        found = dict(_walk(owners, skip))
-        self._held: dict[str, tuple[Engine, Any]] = {
+        found = dict(_walk(self._owners(), self._skip))
+        return {
             path: (source, value)
             for path, value in (found | _globals_of(found.values())).items()
-            for kind, source in kinds.items()
+            for kind, source in (kinds | _NESTED if path.startswith("/data/") else kinds).items()
             if issubclass(type(value), kind) and not isinstance(value, random.SystemRandom)
         }
-        for path, value in found.items():
-            if isinstance(value, SerialIterator) and path.startswith("/data/"):
-                self._held[path] = (Shuffles(), value)
 
     def get(self) -> dict[str, Any]:
         states = {name: source.get_random_state() for name, source in _sources().items()}
-        states |= {path: source.get_random_state(g) for path, (source, g) in self._held.items()}
+        states |= {path: source.get_random_state(g) for path, (source, g) in self.held.items()}
         return {name: state for name, state in states.items() if state is not None}
 
     def set(self, states: Mapping[str, Any]) -> None:
-        for path, (source, generator) in self._held.items():
-            if path in states:
-                source.set_random_state(states[path], generator)
+        for path in self.held.keys() & states:
+            self.held[path][0].set_random_state(states[path], self.held[path][1])
         for name, source in _sources().items():
             if name in states:
                 source.set_random_state(states[name])
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A block whose draws are put back."""
+        states = self.get()
+        try:
+            yield
+        finally:
+            self.set(states)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_owners": self._owners, "_skip": self._skip}
 
 
 def _walk(owners: Mapping[str, object], skip: Iterable[object]) -> Iterator[tuple[str, object]]:

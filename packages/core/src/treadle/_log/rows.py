@@ -35,7 +35,6 @@ class Log:
         self._open: dict[str, Any] = {}
         self._closed: int | None = None  # the turn whose row takes no more
         self._going_on = False  # in a before_training that is not the first
-        self._writers: set[str | None] = set()
 
     @property
     def path(self) -> Path:
@@ -63,7 +62,6 @@ class Log:
                 raise ConfigError(f"a log key is a string other than {_POSITION}, not {key!r}")
             self._at.claim("log key", key)
             self._open[key] = value if type(value) is float else _plain(key, value, 0)
-            self._writers.add(self._at.plugin)
 
     def best(self, key: str, kind: str) -> tuple[float | None, int]:
         """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
@@ -106,10 +104,6 @@ class Rows(Log):
         self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
         self._reset()
 
-    @property
-    def writers(self) -> set[str | None]:
-        return self._writers
-
     def place(self, out: str | os.PathLike[str]) -> None:
         self._out = Path(out)
 
@@ -141,7 +135,7 @@ class Rows(Log):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """A block for the loop. What it records for a step that never comes is kept for the next."""
+        """A block for the loop. What it records for a step that never comes is kept."""
         self._open, self._early, self._going_on = self._early, {}, False
         try:
             yield
@@ -155,19 +149,14 @@ class Rows(Log):
         self._closed = at.turn
         if not values:
             return None
-        self._newest = {
-            "iteration": at.iteration,
-            "epoch": at.epoch,
-            "elapsed": at.elapsed,
-        } | values
+        self._newest = dict(iteration=at.iteration, epoch=at.epoch, elapsed=at.elapsed, **values)
         self.last.update(values)
         self._open = {}
         for key, value in values.items():
             if isinstance(value, int | float):
                 best = self._best.setdefault(key, [None, 0, None, 0])
-                known = value == value  # NaN is never best
-                lower = known and (best[0] is None or value < best[0])
-                higher = known and (best[2] is None or value > best[2])
+                lower = value == value if best[0] is None else value < best[0]  # NaN is never best
+                higher = value == value if best[2] is None else value > best[2]
                 best[:2] = (value, 0) if lower else (best[0], best[1] + 1)
                 best[2:] = (value, 0) if higher else (best[2], best[3] + 1)
         if self._file is not None:
@@ -182,7 +171,7 @@ class Rows(Log):
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-            self._file = None
+        self._file = None
 
     def state_dict(self) -> dict[str, Any]:
         best = {key: list(values) for key, values in self._best.items()}

@@ -1,16 +1,16 @@
 """What a plugin declares, and what is wrong with it, in words that pluggy's errors lack."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from inspect import Parameter, iscoroutinefunction, isgeneratorfunction, isroutine, signature
+from types import FunctionType, MethodType
 from typing import Any
 
 import pluggy
 
 from treadle import _discovery
 from treadle._errors import ConfigError, warn
-from treadle._plugins.specs import CORE
+from treadle._plugins.specs import CORE, Function
 
-Function = Callable[..., Any]
 _reader = pluggy.PluginManager("treadle")  # it holds no plugins: it only reads the marks
 _NEWER = "If the spelling is right, the plugin is written for a newer Treadle: upgrade."
 
@@ -32,12 +32,12 @@ def specs_of(plugin: Any) -> dict[str, Function]:
         value.__name__: value
         for item in (listed if isinstance(listed, Iterable) else [listed])
         for value in (item, *(getattr(item, name, None) for name in dir(item)))
-        if inspect.isroutine(value) and hasattr(value, "treadle_spec")
+        if isroutine(value) and hasattr(value, "treadle_spec")
     }
 
 
-def arguments_of(function: Function) -> dict[str, inspect.Parameter]:
-    found = inspect.signature(function).parameters.values()
+def arguments_of(function: Function) -> dict[str, Parameter]:
+    found = signature(function).parameters.values()
     named = (p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return {p.name: p for p in named if p.name != "self"}
 
@@ -51,7 +51,7 @@ def check_plugin(name: str, plugin: Any) -> None:
         raise ConfigError(f"plugin {name!r} has no hooks: mark its methods with @treadle.hookimpl")
     for hook in CORE:
         if hook not in marks and callable(method := getattr(cls, hook, None)):
-            plain = inspect.isfunction(method) or inspect.ismethod(method)
+            plain = isinstance(method, FunctionType | MethodType)
             fault = "lacks @treadle.hookimpl" if plain else "is not a plain function"
             warn(f"plugin {name!r}: {hook} {fault}, so it is never called")
     for hook in specs_of(plugin):
@@ -71,12 +71,8 @@ def check_methods(name: str, plugin: object, specs: Mapping[str, Function], comp
         wraps, problem = mark["wrapper"] or mark["hookwrapper"], None
         if hook in CORE and (wraps or mark["tryfirst"] or mark["trylast"]):
             problem = "hooks are phases, with no tryfirst, trylast or wrappers: use another hook"
-        elif inspect.isgeneratorfunction(function) != wraps or inspect.iscoroutinefunction(
-            function
-        ):
-            problem = (
-                "a hook is a plain function, with no yield and no async; only a wrapper yields"
-            )
+        elif isgeneratorfunction(function) != wraps or iscoroutinefunction(function):
+            problem = "a hook is a plain function, with no yield and no async, unless it wraps"
         elif hook in specs:
             offered = arguments_of(specs[hook])
             for argument, parameter in arguments_of(function).items():

@@ -1,6 +1,7 @@
 """A trainer's plugins, registered with a pluggy manager of its own, which calls them."""
 
 import functools
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -9,9 +10,7 @@ import pluggy
 from treadle import _discovery
 from treadle._errors import ConfigError
 from treadle._plugins import checks
-from treadle._plugins.checks import Function
-from treadle._plugins.specs import CORE, hookimpl
-from treadle._plugins.stopwatch import Stopwatch
+from treadle._plugins.specs import CORE, Function, hookimpl
 from treadle._position import Position
 
 
@@ -38,8 +37,8 @@ class Hook(pluggy.HookCaller):
 class Plugins:
     def __init__(self, position: Position) -> None:
         self.named: dict[str, Any] = {}
-        self.stopwatch: Stopwatch | None = None
-        self._position = position
+        self.seconds: dict[str, float] | None = None  # the timings, once they are asked for
+        self._position, self._inner = position, 0.0
         self._manager = pluggy.PluginManager("treadle")
 
     def add(self, plugin: object, name: str | None) -> None:
@@ -72,6 +71,23 @@ class Plugins:
                 errors.append(error)
         return errors
 
+    def start_timing(self) -> None:
+        keys = (*(f"plugins/{name}" for name in self.named), "data", "update")
+        self.seconds = self.seconds or dict.fromkeys(keys, 0.0)
+
+    def timed(self, key: str, function: Function) -> Function:
+        return function if self.seconds is None else functools.partial(self._time, key, function)
+
+    def _time(self, key: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Add up the seconds spent in a function, without those of timed functions inside it."""
+        seconds, outer, self._inner, start = self.seconds or {}, self._inner, 0.0, perf_counter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            spent = perf_counter() - start
+            seconds[key] = seconds.get(key, 0.0) + spent - self._inner
+            self._inner = outer + spent
+
     def _register(self, complete: bool) -> None:
         """Tell pluggy of the specs and the plugins that it does not know yet."""
         manager, specs = self._manager, dict(CORE)
@@ -93,8 +109,9 @@ class Plugins:
 
     def _tracked(self, name: str, method: str, mark: Any) -> Function:
         """A plugin's method, made to say who is running, and who has failed."""
-        position, key, plugin = self._position, f"plugins/{name}", self.named[name]
+        position, plugin = self._position, self.named[name]
         function = _positional(getattr(plugin, method))
+        timed = functools.partial(self._time, f"plugins/{name}", function)
 
         def wrap(*args: Any, **kwargs: Any) -> Any:
             return (yield from function(*args, **kwargs))
@@ -102,9 +119,7 @@ class Plugins:
         def call(*args: Any, **kwargs: Any) -> Any:
             outer, position.plugin = position.plugin, name
             try:
-                if self.stopwatch is None:
-                    return function(*args, **kwargs)
-                return self.stopwatch.call(key, function, *args, **kwargs)
+                return (function if self.seconds is None else timed)(*args, **kwargs)
             except Exception as error:
                 origin, hook = _discovery.origin_of(plugin), mark["specname"] or method
                 error.add_note(f"in plugin {name!r} ({origin}), hook {hook}")

@@ -1,12 +1,13 @@
 """The hooks, in the order in which a run calls them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import pluggy
 
 from treadle._step.reports import Report
 
+Function: TypeAlias = Callable[..., Any]
 Trainer: TypeAlias = Any  # `treadle.Trainer`, which is built on this module
 hookspec = pluggy.HookspecMarker("treadle")
 hookimpl = pluggy.HookimplMarker("treadle")

@@ -169,9 +169,10 @@ def _wait_for(key: str, trainer: Trainer) -> None:
     log.missed.add(key)
     measuring = {*hook.on_report.plugins, *hook.after_epoch.plugins}
     timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
-    if timed <= log.writers and (trainer.epoch or not hook.after_epoch):
+    writers = {name for (kind, _), (_, name) in log.position.claims.items() if kind == "log key"}
+    if timed <= writers and (trainer.epoch or not hook.after_epoch):
         # A plugin without a trigger may write at any time, so then only a typing slip is refused.
-        all_known = trainer.epoch and timed and log.writers == timed == measuring
+        all_known = trainer.epoch and timed and writers == timed == measuring
         if all_known or any(key in _slips(other) or other in _slips(key) for other in log.last):
             raise ConfigError.unknown("log key in a trigger:", key, log.last)
 

@@ -20,6 +20,7 @@ class Loop:
         parts, position, ranks, hook = self._parts, self._position, self._ranks, self._hook
         trainer, feed, log, stop = parts.trainer, parts.feed, parts.log, parts.stop
         collector = parts.collector
+        observation: dict[str, Any]
         with log.training():
             while stop.reason is None and not position.spent():
                 position.turn = position.iteration + 1
@@ -53,17 +54,16 @@ class Loop:
                 hook.after_iteration(trainer=trainer)
 
     def __init__(self, parts: Parts) -> None:
-        self._parts, self._feed, self._position = parts, parts.feed, parts.position
+        at = parts.position
+        self._parts, self._feed, self._position = parts, parts.feed, at
         # A hook that nobody implements is its spec, which is empty, and far quicker to call.
         callers = vars(parts.plugins.hook)
         self._hook = SimpleNamespace(**{name: callers[name] or spec for name, spec in CORE.items()})
-        self._take = parts.timed("data", parts.feed.take)
-        self._settle = parts.timed("data", parts.feed.settle)
+        self._take = parts.plugins.timed("data", parts.feed.take)
+        self._settle = parts.plugins.timed("data", parts.feed.settle)
         self._recover()
-        self._ranks = (
-            Ranks(parts.world, parts.position, parts.stop) if parts.world.size > 1 else None
-        )
-        self._began = perf_counter() - parts.position.elapsed
+        self._ranks = Ranks(parts.world, at, parts.stop) if parts.world.size > 1 else None
+        self._began = perf_counter() - at.elapsed
 
     def _recover(self) -> None:
         """Finish what an error in the last `run()` left undone."""

@@ -1,8 +1,7 @@
 """The parts behind a trainer, wired together. Each is given only what it needs."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,36 +20,19 @@ from treadle._training.stop import Stop
 
 
 class Parts:
-    def __init__(
-        self,
-        trainer: object,
-        updater: Updater,
-        data: Iterable[Any],
-        eval_data: dict[str, Iterable[Any]],
-        epoch_length: int | None,
-    ) -> None:
-        self.trainer: Any = trainer  # only ever passed on, to hooks and the updater
-        self.updater, self.eval_data = updater, eval_data
+    def __init__(self, trainer: Any, updater: Updater, data: Any, epoch_length: int | None) -> None:
+        self.trainer, self.updater = trainer, updater  # the trainer is only passed on, to hooks
+        self.eval_data: dict[str, Any] = {}
         self.world: World = DefaultWorld()
         self.settings: dict[str, Any] = {}
         self.position = position = Position()
-        self.feed = Feed(data, epoch_length, position, self.generators)
+        self.random = Generators(self._owners, self, trainer)
+        self.feed = Feed(data, epoch_length, position, self.random)
         self.collector = Collector(position, self._path_of)
         self.log, self.plugins, self.stop = Rows(position), Plugins(position), Stop(self._alone)
         self.active = self.restored = self.saw_gradients = False
         self.skip: bool | None = None  # whether to skip the update, inside the gradient hooks
         self.unpickled_random: dict[str, Any] | None = None
-        self._generators: Generators | None = None
-
-    def generators(self) -> Generators:
-        if self._generators is None:
-            owners = {"data": self.feed.data, "eval_data": self.eval_data, "updater": self.updater}
-            self._generators = Generators(owners, skip=(self, self.trainer))
-        return self._generators
-
-    def timed(self, key: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        stopwatch = self.plugins.stopwatch
-        return functools.partial(stopwatch.call, key, function) if stopwatch else function
 
     def gradient_hooks(self) -> bool:
         hook = self.plugins.hook
@@ -61,9 +43,7 @@ class Parts:
         try:
             for each in hooks:
                 each(trainer=self.trainer)
-            return not (
-                self.skip if self._alone() else self.world.sum(np.array([float(self.skip)]))[0]
-            )
+            return not (self.skip if self._alone() else self.world.sum(np.array([1.0 * self.skip])))
         finally:
             self.skip = None
 
@@ -72,18 +52,18 @@ class Parts:
         if self.stop.signal is not None:
             for engine, data in itertools.product(engines().values(), self.eval_data.values()):
                 engine.drop_workers(data)
-        random = self.generators().get()
-        try:
-            with (
-                switched(config, "train", False),
-                switched(config, "keep_graph_on_report", False),
-                switched(context, "report", None),
-                switched(context, "isolation", context.isolation + 1),
-                self.updater.isolated(),
-            ):
-                yield
-        finally:
-            self.generators().set(random)
+        with (
+            self.random.kept(),
+            switched(config, "train", False),
+            switched(config, "keep_graph_on_report", False),
+            switched(context, "report", None),
+            switched(context, "isolation", context.isolation + 1),
+            self.updater.isolated(),
+        ):
+            yield
+
+    def _owners(self) -> dict[str, object]:
+        return {"data": self.feed.data, "eval_data": self.eval_data, "updater": self.updater}
 
     def _alone(self) -> bool:
         return self.world.size == 1
@@ -92,7 +72,6 @@ class Parts:
         return self.updater.path_of(observer)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"active": False, "_generators": None}
-        if (self.position.iteration or self.feed.taken) and not self.unpickled_random:
-            state["unpickled_random"] = self.generators().get()
-        return state
+        begun = self.position.iteration or self.feed.taken
+        random = self.unpickled_random or (self.random.get() if begun else None)
+        return vars(self) | {"active": False, "unpickled_random": random}

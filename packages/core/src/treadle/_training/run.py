@@ -30,7 +30,7 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
         parts.world.barrier()
         if parts.unpickled_random:
             parts.feed.unpickled()
-            parts.generators().set(parts.unpickled_random)
+            parts.random.set(parts.unpickled_random)
             parts.unpickled_random = None
         if at.iteration == 0:
             diverge(parts.world.rank)
@@ -92,14 +92,14 @@ def _check(parts: Parts) -> None:
     for duration in (parts.position.budget, *triggers):
         if duration and duration.unit == "epoch" and duration.amount.denominator != 1:
             parts.position.length_for(duration)
-    parts.generators()  # found now, so that a run and its resume find the same ones
+    _ = parts.random.held  # found now, so that a run and its resume find the same ones
 
 
 def _begin(parts: Parts) -> None:
     """With the state restored, open the log and tell the plugins."""
     at, log, stop, hook = parts.position, parts.log, parts.stop, parts.plugins.hook
     # An unbroken run would not be doing any of this now, so it must use up no random numbers.
-    random = parts.generators().get() if at.iteration else {}
+    random = parts.random.get() if at.iteration else {}
     parts.updater.begin()
     with out.writing_to(log.path.parent):
         log.open(parts.world, parts.settings)
@@ -110,7 +110,7 @@ def _begin(parts: Parts) -> None:
     restored, parts.restored = parts.restored, False
     if restored:
         stop.heed(hook.should_stop(trainer=parts.trainer))
-    parts.generators().set(random)
+    parts.random.set(random)
     if stop.request is None and not at.spent():
         with out.writing_to(log.path.parent):
             log.describe(parts.settings)

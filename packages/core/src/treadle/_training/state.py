@@ -18,7 +18,7 @@ def save(parts: Parts) -> dict[str, Any]:
         )
     own = {
         "data": parts.feed.state_dict(),
-        "random": parts.unpickled_random or parts.generators().get(),
+        "random": parts.unpickled_random or parts.random.get(),
         "plugins": {
             name: plugin.state_dict()
             for name, plugin in parts.plugins.named.items()
@@ -64,7 +64,7 @@ def load(parts: Parts, state: Mapping[str, Any]) -> None:
     for name, saved in {**state["plugins"], **own["plugins"]}.items():
         if hasattr(plugins.get(name), "load_state_dict"):
             plugins[name].load_state_dict(saved)
-    parts.generators().set(own["random"])  # last, since loading the rest may have drawn
+    parts.random.set(own["random"])  # last, since loading the rest may have drawn
     if not same_world:
         diverge(world.rank)
     parts.restored, parts.unpickled_random = True, None

@@ -1,10 +1,10 @@
 """The trainer: what a run consists of, and what users and plugins may ask of it."""
 
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from fractions import Fraction
+from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -15,7 +15,6 @@ from treadle._durations import Duration
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError
 from treadle._log.rows import Log
-from treadle._plugins.stopwatch import Stopwatch
 from treadle._step.reports import Collector, Report, context, switched
 from treadle._step.updater import Updater
 from treadle._training import run
@@ -30,28 +29,40 @@ _NEEDS = (
 )
 
 
-def _kept_by(owner: str, name: str) -> Any:
-    """An attribute that one of the trainer's parts owns."""
-    part = operator.attrgetter(owner)
-    return property(
-        operator.attrgetter(f"{owner}.{name}"), lambda self, value: setattr(part(self), name, value)
-    )
+def _shown(path: str) -> Any:
+    """An attribute that one of the trainer's parts owns, to be read."""
+    return property(attrgetter(path))
+
+
+def _kept(path: str) -> Any:
+    """The same, to be read or set."""
+    owner, _, name = path.rpartition(".")
+    return _shown(path).setter(lambda self, value: setattr(attrgetter(owner)(self), name, value))
 
 
 class Trainer:
     """Feeds `data` to `updater` until `budget` is spent. Nothing touches the disk before `run`."""
 
-    updater: Updater = _kept_by("_parts", "updater")
-    eval_data: dict[str, Iterable[Any]] = _kept_by("_parts", "eval_data")
-    world: World = _kept_by("_parts", "world")
+    updater: Updater = _kept("_parts.updater")
+    eval_data: dict[str, Iterable[Any]] = _kept("_parts.eval_data")
+    world: World = _kept("_parts.world")
     #: The config file's content with the command line's changes, or {} without one.
-    settings: dict[str, Any] = _kept_by("_parts", "settings")
-    iteration: int = _kept_by("_position", "iteration")
+    settings: dict[str, Any] = _kept("_parts.settings")
+    iteration: int = _kept("_position.iteration")
     #: Seconds of training over all resumes, as of the end of the last update.
-    elapsed: float = _kept_by("_position", "elapsed")
+    elapsed: float = _kept("_position.elapsed")
     #: Why this `run()` ends before its budget does, and the signal that asked for it.
-    stop_reason: str | None = _kept_by("_parts.stop", "reason")
-    stop_signal: int | None = _kept_by("_parts.stop", "signal")
+    stop_reason: str | None = _kept("_parts.stop.reason")
+    stop_signal: int | None = _kept("_parts.stop.signal")
+    data: Iterable[Any] = _shown("_parts.feed.data")
+    #: Whole epochs done.
+    epoch: int = _shown("_position.epoch")
+    #: Batches an epoch, or None without a length. In `setup`, several ranks have None.
+    epoch_length: int | None = _shown("_position.length")
+    #: Every hook, to be called by keyword: `trainer.hook.evaluate_started(trainer=...)`.
+    hook: pluggy.HookRelay = _shown("_plugins.hook")
+    #: After `require("timings")`: seconds so far in "data", "update" and "plugins/NAME".
+    timings: Mapping[str, float] | None = _shown("_plugins.seconds")
 
     def __init__(
         self,
@@ -76,10 +87,10 @@ class Trainer:
             )
         if not isinstance(eval_data, Mapping | None):
             raise ConfigError('eval_data names each stream, as in {"validation": data}')
-        self._parts = parts = Parts(self, updater, data, dict(eval_data or {}), epoch_length)
+        self._parts = parts = Parts(self, updater, data, epoch_length)
         self._position, self._plugins = parts.position, parts.plugins
         self.log: Log = parts.log
-        self.budget, self.out = budget, out
+        self.budget, self.out, self.eval_data = budget, out, dict(eval_data or {})
         for plugin in plugins:
             self.extend(plugin)
 
@@ -101,10 +112,6 @@ class Trainer:
     def out(self, out: str | os.PathLike[str]) -> None:
         self._parts.log.place(out)
 
-    @property
-    def data(self) -> Iterable[Any]:
-        return self._parts.feed.data
-
     def extend(self, plugin: P, name: str | None = None) -> P:
         """Add a plugin, and return it."""
         if self._parts.active:
@@ -123,25 +130,15 @@ class Trainer:
         `restart` first moves what is in `out` to a numbered folder beside it.
         """
         with run.steps(self._parts, restart) as batches:
-            update = self._parts.timed("update", self.updater.update)
+            update = self._plugins.timed("update", self.updater.update)
             for batch in batches:
                 update(batch)
 
     # Position.
 
     @property
-    def epoch(self) -> int:
-        """Whole epochs done."""
-        return self._position.epoch
-
-    @property
     def epoch_detail(self) -> float:
         return float(self.progress("epoch"))
-
-    @property
-    def epoch_length(self) -> int | None:
-        """Batches an epoch, or None without a length. In `setup`, several ranks have None."""
-        return self._position.length
 
     @property
     def is_last(self) -> bool:
@@ -159,20 +156,9 @@ class Trainer:
         return MappingProxyType(self._plugins.named)
 
     @property
-    def hook(self) -> pluggy.HookRelay:
-        """Every hook, to be called by keyword: `trainer.hook.evaluate_started(trainer=...)`."""
-        return self._plugins.hook
-
-    @property
     def observation(self) -> Mapping[str, Report]:
         """This step's reports so far, until `on_report` is given them all."""
-        observation = self._parts.collector.observation
-        return {} if observation is None else observation
-
-    @property
-    def timings(self) -> Mapping[str, float] | None:
-        """After `require("timings")`: seconds so far in "data", "update" and "plugins/NAME"."""
-        return self._plugins.stopwatch.seconds if self._plugins.stopwatch else None
+        return {} if (reports := self._parts.collector.observation) is None else reports
 
     def name_of(self, plugin: object) -> str:
         for name, other in self.plugins.items():
@@ -186,8 +172,7 @@ class Trainer:
             if need not in _NEEDS:
                 raise ConfigError.unknown("requirement", need, _NEEDS)
             if need == "timings":
-                keys = (*(f"plugins/{name}" for name in self.plugins), "data", "update")
-                self._plugins.stopwatch = self._plugins.stopwatch or Stopwatch(keys)
+                self._plugins.start_timing()
             elif need != "watch" and not self.updater.implements(need):  # any updater shows tags
                 raise ConfigError(
                     f"{need}() is needed, and the updater {type(self.updater).__name__} has "

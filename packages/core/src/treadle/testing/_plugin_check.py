@@ -44,20 +44,15 @@ def check_plugin(
     `observer=False` is for a plugin that is meant to change training. `beside` makes plugins that
     it needs. `ignore` has globs for log keys, state entries and files that differ by nature.
     """
-    generators = Generators({}, ())
-    random = generators.get()
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            check = _Check(factory, list(beside), list(ignore), observer, Path(folder))
-            check.sets_up()
-            check.cleans_up()
-            check.repeats()
-            if observer:
-                check.changes_nothing()
-            check.takes_any_place()
-            check.resumes()
-    finally:
-        generators.set(random)
+    with Generators(dict).kept(), tempfile.TemporaryDirectory() as folder:
+        check = _Check(factory, list(beside), list(ignore), observer, Path(folder))
+        check.sets_up()
+        check.cleans_up()
+        check.repeats()
+        if observer:
+            check.changes_nothing()
+        check.takes_any_place()
+        check.resumes()
 
 
 class _Planted(Exception):
