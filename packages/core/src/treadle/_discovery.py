@@ -19,11 +19,8 @@ PLUGINS, ENGINES, COMMANDS = "treadle.plugins", "treadle.engines", "treadle.comm
 def _scan(path: tuple[str, ...]) -> EntryPoints:
     from importlib import metadata  # slow to import, and `import treadle` doesn't need it
 
-    return metadata.EntryPoints(
-        point
-        for group in (PLUGINS, ENGINES, COMMANDS)
-        for point in metadata.entry_points(group=group)
-    )
+    groups = (metadata.entry_points(group=group) for group in (PLUGINS, ENGINES, COMMANDS))
+    return metadata.EntryPoints(point for group in groups for point in group)
 
 
 def installed(group: str) -> list[EntryPoint]:

@@ -7,15 +7,9 @@ from typing import Any, NamedTuple
 
 from treadle._errors import ConfigError
 
-_UNITS = {
-    "iteration": ("iteration", 1),
-    "step": ("iteration", 1),
-    "epoch": ("epoch", 1),
-    "second": ("second", 1),
-    "minute": ("second", 60),
-    "hour": ("second", 3600),
-    "day": ("second", 86400),
-}
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_UNITS = {"iteration": ("iteration", 1), "step": ("iteration", 1), "epoch": ("epoch", 1)}
+_UNITS |= {name: ("second", scale) for name, scale in _SECONDS.items()}
 _WRITTEN = re.compile(r"\s*([-+]?[\d_.,/]{1,30}(?:e[-+]?\d{1,2})?)\s*([a-z]+)\s*")
 
 
@@ -54,15 +48,11 @@ class Duration(NamedTuple):
     def __str__(self) -> str:
         amount, unit = self
         for name in ("hour", "minute"):
-            if unit == "second" and amount % _UNITS[name][1] == 0:
-                amount, unit = amount / _UNITS[name][1], name
+            if unit == "second" and amount % _SECONDS[name] == 0:
+                amount, unit = amount / _SECONDS[name], name
         return f"{float(amount):.12g} {unit}{'' if amount == 1 else 's'}"
 
 
 def is_pair(value: Any) -> bool:
-    return (
-        isinstance(value, tuple | list)
-        and len(value) == 2
-        and isinstance(value[0], Real)
-        and isinstance(value[1], str)
-    )
+    two = isinstance(value, tuple | list) and len(value) == 2
+    return two and isinstance(value[0], Real) and isinstance(value[1], str)

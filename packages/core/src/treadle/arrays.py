@@ -11,20 +11,9 @@ from treadle._engine.graph import Graph
 from treadle._errors import ConfigError
 
 __all__ = [
-    "Bits",
-    "copy",
-    "detach",
-    "fields",
-    "from_bits",
-    "graph",
-    "is_array",
-    "length",
-    "like",
-    "reduce",
-    "stack",
-    "to_bits",
-    "to_host",
-]
+    "Bits", "copy", "detach", "fields", "from_bits", "graph", "is_array", "length", "like",
+    "reduce", "stack", "to_bits", "to_host",
+]  # fmt: skip
 
 
 def _engine(value: Any) -> Any:

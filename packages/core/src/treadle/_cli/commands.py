@@ -18,9 +18,7 @@ from treadle._training.trainer import Trainer
 def _parser(name: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"treadle {name}", description=description)
     parser.add_argument("config", metavar="CONFIG", help="a TOML file")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
-    )
+    parser.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help="set a key")
     parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
     return parser
 
@@ -62,15 +60,12 @@ def check(argv: Sequence[str]) -> None:
 
 def _describe(trainer: Trainer) -> None:
     updater, length = type(trainer.updater), trainer.epoch_length
-    print_table(
-        [
-            ("updater", f"{updater.__name__} ({updater.__module__.partition('.')[0]})"),
-            ("data", f"{length} batches an epoch" if length else "of unknown length"),
-            ("evaluation", ", ".join(trainer.eval_data) or "no data"),
-            ("budget", trainer.budget or "none"),
-            ("out", trainer.out),
-        ]
-    )
+    rows: dict[str, object] = {
+        "updater": f"{updater.__name__} ({updater.__module__.partition('.')[0]})",
+        "data": f"{length} batches an epoch" if length else "of unknown length",
+        "evaluation": ", ".join(trainer.eval_data) or "no data",
+    }
+    print_table([*rows.items(), ("budget", trainer.budget or "none"), ("out", trainer.out)])
     if plugins := trainer.plugins:
         print("\nPlugins")
         print_table(
@@ -94,8 +89,7 @@ def plugins(argv: Sequence[str]) -> None:
         return
     if ":" in name:
         import_from(Path.cwd())
-        cls = resolve(name)
-        if not isinstance(cls, type):
+        if not isinstance(cls := resolve(name), type):
             raise ConfigError(f"{name} is not a class but a {type(cls).__name__}")
     else:
         cls = _discovery.load(_discovery.PLUGINS, name)
@@ -105,10 +99,7 @@ def plugins(argv: Sequence[str]) -> None:
     print("\n".join(map(printable, (inspect.getdoc(cls) or "").splitlines())))
     options = options_of(cls).values()
     print("\nOptions" if options else "\nIt has no options.")
-    print_table(
-        (o.name, "required" if o.default is o.empty else _default(o), in_words(o.annotation))
-        for o in options
-    )
+    print_table((option.name, _default(option), in_words(option.annotation)) for option in options)
     hooks = [mark["specname"] or method for method, mark in marks_of(cls).items()]
     ordered = [hook for hook in CORE if hook in hooks] + [h for h in hooks if h not in CORE]
     print("\nHooks:", ", ".join(ordered) or "none")
@@ -117,4 +108,6 @@ def plugins(argv: Sequence[str]) -> None:
 
 
 def _default(option: inspect.Parameter) -> str:
+    if option.default is option.empty:
+        return "required"
     return "unset" if option.default is None else f"= {json.dumps(option.default, default=str)}"

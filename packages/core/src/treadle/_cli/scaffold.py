@@ -5,20 +5,11 @@ import json
 import keyword
 import re
 from collections.abc import Sequence
-from importlib import metadata, resources, util
+from importlib import metadata, util
 from pathlib import Path
 
 from treadle import _discovery
 from treadle._errors import ConfigError
-
-_FILES = {
-    "pyproject.toml": "pyproject.toml.txt",
-    "README.md": "README.md.txt",
-    "tox.ini": "tox.ini.txt",
-    ".gitignore": "gitignore.txt",
-    "src/{module}/__init__.py": "plugin.py.txt",
-    "tests/test_{module}.py": "test.py.txt",
-}
 
 
 def new_plugin(argv: Sequence[str]) -> None:
@@ -26,26 +17,21 @@ def new_plugin(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="treadle new-plugin", description=new_plugin.__doc__)
     parser.add_argument("name", metavar="NAME", help="such as smooth-loss")
     name = parser.parse_args(argv).name
-    words = {
-        "name": name,
-        "module": "treadle_" + name.replace("-", "_"),
-        "class": "".join(map(str.capitalize, name.split("-"))),
-        "core": _core_source(),
-    }
-    folder = Path(f"treadle-{name}")
-    _check(name, words["module"], words["class"])
+    module, cls = "treadle_" + name.replace("-", "_"), "".join(map(str.capitalize, name.split("-")))
+    words = {"name": name, "module": module, "class": cls, "core": _core_source()}
+    folder, template = Path(f"treadle-{name}"), Path(__file__).with_name("template")
+    _check(name, module, cls)
     try:
         folder.mkdir()
     except OSError as error:
         raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
-    for target, source in _FILES.items():
-        text = resources.files("treadle").joinpath("_cli", "template", source).read_text("utf-8")
-        path = folder / target.format_map(words)
+    for source in template.rglob("*.txt"):
+        path = folder / str(source.relative_to(template).with_suffix("")).replace("MODULE", module)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(re.sub(r"<<(\w+)>>", lambda match: words[match[1]], text), "utf-8")
-    (folder / "src" / words["module"] / "py.typed").touch()
+        text = re.sub(r"<<(\w+)>>", lambda match: words[match[1]], source.read_text("utf-8"))
+        path.write_text(text, "utf-8")
     print(
-        f"Wrote {folder}. The plugin is in {folder}/src/{words['module']}/__init__.py. Next:\n\n"
+        f"Wrote {folder}. The plugin is in {folder}/src/{module}/__init__.py. Next:\n\n"
         f'  pip install -e "./{folder}[test]"\n  pytest {folder}\n\n'
         f"and add [plugins.{name}] to a config."
     )

@@ -5,12 +5,13 @@ import dis
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from treadle import _discovery
 from treadle._config.options import Base, arguments_for, at, convert, options_of, resolve
-from treadle._config.seeding import seeding_imports
+from treadle._config.seeding import Seeding
 from treadle._data import generators
 from treadle._durations import Duration
 from treadle._errors import ConfigError
@@ -31,7 +32,7 @@ def load_config(
     from treadle._config import toml  # compiles patterns that `import treadle` doesn't need
 
     path = Path(path)
-    with at(path):
+    with at(path), ExitStack() as undo:
         settings = toml.read(path)
         written = set(settings["plugins"]) if isinstance(settings.get("plugins"), dict) else set()
         changed = [toml.override(settings, change) for change in overrides]
@@ -47,19 +48,17 @@ def load_config(
         with at("budget"):
             budget = Duration.parse(settings["budget"]) if "budget" in settings else None
         with at("out"):
-            folder = (
-                convert(settings["out"], Path, lambda _: base("out")) if "out" in settings else None
-            )
+            folder = "out" in settings and convert(settings["out"], Path, lambda _: base("out"))
         import_from(path.absolute().parent)
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
                 generators.seed(settings["seed"])
+            sys.meta_path.insert(0, seeding := Seeding(settings["seed"]))
+            undo.callback(sys.meta_path.remove, seeding)
         # Plugins are checked first, as the factory may take minutes to load its data.
         tables = copy.deepcopy(settings)
-        with seeding_imports(settings.get("seed")):
-            plugins = tables.get("plugins", {})
-            makers = {name: _plugin_maker(name, table, base) for name, table in plugins.items()}
-            trainer = _build(tables["experiment"], settings.get("seed"), base)
+        makers = {key: _maker(key, table, base) for key, table in tables.get("plugins", {}).items()}
+        trainer = _build(tables["experiment"], settings.get("seed"), base)
         trainer.budget = budget or trainer.budget
         trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
         trainer.settings, configs[trainer] = settings | ({"out": str(out)} if out else {}), path
@@ -78,10 +77,10 @@ def load_config(
 def _check_layout(settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if key not in _KEYS:
-            error = ConfigError.unknown("table" if isinstance(value, dict) else "key", key, _KEYS)
+            kind, fix = "key", "The factory's options go under [experiment]."
             if isinstance(value, dict):
-                raise ConfigError(f"{error} A plugin's table is written [plugins.NAME].")
-            raise ConfigError(f"{error} The factory's options go under [experiment].")
+                kind, fix = "table", "A plugin's table is written [plugins.NAME]."
+            raise ConfigError(f"{ConfigError.unknown(kind, key, _KEYS)} {fix}")
     experiment, plugins = settings.get("experiment"), settings.get("plugins", {})
     if not isinstance(experiment, dict) or "factory" not in experiment:
         raise ConfigError(
@@ -104,7 +103,7 @@ def import_from(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
-def _plugin_maker(name: str, table: dict[str, Any], base: Base) -> Callable[[], Any]:
+def _maker(name: str, table: dict[str, Any], base: Base) -> Callable[[], Any]:
     where = f"plugins.{name}"
     with at(f"{where}.use" if "use" in table else where):
         use = convert(table.pop("use", name), str, base)
@@ -129,15 +128,13 @@ def _raised_in(module: str, error: BaseException) -> bool:
     last: Any = error.__traceback__
     while last.tb_next:
         last = last.tb_next
-    operation = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    return bool(operation == "RAISE_VARARGS" and last.tb_frame.f_globals.get("__name__") == module)
+    raised = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return bool(raised and last.tb_frame.f_globals.get("__name__") == module)
 
 
 def _build(table: dict[str, Any], seed: int | None, base: Base) -> Trainer:
     with at("experiment.factory"):
-        reference = table.pop("factory")
-        factory = resolve(reference)
-        if not callable(factory):
+        if not callable(factory := resolve(reference := table.pop("factory"))):
             raise ConfigError(f"{reference} is not a function but a {type(factory).__name__}")
     if seed is not None:
         generators.seed(seed)

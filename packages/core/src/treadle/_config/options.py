@@ -9,7 +9,7 @@ import sys
 import typing
 from collections import abc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from types import NoneType, SimpleNamespace, UnionType
@@ -21,16 +21,9 @@ from treadle._plugins.triggers import Trigger, TriggerSpec
 
 Base = Callable[[str], Path]  # the folder of the relative paths under a dotted key
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
-_WORDS = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string in quotes",
-    Path: "a path in quotes",
-    PathLike: "a path in quotes",
-    abc.Callable: '"module:function"',
-    type: '"module:Class"',
-}
+_WORDS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number"}
+_WORDS |= {str: "a string in quotes", Path: "a path in quotes", PathLike: "a path in quotes"}
+_WORDS |= {abc.Callable: '"module:function"', type: '"module:Class"', Any: "any value"}
 _LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.Iterable, abc.Collection)
 # What a module may import for type checkers alone.
 _USUAL = {**vars(typing), **vars(abc), "Path": Path, "TriggerSpec": TriggerSpec}
@@ -101,12 +94,10 @@ def arguments_for(
                 raise ConfigError.unknown("option", key, named)
             arguments[key] = convert(value, option.annotation, _below(base, f"{where}.{key}"))
     for name, option in named.items():
-        if name in table:
-            continue
-        if option.default is option.empty:
+        if name not in table and option.default is option.empty:
             raise ConfigError(f"{where}.{name} is missing: give {in_words(option.annotation)}")
         if isinstance(option.default, Path) and Path in _members(option.annotation):
-            arguments[name] = base("") / option.default.expanduser()
+            arguments.setdefault(name, base("") / option.default.expanduser())
     return arguments
 
 
@@ -139,10 +130,8 @@ def _convert(value: Any, hint: Any, base: Base) -> Any:
         first = (Path, PathLike, *((abc.Callable, type) if _REFERENCE.fullmatch(value) else ()))
     members.sort(key=lambda each: (_kind(each) is not typing.Literal, _kind(each) not in first))
     for member in members:
-        try:
+        with suppress(_Mismatch):
             return _convert_one(value, member, base)
-        except _Mismatch:
-            continue
     raise _Mismatch
 
 
@@ -179,10 +168,8 @@ def _convert_one(value: Any, hint: Any, base: Base) -> Any:
     elif kind in (dict, abc.Mapping):
         if isinstance(value, dict):
             keys, each = args or (str, Any)
-            return {
-                _key(key, keys): _convert(item, each, _below(base, key))
-                for key, item in value.items()
-            }
+            items = [_convert(item, each, _below(base, key)) for key, item in value.items()]
+            return dict(zip((_key(key, keys) for key in value), items, strict=True))
     elif isinstance(kind, enum.EnumType):
         for member in list(kind):  # type: ignore[var-annotated]
             if value == member.value:
@@ -218,4 +205,4 @@ def in_words(hint: Any) -> str:
         return f"a list (each {in_words(args[0])})" if args else "a list"
     if kind in (dict, abc.Mapping):
         return f"a table (each {in_words(args[1])})" if args else "a table"
-    return _WORDS.get(kind, "any value" if kind is Any else f"a {getattr(kind, '__name__', kind)}")
+    return _WORDS.get(kind, f"a {getattr(kind, '__name__', kind)}")

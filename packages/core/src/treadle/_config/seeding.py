@@ -1,43 +1,35 @@
 """A config's seed reaches a framework when that is imported, wherever the import stands."""
 
+import functools
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from treadle import _discovery
 from treadle._engine.engines import engines
 
 
-@contextmanager
-def seeding_imports(seed: int | None) -> Iterator[None]:
-    """A block in which importing a framework also seeds it."""
-    points = _discovery.installed(_discovery.ENGINES) if seed is not None else []
-    watched = {name for point in points for name in (point.name, point.module.partition(".")[0])}
-    seeded, importing = set(engines()), []
+class Seeding:
+    """While it is first on `sys.meta_path`, importing a framework also seeds it."""
 
-    class Finder:
-        def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-            others = (each.find_spec(name, path) for each in sys.meta_path if each is not finder)
-            spec: Any = next(filter(None, others), None) if name in watched else None
-            if spec is not None and spec.loader is not None:
-                run = spec.loader.exec_module
-                spec.loader.exec_module = lambda module: execute(run, module)
-            return spec
+    def __init__(self, seed: int) -> None:
+        points = _discovery.installed(_discovery.ENGINES)
+        self._watched = {name for p in points for name in (p.name, p.module.partition(".")[0])}
+        self._seed, self._seeded, self._depth = seed, set(engines()), 0
 
-    def execute(run: Any, module: Any) -> None:
-        importing.append(module)
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, others), None) if name in self._watched else None
+        if spec and spec.loader:
+            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
+        return spec
+
+    def _execute(self, execute: Any, module: Any) -> None:
+        self._depth += 1
         try:
-            run(module)
+            execute(module)
         finally:
-            importing.pop()
+            self._depth -= 1
         # An engine's package imports its framework, and cannot be used until both are whole.
-        for name in () if importing else engines().keys() - seeded:
-            seeded.add(name)
-            engines()[name].seed(seed or 0)
-
-    sys.meta_path.insert(0, finder := Finder())
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(finder)
+        for name in () if self._depth else engines().keys() - self._seeded:
+            self._seeded.add(name)
+            engines()[name].seed(self._seed)

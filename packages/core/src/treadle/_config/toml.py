@@ -45,9 +45,9 @@ def _parse(text: str) -> dict[str, Any]:
         table = tomllib.loads(text)
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
-    except ValueError as error:
-        if isinstance(error, tomllib.TOMLDecodeError):
-            raise
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:
         raise ConfigError("a number has too many digits") from None
     level: list[Any] = [table]
     for _ in range(MAX_DEPTH + 1):

@@ -217,7 +217,7 @@ class Feed:
             for engine in engines().values():
                 engine.resuming(self.data)
         if self.taken:
-            with self._random.kept(), switched(context, "report", None):
+            with self._random.kept(), switched(context, report=None):
                 self._iterator = self._iterate() if self._seekable else self._replay(saved)
                 if ahead := saved["ahead"]:
                     self._random.set(ahead["random"])

@@ -52,9 +52,8 @@ class _Builtin(Engine):
             return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
         if isinstance(generator, np.random.Generator):
             return generator.bit_generator.state
-        if isinstance(generator, random.Random):
-            return generator.getstate()
-        return generator.get_state(legacy=False)
+        python = isinstance(generator, random.Random)
+        return generator.getstate() if python else generator.get_state(legacy=False)
 
     def set_random_state(self, state: Any, generator: Any = None) -> None:
         if generator is None:
@@ -62,10 +61,8 @@ class _Builtin(Engine):
             np.random.set_state(state["numpy"])
         elif isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
-        elif isinstance(generator, random.Random):
-            generator.setstate(state)
         else:
-            generator.set_state(state)
+            (getattr(generator, "setstate", None) or generator.set_state)(state)
 
 
 def _sources() -> dict[str, Engine]:

@@ -58,9 +58,8 @@ class SerialIterator:
         self._resuming = False
 
     def _count(self) -> int:
-        dataset = self.dataset
-        columns = dataset.values() if isinstance(dataset, Mapping) else dataset
-        columns = list(columns) if isinstance(dataset, Mapping | tuple) else [dataset]
+        columns: list[Any] = []
+        self._each(columns.append)
         for column in columns:
             if not (hasattr(column, "__len__") and hasattr(column, "__getitem__")):
                 raise ConfigError(
@@ -136,8 +135,7 @@ class Shuffles(Engine):
     """A SerialIterator inside other data, which is replayed: it is a generator of orders."""
 
     def get_random_state(self, generator: Any = None) -> Any:
-        state = generator.state_dict()
-        return state["seed"], state["passes"]
+        return vars(generator)["_seed"], vars(generator)["_passes"]
 
     def set_random_state(self, state: Any, generator: Any = None) -> None:
         vars(generator).update(_seed=state[0], _passes=state[1])

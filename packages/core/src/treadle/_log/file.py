@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -93,11 +94,9 @@ def cut(path: Path, iteration: int) -> int | None:
 def find(folder: Path, run: str) -> Path | None:
     """The log of that run in `folder`, also if it has been moved aside."""
     for path in [folder / RUN, *sorted(folder.glob("run.*.json"), reverse=True)]:
-        try:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             if json.loads(path.read_bytes())["run"] == run:
                 return path.with_name(f"log{path.name.removeprefix('run')}l")
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            continue
     return None
 
 

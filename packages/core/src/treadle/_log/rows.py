@@ -21,6 +21,7 @@ class Log:
 
     _at: Position
     _out: Path
+    _writers: set[str | None]  # the plugins that have recorded
 
     def __init__(self, trainer: Any) -> None:
         self.__dict__ = vars(trainer.log)  # a trainer has one log, and this is a view of it
@@ -34,6 +35,7 @@ class Log:
         self._newest: dict[str, Any] = {}
         self._open: dict[str, Any] = {}
         self._closed: int | None = None  # the turn whose row takes no more
+        self._writers.clear()
         self._going_on = False  # in a before_training that is not the first
 
     @property
@@ -62,6 +64,7 @@ class Log:
                 raise ConfigError(f"a log key is a string other than {_POSITION}, not {key!r}")
             self._at.claim("log key", key)
             self._open[key] = value if type(value) is float else _plain(key, value, 0)
+            self._writers.add(self._at.plugin)
 
     def best(self, key: str, kind: str) -> tuple[float | None, int]:
         """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
@@ -100,7 +103,8 @@ class Rows(Log):
         self.position = self._at = position
         self.missed: set[str] = set()  # keys that triggers are waiting for
         self._file: IO[bytes] | None = None
-        self._source = None
+        self._source, self._writers = None, set()
+        self.writers = self._writers
         self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
         self._reset()
 

@@ -47,14 +47,16 @@ class Plugins:
         name = _discovery.default_name(type(plugin)) if name is None else name
         if name in self.named:
             raise ConfigError(f"there is already a plugin named {name!r}: give one another name")
-        for known, other in self.named.items():
-            if plugin is other:
-                raise ConfigError(f"this plugin is there already, as {known!r}")
+        if (known := self.name_of(plugin)) is not None:
+            raise ConfigError(f"this plugin is there already, as {known!r}")
         checks.check_plugin(name, plugin)
         self.named[name] = plugin
         vars(self).pop("hook", None)
         if any(hook.is_historic() for hook in vars(self._manager.hook).values()):
             self._register(complete=False)  # a latecomer hears of historic calls at once
+
+    def name_of(self, plugin: object) -> str | None:
+        return next((name for name, other in self.named.items() if other is plugin), None)
 
     @functools.cached_property
     def hook(self) -> pluggy.HookRelay:

@@ -9,7 +9,6 @@ from typing import Any, Self, TypeAlias
 
 from treadle._durations import Duration, is_pair
 from treadle._errors import ConfigError, warn
-from treadle._log.rows import Rows
 from treadle._plugins.specs import Trainer, hookimpl
 from treadle._position import Position
 
@@ -25,18 +24,16 @@ class Trigger:
 
     def __init__(self, spec: TriggerSpec, *, reads_row: bool = True) -> None:
         self._rules = tuple(_rules(spec))
-        for rule in self._rules:
-            if isinstance(rule, _OnRow) and not reads_row:
-                raise ConfigError(
-                    f"the trigger ({rule}) needs the finished row, which this plugin runs too "
-                    'early to see: use an interval, such as "1 epoch"'
-                )
+        if not reads_row and (rule := next((r for r in self._rules if type(r) is _OnRow), None)):
+            raise ConfigError(
+                f"the trigger ({rule}) needs the finished row, which this plugin runs too early "
+                'to see: use an interval, such as "1 epoch"'
+            )
 
     def __call__(self, trainer: Trainer) -> bool:
         fired = False
         for rule in self._rules:  # all of them, so that a misspelt key shows at once
-            if rule.fires(trainer):
-                fired = True
+            fired = bool(rule.fires(trainer)) or fired
         return fired
 
     def ahead(self, trainer: Trainer) -> bool:
@@ -68,11 +65,10 @@ def durations_of(plugin: object) -> list[Duration]:
 
 
 class _Rule:
-    def fires(self, trainer: Trainer) -> bool:
-        raise NotImplementedError
+    fires: Callable[[Trainer], object]
 
     def ahead(self, trainer: Trainer) -> bool:
-        return bool(trainer.iteration) and self.fires(trainer)
+        return bool(trainer.iteration and self.fires(trainer))
 
 
 class _Crossing(_Rule):
@@ -80,15 +76,14 @@ class _Crossing(_Rule):
 
     def __init__(self, written: Any, repeats: bool) -> None:
         self.duration, self._repeats = Duration.parse(written), repeats
-        self._unit = self.duration.unit
         self._size, self._scale = self.duration.amount.as_integer_ratio()
 
     def fires(self, trainer: Trainer) -> bool:
         at: Position = trainer.log.position
-        if self._unit == "iteration":
+        if self.duration.unit == "iteration":
             now = at.iteration
             return now % self._size == 0 and (now > 0 if self._repeats else now == self._size)
-        if self._unit == "second":
+        if self.duration.unit == "second":
             return self._crosses(at.elapsed_before, at.elapsed)
         if at.unsettled:
             warn(
@@ -104,9 +99,9 @@ class _Crossing(_Rule):
 
     def ahead(self, trainer: Trainer) -> bool:
         at: Position = trainer.log.position
-        if self._unit == "iteration":
+        if self.duration.unit == "iteration":
             return self._crosses(at.iteration, at.iteration + 1)
-        if self._unit == "second" or at.length is None:
+        if self.duration.unit == "second" or at.length is None:
             return super().ahead(trainer)
         now = at.epoch * at.length + at.index
         return self._crosses(now, now + at.coming, at.length)
@@ -125,18 +120,17 @@ class _OnRow(_Rule):
         self._kind, self._key, self._patience = kind, key, patience
 
     def fires(self, trainer: Trainer) -> bool:
-        log: Rows = trainer.log
-        row, key = log.row, self._key
-        if key not in row:
+        log, key = trainer.log, self._key
+        if key not in (row := log.row):
             if row and key not in log.last:
                 _wait_for(key, trainer)
             return False
         if self._kind == "not_finite":
             return not _finite(row[key])
         best, rows_since = log.best(key, self._kind)
-        if self._patience is None:
-            return rows_since == 0 and best is not None
-        return rows_since >= self._patience
+        return (
+            rows_since >= self._patience if self._patience else best is not None and not rows_since
+        )
 
     def __str__(self) -> str:
         if self._kind == "not_finite":
@@ -148,13 +142,10 @@ class _OnRow(_Rule):
 
 class _Asked(_Rule):
     def __init__(self, function: Callable[[Trainer], object]) -> None:
-        self._function = function
-
-    def fires(self, trainer: Trainer) -> bool:
-        return bool(self._function(trainer))
+        self.fires = function
 
     def __str__(self) -> str:
-        return f"{getattr(self._function, '__name__', type(self._function).__name__)}() is true"
+        return f"{getattr(self.fires, '__name__', type(self.fires).__name__)}() is true"
 
 
 def _finite(value: Any) -> bool:
@@ -169,10 +160,9 @@ def _wait_for(key: str, trainer: Trainer) -> None:
     log.missed.add(key)
     measuring = {*hook.on_report.plugins, *hook.after_epoch.plugins}
     timed = {name for name in measuring if hasattr(trainer.plugins[name], "trigger")}
-    writers = {name for (kind, _), (_, name) in log.position.claims.items() if kind == "log key"}
-    if timed <= writers and (trainer.epoch or not hook.after_epoch):
+    if timed <= log.writers and (trainer.epoch or not hook.after_epoch):
         # A plugin without a trigger may write at any time, so then only a typing slip is refused.
-        all_known = trainer.epoch and timed and writers == timed == measuring
+        all_known = trainer.epoch and timed and log.writers == timed == measuring
         if all_known or any(key in _slips(other) or other in _slips(key) for other in log.last):
             raise ConfigError.unknown("log key in a trigger:", key, log.last)
 
@@ -194,8 +184,7 @@ def _rules(spec: Any) -> Iterator[_Rule]:
     elif isinstance(spec, Mapping):
         yield from _table_rules(spec)
     elif _is_list(spec):
-        for item in spec:
-            yield from _rules(item)
+        yield from (rule for item in spec for rule in _rules(item))
     else:
         yield _Crossing(spec, repeats=True)
 
@@ -216,8 +205,7 @@ def _table_rules(table: Mapping[str, Any]) -> Iterator[_Rule]:
     if patience is not None and (type(patience) is not int or patience < 1):
         raise ConfigError(f"patience is a whole number of rows, 1 or more, not {patience!r}")
     if kind == "at":
-        for point in value if _is_list(value) else [value]:
-            yield _Crossing(point, repeats=False)
+        yield from (_Crossing(x, repeats=False) for x in (value if _is_list(value) else [value]))
     elif isinstance(value, str):
         yield _OnRow(kind, value, patience)
     else:

@@ -47,21 +47,21 @@ context = _Context()
 
 
 @contextmanager
-def switched(holder: object, name: str, value: Any) -> Iterator[None]:
+def switched(holder: object, **values: Any) -> Iterator[None]:
     # Plugins open a block in one hook and close it in another, so blocks don't always nest:
     # the newest one still open decides, and the last to close puts back what the first found.
-    blocks, token = context.blocks.setdefault(name, {}), object()
-    if not blocks:
-        blocks[None] = getattr(holder, name)
-    blocks[token] = value
-    setattr(holder, name, value)
+    token, opened = object(), context.blocks
+    for name, value in values.items():
+        opened.setdefault(name, {None: getattr(holder, name)})[token] = value
+        setattr(holder, name, value)
     try:
         yield
     finally:
-        del blocks[token]
-        setattr(holder, name, next(reversed(blocks.values())))
-        if len(blocks) == 1:
-            blocks.clear()
+        for name in values:
+            del opened[name][token]
+            setattr(holder, name, next(reversed(opened[name].values())))
+            if len(opened[name]) == 1:
+                del opened[name]
 
 
 @contextmanager
@@ -69,7 +69,7 @@ def using_config(name: str, value: bool) -> Iterator[None]:
     """Set `config.train` or `config.keep_graph_on_report` for a block, in this thread."""
     if name not in _Config.__annotations__:
         raise ConfigError.unknown("config name", name, _Config.__annotations__)
-    with switched(config, name, value):
+    with switched(config, **{name: value}):
         yield
 
 
@@ -102,10 +102,7 @@ def intercept(*, report: ReportSink | None = None, tag: TagSink | None = None) -
     the `report` and `tag` in force outside, each None when nobody listens.
     """
     outer = Sinks(context.report, context.tag)
-    with (
-        switched(context, "report", report or outer.report),
-        switched(context, "tag", tag or outer.tag),
-    ):
+    with switched(context, report=report or outer.report, tag=tag or outer.tag):
         yield outer
 
 
@@ -114,13 +111,10 @@ def examples_in(batch: Any) -> int:
 
 
 class Collector:
-    """Gathers the reports of a training step or, with a `stream`, of an evaluated batch."""
+    """Gathers the reports of a training step or, with a `stream` and its slash, of an evaluated batch."""
 
-    def __init__(
-        self, position: Position, path_of: Callable[[Any], str], stream: str | None = None
-    ) -> None:
-        self._position, self._path_of = position, path_of
-        self._stream = "" if stream is None else f"{stream}/"
+    def __init__(self, position: Position, path_of: Callable[[Any], str], stream: str = "") -> None:
+        self._position, self._path_of, self._stream = position, path_of, stream
         self.observation: dict[str, Report] | None = None
         self.batch: Any = None
         self.weight: int | None = None  # the batch's, worked out at the first report

@@ -166,7 +166,7 @@ class Updater:
 
         This one passes on what `treadle.tag` marks; an engine adds what enters and leaves modules.
         """
-        return switched(context, "tag", lambda x, name: self.offer(Tag("main", "tagged", name), x))
+        return switched(context, tag=lambda x, name: self.offer(Tag("main", "tagged", name), x))
 
     # What plugins and the core call.
 
@@ -218,8 +218,7 @@ class Updater:
 
         The number is 0 for the filler that a rank gets when an epoch's tail has nothing for it.
         """
-        collector = self._step_ and self._step_.collector
-        total = 0
+        collector, total = self._step_ and self._step_.collector, 0
         for part in batch if self.batches_per_step > 1 else (batch,):
             examples = examples_in(part)
             total += examples

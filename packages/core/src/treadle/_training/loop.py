@@ -1,6 +1,6 @@
 """The loop."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
@@ -87,12 +87,8 @@ class Loop:
         """Give the collector the next step's batch, if there is one."""
         parts, ranks = self._parts, self._ranks
         count = parts.updater.batches_per_step
-        try:
-            batches = self._take(count)
-        except BaseException as error:
-            if self._died_of_signal(error):
-                return False
-            raise
+        if (batches := self._read(self._take, count)) is None:
+            return False
         if not batches:  # a failure had kept the end of this epoch from being seen
             self._settle()
             parts.updater.end_epoch()
@@ -112,16 +108,16 @@ class Loop:
         self._feed.advance()
 
     def _find_end_of_epoch(self) -> None:
-        try:
-            self._settle()
-        except BaseException as error:
-            if not self._died_of_signal(error):
-                raise
+        self._read(self._settle)
         if self._ranks and self._position.length is None:
             self._ranks.end_together()
 
-    def _died_of_signal(self, error: BaseException) -> bool:
-        """Note a failed read. Is it just the stop signal's doing? Other ranks would not know."""
-        self._feed.failed = True
-        signalled = self._parts.stop.signal is not None and isinstance(error, Exception)
-        return signalled and not self._ranks
+    def _read(self, read: Callable[..., Any], *args: Any) -> Any:
+        """What `read` returns, or None if it died of the stop signal, which ends the loop."""
+        try:
+            return read(*args)
+        except BaseException as error:
+            self._feed.failed = True
+            # Other ranks would not know of it.
+            if self._parts.stop.signal is None or not isinstance(error, Exception) or self._ranks:
+                raise

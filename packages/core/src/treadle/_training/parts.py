@@ -54,10 +54,8 @@ class Parts:
                 engine.drop_workers(data)
         with (
             self.random.kept(),
-            switched(config, "train", False),
-            switched(config, "keep_graph_on_report", False),
-            switched(context, "report", None),
-            switched(context, "isolation", context.isolation + 1),
+            switched(config, train=False, keep_graph_on_report=False),
+            switched(context, report=None, isolation=context.isolation + 1),
             self.updater.isolated(),
         ):
             yield

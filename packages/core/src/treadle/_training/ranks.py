@@ -1,7 +1,6 @@
 """What the loop does to keep several ranks in step."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,7 @@ class Ranks:
             stop.reason = next(reason for reason, _ in wishes if reason is not None)
             stop.signal = next((number for _, number in wishes if number), None)
 
-    def compare(
-        self, data: Iterable[Any], batch: Any, isolated: Callable[[], AbstractContextManager[None]]
-    ) -> None:
+    def compare(self, data: Any, batch: Any, isolated: Callable[[], Any]) -> None:
         """Warn if the first batches show that the data is not shared out."""
         if isinstance(data, SerialIterator):
             return

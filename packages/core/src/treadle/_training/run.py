@@ -54,7 +54,7 @@ def prepared(parts: Parts) -> Iterator[None]:
     if parts.active:
         raise TreadleError("this trainer is running already")
     plugins, trainer = parts.plugins, parts.trainer
-    parts.stop.clear()
+    parts.stop.request = parts.stop.reason = parts.stop.signal = None
     parts.position.claims.clear()
     hook, errors = plugins.hook, []
     parts.active = True
@@ -63,11 +63,7 @@ def prepared(parts: Parts) -> Iterator[None]:
         if parts.world.size == 1 and not launcher():  # else a rank's share is not yet known
             parts.feed.measure(may_be_empty=True)
         hook.setup(trainer=trainer)
-        with (
-            switched(context, "world", parts.world),
-            switched(context, "report", parts.collector.add),
-            switched(context, "isolation", 0),
-        ):
+        with switched(context, world=parts.world, report=parts.collector.add, isolation=0):
             _check(parts)
             yield
     except BaseException as error:
@@ -115,9 +111,7 @@ def _begin(parts: Parts) -> None:
         with out.writing_to(log.path.parent):
             log.describe(parts.settings)
     elif restored and parts.world.rank == 0 and stop.signal is None:
-        logger.warning(
-            "nothing was trained: the run in %s has ended already (%s). Let it go further, or "
-            "restart it, or choose another out.",
-            log.path.parent,
-            stop.request or f"its budget is {at.budget}",
-        )
+        why = stop.request or f"its budget is {at.budget}"
+        fix = "Let it go further, or restart it, or choose another out."
+        ended = f"the run in {log.path.parent} has ended already ({why})"
+        logger.warning("nothing was trained: %s. %s", ended, fix)

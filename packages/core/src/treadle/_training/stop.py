@@ -14,9 +14,6 @@ class Stop:
 
     def __init__(self, alone: Callable[[], bool]) -> None:
         self.alone = alone  # else the ranks must first agree
-        self.clear()
-
-    def clear(self) -> None:
         self.request: str | None = None  # this rank's
         self.reason: str | None = None
         self.signal: int | None = None

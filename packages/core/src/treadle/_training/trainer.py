@@ -17,9 +17,8 @@ from treadle._errors import ConfigError, TreadleError
 from treadle._log.rows import Log
 from treadle._step.reports import Collector, Report, context, switched
 from treadle._step.updater import Updater
-from treadle._training import run
+from treadle._training import run, saved_state
 from treadle._training.parts import Parts
-from treadle._training.state import load, save
 
 P = TypeVar("P")
 _NEEDS = (
@@ -161,10 +160,9 @@ class Trainer:
         return {} if (reports := self._parts.collector.observation) is None else reports
 
     def name_of(self, plugin: object) -> str:
-        for name, other in self.plugins.items():
-            if other is plugin:
-                return name
-        raise ConfigError(f"this {type(plugin).__name__} is not one of the trainer's plugins")
+        if (name := self._plugins.name_of(plugin)) is None:
+            raise ConfigError(f"this {type(plugin).__name__} is not one of the trainer's plugins")
+        return name
 
     def require(self, *needs: str) -> None:
         """In `setup`: fail unless the updater has these methods. "timings" turns those on."""
@@ -198,18 +196,18 @@ class Trainer:
 
         Call it in `isolated()`, unless the run is about to fail anyway.
         """
-        collector = Collector(self._position, self.updater.path_of, stream)
+        collector = Collector(self._position, self.updater.path_of, f"{stream}/")
         collector.observation, collector.batch = {}, batch
-        with switched(context, "report", collector.add):
+        with switched(context, report=collector.add):
             self.updater.evaluate(batch)
         return collector.observation
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs. Its arrays are valid until the next step. All ranks call it."""
-        return save(self._parts)
+        return saved_state.save(self._parts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load(self._parts, state)
+        saved_state.load(self._parts, state)
 
     def prepared(self) -> AbstractContextManager[None]:
         """A block between `setup` and `finalize`, for a command that doesn't train."""

@@ -1,7 +1,7 @@
 """What every engine's updater takes, checked and named in one way."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Real
 from typing import Any
@@ -25,9 +25,7 @@ class StepOptions:
         {'critic/lr': 0.1, 'actor/lr': 0.2}
     """
 
-    def __init__(
-        self, *, weight: Callable[[Any], Any] | None = None, clip_norm: Any = None
-    ) -> None:
+    def __init__(self, *, weight: Any = None, clip_norm: Any = None) -> None:
         if weight is not None and not callable(weight):
             raise ConfigError(f"weight is a function of the batch, not {weight!r}")
         if isinstance(clip_norm, Real) and not isinstance(clip_norm, int | float):

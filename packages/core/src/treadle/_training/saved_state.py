@@ -52,10 +52,8 @@ def load(parts: Parts, state: Mapping[str, Any]) -> None:
             "on; data order, random draws and the plugins' open windows are no longer exact."
         )
     if not parts.updater.implements("state_dict"):
-        logger.warning(
-            "%s has no state_dict, so the resume is exact only if it holds nothing but parameters",
-            type(parts.updater).__name__,
-        )
+        why = "has no state_dict, so the resume is exact only if it holds nothing but parameters"
+        logger.warning("%s %s", type(parts.updater).__name__, why)
     parts.updater.load_state_dict(state["updater"])
     parts.feed.load_state_dict(own["data"])
     parts.log.load_state_dict(state["log"])
