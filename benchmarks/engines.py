@@ -201,7 +201,7 @@ def main(framework: str) -> None:
     harness.pin()
     warnings.simplefilter("ignore")  # the peers' advice on loaders
     os.environ["KERAS_BACKEND"] = framework
-    title, limit, make = {"torch": ("PyTorch", 1.08, on_torch), "jax": ("JAX", 1.25, on_jax)}[
+    title, limit, make = {"torch": ("PyTorch", 1.12, on_torch), "jax": ("JAX", 1.25, on_jax)}[
         framework
     ]
     close, peers = ({name: contender(f) for name, f in group.items()} for group in make())

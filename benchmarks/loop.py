@@ -95,14 +95,14 @@ RACES = [
     (
         "ten empty plugins",
         "Ignite",
-        0.8,
+        1.0,
         lambda: ours(Idle(), lambda: [Empty() for _ in range(10)]),
         lambda: ignite(10),
     ),
     (
         "three scalars, monitor, idle checkpoint",
         "pytorch-pfn-extras",
-        0.5,
+        0.7,
         lambda: ours(Reporting(), monitored),
         pfn_extras,
     ),

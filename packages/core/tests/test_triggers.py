@@ -155,3 +155,16 @@ def test_an_epoch_trigger_asked_before_the_end_of_a_stream_can_be_known_warns():
     ask = plugin(after_step=lambda trainer: Trigger("1 epoch")(trainer))
     with pytest.warns(TreadleWarning, match="'plugin'.* never fires.*epoch_length"):
         Trainer(Noting(), iter(range(3)), "1 epoch", plugins=[ask]).run()
+
+
+@pytest.mark.parametrize(
+    ("logged", "late"), [("main/loss_d", "main/loss_g"), ("validation/bleu", "validation/bleu4")]
+)
+def test_a_late_key_that_looks_like_another_is_waited_for(logged, late):
+    def write(trainer):
+        trainer.log.record({logged if trainer.iteration < 3 else late: 1})
+
+    plugins = [plugin(after_step=write), FinishAfter({"min": late})]
+    trainer = Trainer(Noting(), range(5), "1 epoch", plugins=plugins)
+    trainer.run()
+    assert trainer.iteration == 3

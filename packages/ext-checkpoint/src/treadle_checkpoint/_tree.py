@@ -169,9 +169,14 @@ def _classes(base: type, module: str, name: str) -> Iterator[Any]:
     """The classes of that name which this process has defined already, the newest first."""
     cls: type
     for cls in reversed(type.__subclasses__(base)):
-        if (cls.__module__, cls.__qualname__) == (module, name):
+        if cls.__qualname__ == name and _home(cls.__module__) == _home(module):
             yield cls
         yield from _classes(cls, module, name)
+
+
+def _home(module: str) -> str:
+    """Treadle's own classes move between private modules, so they go by their package."""
+    return module.partition("._")[0] if module.startswith("treadle") else module
 
 
 def _named_tuple(module: str, name: str, fields: dict[str, Any]) -> Any:

@@ -137,7 +137,7 @@ class Feed:
     def _iterate(self) -> Iterator[Any]:
         for engine in engines().values():
             engine.begin_pass(self.data, self.passes, context.world)
-        return iter(self.data)
+        return iter(self.data)  # type: ignore[no-any-return]
 
     def _close(self) -> None:
         self._iterator = self._start = self._ahead = None

@@ -72,7 +72,7 @@ def check_methods(name: str, plugin: object, specs: Mapping[str, Function], comp
         if hook in CORE and (wraps or mark["tryfirst"] or mark["trylast"]):
             problem = "hooks are phases, with no tryfirst, trylast or wrappers: use another hook"
         elif isgeneratorfunction(function) != wraps or iscoroutinefunction(function):
-            problem = "a hook is a plain function, with no yield and no async, unless it wraps"
+            problem = "a hook is a plain function, with no yield and no async; a wrapper must yield"
         elif hook in specs:
             offered = arguments_of(specs[hook])
             for argument, parameter in arguments_of(function).items():

@@ -111,7 +111,7 @@ def examples_in(batch: Any) -> int:
 
 
 class Collector:
-    """Gathers the reports of a training step or, with a `stream` and its slash, of an evaluated batch."""
+    """Gathers the reports of a training step or, with a `stream` ("name/"), of an evaluation."""
 
     def __init__(self, position: Position, path_of: Callable[[Any], str], stream: str = "") -> None:
         self._position, self._path_of, self._stream = position, path_of, stream

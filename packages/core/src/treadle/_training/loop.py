@@ -75,7 +75,7 @@ class Loop:
             logger.warning(message, at.iteration)
             if not at.index:
                 self._parts.updater.end_epoch()
-        at.updated = at.unsettled = self._feed.failed = False
+        at.updated = self._feed.failed = False
 
     def _begin_epoch(self) -> None:
         self._feed.begun = True

@@ -69,7 +69,7 @@ def prepared(parts: Parts) -> Iterator[None]:
     except BaseException as error:
         errors += [error, *plugins.call_each("on_error", trainer=trainer, error=error)]
     errors += plugins.call_each("finalize", trainer=trainer)
-    parts.active = False
+    parts.active = parts.position.unsettled = False
     parts.position.turn = parts.collector.observation = parts.collector.batch = None
     parts.log.close()
     parts.feed.rest()
