@@ -1,8 +1,10 @@
 """`treadle.files`: staged writes, moving aside and `.npz` files."""
 
 import errno
+import io
 import os
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,3 +136,19 @@ def test_an_npz_file_never_holds_a_pickle(tmp_path):
     with pytest.raises(ValueError, match="allow_pickle"):
         write_npz(tmp_path / "a.npz", {"fine": np.zeros(1), "objects": np.array([{}])})
     assert contents(tmp_path) == {}
+
+
+def test_text_can_be_staged_under_a_string():
+    with staged("notes.txt") as file, io.TextIOWrapper(file, "utf-8") as text:
+        text.write("whole")
+    assert Path("notes.txt").read_text() == "whole"
+
+
+def test_files_move_into_a_folder_that_exists_and_never_onto_each_other():
+    for name in ("p/x", "q/x", "old/1.x"):
+        Path(name).parent.mkdir()
+        Path(name).write_text(name)
+    with pytest.raises(ValueError, match="one name"):
+        move_aside([Path("p/x"), Path("q/x")], lambda path, n: Path(f"old/{n}.x"))
+    moved = move_aside([Path("p/x"), Path("absent")], lambda p, n: Path(f"old/{n}.{p.name}"))
+    assert [path.read_text() for path in (*moved, Path("q/x"))] == ["p/x", "q/x"]

@@ -299,3 +299,36 @@ def test_a_wrong_number_of_batches_a_step_is_refused(count):
 def test_progress_names_its_units():
     with pytest.raises(ConfigError, match="Did you mean 'epoch'"):
         Trainer(Noting(), range(5)).progress("epochs")
+
+
+def test_an_updater_inside_another_reaches_the_gradient_hooks():
+    class Outer(Noting):
+        inner = WithGradients()
+
+        def attach(self, trainer):
+            super().attach(trainer)
+            self.inner.attach(trainer)
+
+        def update(self, batch):
+            self.inner.update(batch)
+
+    skip = plugin(before_update=lambda trainer: trainer.iteration == 1 and trainer.skip_update())
+    Trainer(Outer(), range(3), "1 epoch", plugins=[skip]).run()
+    assert Outer.inner.seen == [0, 2]
+
+
+def test_a_run_goes_through_what_a_subclass_overrides():
+    calls = []
+
+    class Mine(Trainer):
+        out = property(lambda self: Path("mine"), lambda self, out: None)
+
+        def prepared(self):
+            calls.append("prepared")
+            return super().prepared()
+
+        def request_stop(self, reason):
+            calls.append(reason)
+
+    Mine(Noting(), [1], "1 epoch", plugins=[Recording(), plugin(should_stop=lambda: "no")]).run()
+    assert calls == ["prepared", "no"] and len(rows("mine")) == 1

@@ -16,7 +16,7 @@ __all__ = ["move_aside", "staged", "write_npz"]
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[IO[bytes]]:
+def staged(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Write `.NAME.partial` beside `path`, then sync it and rename it to `path`.
 
     After an error or a kill, `path` is as it was. Missing folders are made.
@@ -28,23 +28,26 @@ def staged(path: Path) -> Iterator[IO[bytes]]:
         >>> with staged(Path("result/notes.txt")) as file:
         ...     _ = file.write(b"whole or absent")
     """
-    partial = path.with_name(f".{path.name}.partial")
+    partial = (path := Path(path)).with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+        _sync(partial, os.O_RDWR)  # opened again, as a text wrapper closes the file
         partial.replace(path)
     finally:
         with suppress(OSError):
             partial.unlink()
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        _sync(path.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def move_aside(paths: Sequence[Path], to: Callable[[Path, int], Path]) -> list[Path]:
@@ -52,11 +55,11 @@ def move_aside(paths: Sequence[Path], to: Callable[[Path, int], Path]) -> list[P
 
     Args:
         paths: What to move. One that does not exist is skipped.
-        to: Gives a path's new name for a number, from 1. A new folder in that name must be free
-            too, and is made.
+        to: Gives a path's new name for a number, from 1. A numbered folder in that name must be
+            free too. Missing folders are made.
 
     Returns:
-        The new names.
+        The new names of what was moved.
 
     Example:
         >>> move_aside([Path("notes.txt")], lambda path, n: path.with_suffix(f".{n}.txt"))[0].name
@@ -64,17 +67,18 @@ def move_aside(paths: Sequence[Path], to: Callable[[Path, int], Path]) -> list[P
     """
     for number in itertools.count(1):
         moves = {path: to(path, number) for path in paths}
-        needed = (new if new.parent == old.parent else new.parent for old, new in moves.items())
+        needed = (n if n.parent == to(p, number + 1).parent else n.parent for p, n in moves.items())
         if not any(map(os.path.lexists, needed)):
             break
-    for old, new in moves.items():
-        new.parent.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            old.rename(new)
-    return list(moves.values())
+    if len(set(moves.values())) < len(moves):
+        raise ValueError(f"two paths would get one name: {moves}")
+    for old in filter(os.path.lexists, paths):
+        moves[old].parent.mkdir(parents=True, exist_ok=True)
+        old.rename(moves[old])
+    return [new for new in moves.values() if os.path.lexists(new)]
 
 
-def write_npz(path: Path, values: Mapping[str, Any]) -> None:
+def write_npz(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
     """Write an `.npz` file through `staged`, with one array at a time on the host.
 
     Args:

@@ -156,7 +156,7 @@ class Evaluator:
 
 
 def streams_of(evaluator: Evaluator, trainer: Trainer) -> list[str]:
-    return evaluator._streams_of(trainer)
+    return evaluator._streams_of(trainer)  # noqa: SLF001
 
 
 def _kept(value: Any) -> Any:

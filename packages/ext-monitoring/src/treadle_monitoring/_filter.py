@@ -90,4 +90,4 @@ class VariableFilter:
 
 def modules_of(filter: object) -> ModuleChoice:
     """A user's own function counts as a filter that names no module."""
-    return filter._modules if isinstance(filter, VariableFilter) else ModuleChoice(None)
+    return filter._modules if isinstance(filter, VariableFilter) else ModuleChoice(None)  # noqa: SLF001

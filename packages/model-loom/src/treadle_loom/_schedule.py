@@ -139,7 +139,7 @@ def schedule_of(nodes: Nodes) -> Schedule:
 
 
 def nodes_of(schedule: Schedule) -> Nodes:
-    return schedule._nodes
+    return schedule._nodes  # noqa: SLF001
 
 
 def _alike(schedules: Iterable[Schedule]) -> list[Nodes]:

@@ -26,7 +26,7 @@ class Weaver:
 
     def __init__(self, loom: Loom) -> None:
         self._loom = loom
-        self._record = record = Record(signature := loom._signature)
+        self._record = record = Record(signature := loom._signature)  # noqa: SLF001
         self._ops = {name: record.caller(kind) for name, kind in signature.numbers["op"].items()}
         # `constant` too, to save a call for every leaf.
         vars(self).update(self._ops, constant=record.constant)

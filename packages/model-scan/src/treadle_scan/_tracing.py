@@ -57,7 +57,7 @@ class Scan:
 
 
 def arguments_of(scan: Scan) -> Arguments:
-    return scan._arguments
+    return scan._arguments  # noqa: SLF001
 
 
 class Traced:

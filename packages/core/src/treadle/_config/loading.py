@@ -15,7 +15,6 @@ from treadle._config.seeding import Seeding
 from treadle._data import generators
 from treadle._durations import Duration
 from treadle._errors import ConfigError
-from treadle._training.out import configs
 from treadle._training.trainer import Trainer
 
 _KEYS = ("seed", "budget", "out", "experiment", "plugins")
@@ -61,7 +60,8 @@ def load_config(
         trainer = _build(tables["experiment"], settings.get("seed"), base)
         trainer.budget = budget or trainer.budget
         trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
-        trainer.settings, configs[trainer] = settings | ({"out": str(out)} if out else {}), path
+        trainer.settings = settings | ({"out": str(out)} if out else {})
+        trainer._parts.config = path  # noqa: SLF001 (only the guard of a restart reads it)
         for name in sorted(set(off) - written):  # the file has no such table to turn off
             if name in trainer.plugins:
                 raise ConfigError(f"plugins.{name}: the factory adds it, so turn it off there")

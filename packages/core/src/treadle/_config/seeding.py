@@ -24,6 +24,7 @@ class Seeding:
         return spec
 
     def _execute(self, execute: Any, module: Any) -> None:
+        del module.__spec__.loader.exec_module
         self._depth += 1
         try:
             execute(module)

@@ -43,9 +43,7 @@ class Feed:
         self._start: dict[str, Any] | None = None  # how to replay the open pass
         self._ahead: dict[str, Any] | None = None  # how things were before reading ahead
         self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
-        self._ran_out = self.failed = (
-            False  # failed: a read has raised, so the open pass may give no more
-        )
+        self._ran_out = self.failed = False  # after a failed read, the open pass may give no more
 
     def measure(self, *, may_be_empty: bool = False) -> None:
         if self._epoch_length is None:

@@ -1,7 +1,7 @@
 """The rows: what users and plugins see of them, and how a run keeps them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -20,7 +20,7 @@ class Log:
     """`trainer.log`. Rows live in the file; memory holds each key's last and best values."""
 
     _at: Position
-    _out: Path
+    _out: Callable[[], Path]
     _writers: set[str | None]  # the plugins that have recorded
 
     def __init__(self, trainer: Any) -> None:
@@ -41,7 +41,7 @@ class Log:
     @property
     def path(self) -> Path:
         """The file. Rows are written unbuffered, so an fsync of it makes them all durable."""
-        return self._out / disk.LOG
+        return self._out() / disk.LOG
 
     @property
     def row(self) -> Mapping[str, Any]:
@@ -99,8 +99,8 @@ class Log:
 class Rows(Log):
     """The log, with what only the core does to it."""
 
-    def __init__(self, position: Position) -> None:
-        self.position = self._at = position
+    def __init__(self, position: Position, out: Callable[[], Path]) -> None:
+        self.position, self._at, self._out = position, position, out
         self.missed: set[str] = set()  # keys that triggers are waiting for
         self._file: IO[bytes] | None = None
         self._source, self._writers = None, set()
@@ -108,12 +108,9 @@ class Rows(Log):
         self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
         self._reset()
 
-    def place(self, out: str | os.PathLike[str]) -> None:
-        self._out = Path(out)
-
     def open(self, world: World, settings: Mapping[str, Any]) -> None:
         """Find this run's file, and cut it back to the position."""
-        iteration, out = self._at.iteration, self._out
+        iteration, out = self._at.iteration, self._out()
         if iteration == 0:
             self._reset()
             self.run_id = world.broadcast(self.run_id)
@@ -135,7 +132,7 @@ class Rows(Log):
         """Training goes on, so these settings are now the run's. Its seed was spent long ago."""
         if self._at.iteration and self._file is not None:
             seed = {k: v for k, v in disk.settings_of(self.path).items() if k == "seed"}
-            disk.describe(self._out, self.run_id, {**settings, **seed})
+            disk.describe(self._out(), self.run_id, {**settings, **seed})
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -73,6 +73,8 @@ def check_methods(name: str, plugin: object, specs: Mapping[str, Function], comp
             problem = "hooks are phases, with no tryfirst, trylast or wrappers: use another hook"
         elif isgeneratorfunction(function) != wraps or iscoroutinefunction(function):
             problem = "a hook is a plain function, with no yield and no async; a wrapper must yield"
+        elif wraps and hook in specs and vars(specs[hook])["treadle_spec"]["historic"]:
+            problem = "a historic hook takes no wrappers"
         elif hook in specs:
             offered = arguments_of(specs[hook])
             for argument, parameter in arguments_of(function).items():

@@ -74,8 +74,8 @@ class Plugins:
         return errors
 
     def start_timing(self) -> None:
-        keys = (*(f"plugins/{name}" for name in self.named), "data", "update")
-        self.seconds = self.seconds or dict.fromkeys(keys, 0.0)
+        keys = [f"plugins/{name}" for name, x in self.named.items() if checks.marks_of(type(x))]
+        self.seconds = self.seconds or dict.fromkeys([*keys, "data", "update"], 0.0)
 
     def timed(self, key: str, function: Function) -> Function:
         return function if self.seconds is None else functools.partial(self._time, key, function)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -54,7 +53,8 @@ class Trigger:
 TriggerSpec: TypeAlias = Trigger | str | Mapping[str, Any] | Sequence[Any] | Callable[[Any], object]
 
 
-_rules_of = operator.attrgetter("_rules")
+def _rules_of(trigger: Trigger) -> tuple[_Rule, ...]:
+    return trigger._rules  # noqa: SLF001 (its own module, and no public name)
 
 
 def durations_of(plugin: object) -> list[Duration]:
@@ -79,10 +79,10 @@ class _Crossing(_Rule):
         self._size, self._scale = self.duration.amount.as_integer_ratio()
 
     def fires(self, trainer: Trainer) -> bool:
-        at: Position = trainer.log.position
         if self.duration.unit == "iteration":
-            now = at.iteration
+            now: int = trainer.iteration
             return now % self._size == 0 and (now > 0 if self._repeats else now == self._size)
+        at: Position = trainer.log.position
         if self.duration.unit == "second":
             return self._crosses(at.elapsed_before, at.elapsed)
         if at.unsettled:
@@ -98,9 +98,9 @@ class _Crossing(_Rule):
         return self._crosses(now - at.stride, now, length)
 
     def ahead(self, trainer: Trainer) -> bool:
-        at: Position = trainer.log.position
         if self.duration.unit == "iteration":
-            return self._crosses(at.iteration, at.iteration + 1)
+            return self._crosses(trainer.iteration, trainer.iteration + 1)
+        at: Position = trainer.log.position
         if self.duration.unit == "second" or at.length is None:
             return super().ahead(trainer)
         now = at.epoch * at.length + at.index
@@ -168,8 +168,9 @@ def _wait_for(key: str, trainer: Trainer) -> None:
 
 
 def _slips(key: str) -> set[str]:
-    """The key in lower case, or with one letter left out."""
-    return {key.lower(), *(key[:i] + key[i + 1 :] for i, c in enumerate(key) if c.isalpha())}
+    """The key in lower case, with one letter left out, or with it swapped with the next."""
+    cuts = [(key[:i], c, key[i + 1 :]) for i, c in enumerate(key) if c.isalpha()]
+    return {key.lower(), *(x for a, c, b in cuts for x in (a + b, a + b[:1] + c + b[1:]))}
 
 
 def _is_list(spec: Any) -> bool:

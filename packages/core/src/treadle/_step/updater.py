@@ -6,13 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from treadle import arrays
 from treadle._engine.graph import Graph
 from treadle._errors import ConfigError
-from treadle._position import Position
-from treadle._step.reports import Collector, context, examples_in, switched
+from treadle._step.reports import context, examples_in, switched
 
 if TYPE_CHECKING:  # for the annotations of `attach` and `trainer` alone
     from treadle._training.trainer import Trainer
@@ -47,18 +46,8 @@ class _Watcher:
             self.found.append((tag, arrays.copy(value)))
 
 
-class Step(Protocol):
-    """What an updater needs of the run that it is attached to."""
-
-    position: Position
-    collector: Collector
-
-    def gradient_hooks(self) -> bool: ...
-
-
-def attach(updater: Updater, step: Step, trainer: Trainer) -> None:
-    vars(updater)["_step_"] = step  # a name that no subclass has taken
-    updater.attach(trainer)
+def _parts_of(trainer: Trainer) -> Any:
+    return trainer._parts  # noqa: SLF001 (`attach` is public, and hands over nothing but the trainer)
 
 
 class Updater:
@@ -71,7 +60,6 @@ class Updater:
     #: Above 1, `update` gets a list of that many batches, or fewer at an epoch's end.
     batches_per_step: int = 1
     trainer: Trainer | None = None
-    _step_: Step | None = None
     _watchers: tuple[_Watcher, ...] = ()
     _paths: Mapping[int, tuple[str, Any]] = {}
 
@@ -81,8 +69,8 @@ class Updater:
             # So that two plugins driving one hyperparameter are caught with any updater.
             @functools.wraps(setter)
             def claiming(self: Updater, name: str, value: Any) -> None:
-                if self._step_ is not None:
-                    self._step_.position.claim("hyperparameter", name)
+                if self.trainer is not None:
+                    _parts_of(self.trainer).position.claim("hyperparameter", name)
                 setter(self, name, value)
 
             cls.set_hyperparameter = claiming  # type: ignore[method-assign]
@@ -218,7 +206,7 @@ class Updater:
 
         The number is 0 for the filler that a rank gets when an epoch's tail has nothing for it.
         """
-        collector, total = self._step_ and self._step_.collector, 0
+        collector, total = self.trainer and _parts_of(self.trainer).collector, 0
         for part in batch if self.batches_per_step > 1 else (batch,):
             examples = examples_in(part)
             total += examples
@@ -236,7 +224,7 @@ class Updater:
 
     def gradient_hooks(self) -> bool:
         """Call it with the loss reported and the gradients ready. False means: skip the update."""
-        return self._step_ is None or self._step_.gradient_hooks()
+        return self.trainer is None or bool(_parts_of(self.trainer).gradient_hooks())
 
     def _lacks(self, method: str) -> ConfigError:
         return ConfigError(f"the updater {type(self).__name__} has no {method}(): define it")

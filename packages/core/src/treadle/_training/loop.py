@@ -10,6 +10,7 @@ from treadle._plugins.specs import CORE
 from treadle._step.reports import examples_in
 from treadle._training.parts import Parts
 from treadle._training.ranks import Ranks
+from treadle._training.stop import heed
 
 
 class Loop:
@@ -38,17 +39,17 @@ class Loop:
                 hook.after_step(trainer=trainer, batch=batch)
                 if not position.index or position.unsettled:
                     self._find_end_of_epoch()
-                collector.observation = None
+                collector.observation, ends_epoch = None, not position.index
                 hook.on_report(trainer=trainer, observation=observation)
-                if not position.index:
+                if ends_epoch:
                     hook.after_epoch(trainer=trainer)
                 if row := log.complete():
                     hook.on_log(trainer=trainer, row=row)
                 position.updated = False
-                if not position.index:
+                if ends_epoch:
                     parts.updater.end_epoch()
                 if answers := hook.should_stop(trainer=trainer):
-                    stop.heed(answers)
+                    heed(answers, trainer.request_stop)
                 if ranks:
                     ranks.agree(perf_counter() - self._began)
                 hook.after_iteration(trainer=trainer)

@@ -1,16 +1,12 @@
 """The run's folder."""
 
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from treadle import files
 from treadle._errors import ConfigError, logger
-
-#: The file that each trainer was loaded from, which a restart must not move.
-configs: weakref.WeakKeyDictionary[object, Path] = weakref.WeakKeyDictionary()
 
 
 def check_out(out: Path) -> None:

@@ -1,8 +1,11 @@
 """The parts behind a trainer, wired together. Each is given only what it needs."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ import numpy as np
 from treadle._data.feed import Feed
 from treadle._data.generators import Generators
 from treadle._engine.engines import engines
-from treadle._engine.world import DefaultWorld, World
+from treadle._engine.world import World
 from treadle._log.rows import Rows
 from treadle._plugins.manager import Plugins
 from treadle._position import Position
@@ -20,16 +23,20 @@ from treadle._training.stop import Stop
 
 
 class Parts:
-    def __init__(self, trainer: Any, updater: Updater, data: Any, epoch_length: int | None) -> None:
-        self.trainer, self.updater = trainer, updater  # the trainer is only passed on, to hooks
-        self.eval_data: dict[str, Any] = {}
-        self.world: World = DefaultWorld()
-        self.settings: dict[str, Any] = {}
+    """What a run's life, its loop and its saved state share. The user's own are the trainer's."""
+
+    updater: Updater = property(attrgetter("trainer.updater"))  # type: ignore[assignment]
+    world: World = property(attrgetter("trainer.world"))  # type: ignore[assignment]
+
+    def __init__(self, trainer: Any, data: Any, epoch_length: int | None) -> None:
+        self.trainer = trainer
+        self.config: Path | None = None  # the file that it was loaded from
         self.position = position = Position()
         self.random = Generators(self._owners, self, trainer)
         self.feed = Feed(data, epoch_length, position, self.random)
         self.collector = Collector(position, self._path_of)
-        self.log, self.plugins, self.stop = Rows(position), Plugins(position), Stop(self._alone)
+        self.log = Rows(position, partial(getattr, trainer, "out"))
+        self.plugins, self.stop = Plugins(position), Stop(self._alone)
         self.active = self.restored = self.saw_gradients = False
         self.skip: bool | None = None  # whether to skip the update, inside the gradient hooks
         self.unpickled_random: dict[str, Any] | None = None
@@ -50,7 +57,7 @@ class Parts:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         if self.stop.signal is not None:
-            for engine, data in itertools.product(engines().values(), self.eval_data.values()):
+            for engine, data in product(engines().values(), self.trainer.eval_data.values()):
                 engine.drop_workers(data)
         with (
             self.random.kept(),
@@ -61,7 +68,11 @@ class Parts:
             yield
 
     def _owners(self) -> dict[str, object]:
-        return {"data": self.feed.data, "eval_data": self.eval_data, "updater": self.updater}
+        return {
+            "data": self.feed.data,
+            "eval_data": self.trainer.eval_data,
+            "updater": self.updater,
+        }
 
     def _alone(self) -> bool:
         return self.world.size == 1

@@ -9,11 +9,10 @@ from treadle._engine.world import check_joined, launcher
 from treadle._errors import ConfigError, TreadleError, logger, warn
 from treadle._plugins.triggers import durations_of
 from treadle._step.reports import context, switched
-from treadle._step.updater import attach
 from treadle._training import out
 from treadle._training.loop import Loop
 from treadle._training.parts import Parts
-from treadle._training.stop import stopping_on_signals
+from treadle._training.stop import heed, stopping_on_signals
 
 
 @contextmanager
@@ -22,11 +21,11 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
     at, log, trainer = parts.position, parts.log, parts.trainer
     if restart and at.iteration:
         raise ConfigError("only a trainer that has not trained yet can restart")
-    with stopping_on_signals(parts.stop), prepared(parts):
+    with stopping_on_signals(parts.stop, trainer.request_stop), trainer.prepared():
         hook = parts.plugins.hook
         hook.claim_out(trainer=trainer, restart=restart)
         if restart and parts.world.rank == 0:
-            out.move_aside(log.path.parent, out.configs.get(trainer))
+            out.move_aside(trainer.out, parts.config)
         parts.world.barrier()
         if parts.unpickled_random:
             parts.feed.unpickled()
@@ -45,7 +44,7 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
         hook.after_training(trainer=trainer)
         for key in sorted(log.missed - log.last.keys()) if at.spent() else ():
             warn(f"a trigger never fired: {ConfigError.unknown('log key', key, log.last)}")
-        if at.iteration > first and parts.updater.has_gradient_hooks > parts.saw_gradients:
+        if at.iteration > first and parts.updater.has_gradient_hooks and not parts.saw_gradients:
             warn("plugins waited for gradients, but update() never called gradient_hooks()")
 
 
@@ -59,7 +58,7 @@ def prepared(parts: Parts) -> Iterator[None]:
     hook, errors = plugins.hook, []
     parts.active = True
     try:
-        attach(parts.updater, parts, trainer)
+        parts.updater.attach(trainer)
         if parts.world.size == 1 and not launcher():  # else a rank's share is not yet known
             parts.feed.measure(may_be_empty=True)
         hook.setup(trainer=trainer)
@@ -82,7 +81,7 @@ def prepared(parts: Parts) -> Iterator[None]:
 
 def _check(parts: Parts) -> None:
     check_joined(parts.world)
-    out.check_out(parts.log.path.parent)
+    out.check_out(parts.trainer.out)
     parts.feed.measure()
     triggers = (each for plugin in parts.plugins.named.values() for each in durations_of(plugin))
     for duration in (parts.position.budget, *triggers):
@@ -93,25 +92,26 @@ def _check(parts: Parts) -> None:
 
 def _begin(parts: Parts) -> None:
     """With the state restored, open the log and tell the plugins."""
-    at, log, stop, hook = parts.position, parts.log, parts.stop, parts.plugins.hook
+    at, log, stop, trainer = parts.position, parts.log, parts.stop, parts.trainer
+    hook = parts.plugins.hook
     # An unbroken run would not be doing any of this now, so it must use up no random numbers.
     random = parts.random.get() if at.iteration else {}
     parts.updater.begin()
-    with out.writing_to(log.path.parent):
-        log.open(parts.world, parts.settings)
+    with out.writing_to(trainer.out):
+        log.open(parts.world, trainer.settings)
     at.turn = at.iteration
-    hook.before_training(trainer=parts.trainer)
+    hook.before_training(trainer=trainer)
     if row := log.complete():
-        hook.on_log(trainer=parts.trainer, row=row)
+        hook.on_log(trainer=trainer, row=row)
     restored, parts.restored = parts.restored, False
     if restored:
-        stop.heed(hook.should_stop(trainer=parts.trainer))
+        heed(hook.should_stop(trainer=trainer), trainer.request_stop)
     parts.random.set(random)
     if stop.request is None and not at.spent():
-        with out.writing_to(log.path.parent):
-            log.describe(parts.settings)
+        with out.writing_to(trainer.out):
+            log.describe(trainer.settings)
     elif restored and parts.world.rank == 0 and stop.signal is None:
         why = stop.request or f"its budget is {at.budget}"
         fix = "Let it go further, or restart it, or choose another out."
-        ended = f"the run in {log.path.parent} has ended already ({why})"
+        ended = f"the run in {trainer.out} has ended already ({why})"
         logger.warning("nothing was trained: %s. %s", ended, fix)

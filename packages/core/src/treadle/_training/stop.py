@@ -24,14 +24,15 @@ class Stop:
         if self.alone():
             self.reason = self.request
 
-    def heed(self, answers: Iterable[object]) -> None:
-        """Take what `should_stop` returned."""
-        for reason in filter(None, answers):
-            self.ask("a plugin asked to" if reason is True else reason)
+
+def heed(answers: Iterable[object], ask: Callable[[str], None]) -> None:
+    """Pass on what `should_stop` returned."""
+    for reason in filter(None, answers):
+        ask("a plugin asked to" if reason is True else str(reason))
 
 
 @contextmanager
-def stopping_on_signals(stop: Stop) -> Iterator[None]:
+def stopping_on_signals(stop: Stop, ask: Callable[[str], None]) -> Iterator[None]:
     earlier: dict[int, Any] = {}
     pid, first_at = os.getpid(), 0.0
 
@@ -43,7 +44,7 @@ def stopping_on_signals(stop: Stop) -> Iterator[None]:
                 signal.raise_signal(number)
         elif not first_at:
             first_at, stop.signal = time.monotonic(), number
-            stop.ask(signal.Signals(number).name)
+            ask(signal.Signals(number).name)
             # Loader workers die of the same signal, and PyTorch's handler would then raise in
             # the middle of the step that is being finished.
             child = getattr(signal, "SIGCHLD", None)

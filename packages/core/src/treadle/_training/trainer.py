@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from treadle._durations import Duration
-from treadle._engine.world import World
+from treadle._engine.world import DefaultWorld, World
 from treadle._errors import ConfigError, TreadleError
 from treadle._log.rows import Log
 from treadle._step.reports import Collector, Report, context, switched
@@ -42,11 +42,6 @@ def _kept(path: str) -> Any:
 class Trainer:
     """Feeds `data` to `updater` until `budget` is spent. Nothing touches the disk before `run`."""
 
-    updater: Updater = _kept("_parts.updater")
-    eval_data: dict[str, Iterable[Any]] = _kept("_parts.eval_data")
-    world: World = _kept("_parts.world")
-    #: The config file's content with the command line's changes, or {} without one.
-    settings: dict[str, Any] = _kept("_parts.settings")
     iteration: int = _kept("_position.iteration")
     #: Seconds of training over all resumes, as of the end of the last update.
     elapsed: float = _kept("_position.elapsed")
@@ -86,10 +81,14 @@ class Trainer:
             )
         if not isinstance(eval_data, Mapping | None):
             raise ConfigError('eval_data names each stream, as in {"validation": data}')
-        self._parts = parts = Parts(self, updater, data, epoch_length)
+        self.updater, self.eval_data = updater, dict(eval_data or {})
+        self.world: World = DefaultWorld()
+        #: The config file's content with the command line's changes, or {} without one.
+        self.settings: dict[str, Any] = {}
+        self._parts = parts = Parts(self, data, epoch_length)
         self._position, self._plugins = parts.position, parts.plugins
         self.log: Log = parts.log
-        self.budget, self.out, self.eval_data = budget, out, dict(eval_data or {})
+        self.budget, self.out = budget, out
         for plugin in plugins:
             self.extend(plugin)
 
@@ -105,11 +104,11 @@ class Trainer:
 
     @property
     def out(self) -> Path:
-        return self.log.path.parent
+        return self._out
 
     @out.setter
     def out(self, out: str | os.PathLike[str]) -> None:
-        self._parts.log.place(out)
+        self._out = Path(out)
 
     def extend(self, plugin: P, name: str | None = None) -> P:
         """Add a plugin, and return it."""
