@@ -1,4 +1,4 @@
-"""A config's seed reaches a framework wherever its import stands."""
+"""A config's seed reaches a framework that the factory is first to import."""
 
 import subprocess
 import sys
@@ -6,25 +6,23 @@ import sys
 import pytest
 
 FACTORY = """
-import treadle.testing
-{top}
+import numpy as np, treadle.testing
 def build():
-    {inside}
-    print(torch.initial_seed())
+    import {modules}
+    print(np.random.rand() == np.random.RandomState(7).rand(), {seed})
     return treadle.testing.tiny_trainer()
 """
 
 
 @pytest.mark.parametrize(
-    ("top", "inside"),
+    ("modules", "seed"),
     [
-        ("", "import torch"),
-        ("", "import treadle_torch, torch"),
-        ("import torch; assert torch.initial_seed() == 7", "pass"),
+        ("treadle_torch, torch", "torch.initial_seed()"),
+        ("jax, treadle_jax._engine as ours", "ours.JaxEngine.last_seed"),
     ],
 )
-def test_the_factory_runs_once_with_its_framework_seeded(tmp_path, top, inside):
-    (tmp_path / "late.py").write_text(FACTORY.format(top=top, inside=inside))
+def test_the_factory_runs_once_with_its_framework_seeded(tmp_path, modules, seed):
+    (tmp_path / "late.py").write_text(FACTORY.format(modules=modules, seed=seed))
     (tmp_path / "train.toml").write_text('seed = 7\n[experiment]\nfactory = "late:build"')
-    code = "import treadle; treadle.load_config('train.toml')"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "7\n"
+    command = [sys.executable, "-c", "import treadle; treadle.load_config('train.toml')"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "True 7\n"

@@ -82,8 +82,7 @@ def plugins(argv: Sequence[str]) -> None:
     """List the installed plugins, or show one's options and hooks."""
     parser = argparse.ArgumentParser(prog="treadle plugins", description=plugins.__doc__)
     parser.add_argument("name", nargs="?", metavar="NAME", help="or module:Class")
-    name = parser.parse_args(argv).name
-    points = _discovery.installed(_discovery.PLUGINS)
+    name, points = parser.parse_args(argv).name, _discovery.installed(_discovery.PLUGINS)
     if name is None:
         print_table(((p.name, _discovery.package_of(p), p.value) for p in points), indent="")
         return

@@ -5,7 +5,7 @@ import dis
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def load_config(
     from treadle._config import toml  # compiles patterns that `import treadle` doesn't need
 
     path = Path(path)
-    with at(path), ExitStack() as undo:
+    with at(path):
         settings = toml.read(path)
         written = set(settings["plugins"]) if isinstance(settings.get("plugins"), dict) else set()
         changed = [toml.override(settings, change) for change in overrides]
@@ -52,8 +52,6 @@ def load_config(
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
                 generators.seed(settings["seed"])
-            sys.meta_path.insert(0, seeding := Seeding(settings["seed"]))
-            undo.callback(sys.meta_path.remove, seeding)
         # Plugins are checked first, as the factory may take minutes to load its data.
         tables = copy.deepcopy(settings)
         makers = {key: _maker(key, table, base) for key, table in tables.get("plugins", {}).items()}
@@ -142,7 +140,8 @@ def _build(table: dict[str, Any], seed: int | None, base: Base) -> Trainer:
             raise ConfigError("experiment.seed: the seed is set at the top too; keep that one")
         if "seed" in options_of(factory):
             table["seed"] = seed
-    trainer = factory(**arguments_for(factory, table, "experiment", base))
+    with nullcontext() if seed is None else Seeding(seed):
+        trainer = factory(**arguments_for(factory, table, "experiment", base))
     if not isinstance(trainer, Trainer):
         raise ConfigError(
             f"experiment.factory: {reference} must return a Trainer, not {type(trainer).__name__}"

@@ -1,20 +1,28 @@
-"""A config's seed reaches a framework when that is imported, wherever the import stands."""
+"""A config's seed reaches a framework that the factory is first to import."""
 
 import functools
 import sys
 from typing import Any
+
+import numpy as np
 
 from treadle import _discovery
 from treadle._engine.engines import engines
 
 
 class Seeding:
-    """While it is first on `sys.meta_path`, importing a framework also seeds it."""
+    """A block in which importing a framework seeds it, and uses up no random numbers."""
 
     def __init__(self, seed: int) -> None:
         points = _discovery.installed(_discovery.ENGINES)
         self._watched = {name for p in points for name in (p.name, p.module.partition(".")[0])}
         self._seed, self._seeded, self._depth = seed, set(engines()), 0
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *error: object) -> None:
+        sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
@@ -27,7 +35,9 @@ class Seeding:
         del module.__spec__.loader.exec_module
         self._depth += 1
         try:
+            before = np.random.get_state()  # importing JAX draws from it
             execute(module)
+            np.random.set_state(before)
         finally:
             self._depth -= 1
         # An engine's package imports its framework, and cannot be used until both are whole.

@@ -130,7 +130,6 @@ class Collector:
         else:
             path = observer if isinstance(observer, str) else self._path_of(observer)
             prefix = path and f"{path}/"
-        prefix = self._stream + prefix
         if weight is not None:
             weight = arrays.detach(weight)
         elif (weight := self.weight) is None:
@@ -145,7 +144,7 @@ class Collector:
         for name, value in items:
             if value.__class__ is not float and not keep_graph:
                 value = engine_of(value.__class__)[1].detach(value)
-            key = f"{prefix}{name}"
+            key = f"{self._stream}{prefix}{name}"
             if key in observation:
                 observation[key] = _mean(key, observation[key], Report(value, weight))
             else:

@@ -55,8 +55,7 @@ class Loop:
                 hook.after_iteration(trainer=trainer)
 
     def __init__(self, parts: Parts) -> None:
-        at = parts.position
-        self._parts, self._feed, self._position = parts, parts.feed, at
+        self._parts, self._feed, self._position = parts, parts.feed, (at := parts.position)
         # A hook that nobody implements is its spec, which is empty, and far quicker to call.
         callers = vars(parts.plugins.hook)
         self._hook = SimpleNamespace(**{name: callers[name] or spec for name, spec in CORE.items()})

@@ -43,8 +43,7 @@ class Parts:
 
     def gradient_hooks(self) -> bool:
         hook = self.plugins.hook
-        hooks = [each for each in (hook.transform_gradients, hook.before_update) if each]
-        if not hooks:
+        if not (hooks := [each for each in (hook.transform_gradients, hook.before_update) if each]):
             return True
         self.saw_gradients, self.skip = True, False
         try:

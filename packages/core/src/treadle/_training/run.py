@@ -112,6 +112,5 @@ def _begin(parts: Parts) -> None:
             log.describe(trainer.settings)
     elif restored and parts.world.rank == 0 and stop.signal is None:
         why = stop.request or f"its budget is {at.budget}"
-        fix = "Let it go further, or restart it, or choose another out."
-        ended = f"the run in {trainer.out} has ended already ({why})"
-        logger.warning("nothing was trained: %s. %s", ended, fix)
+        ended = f"nothing was trained: the run in {trainer.out} has ended already ({why})"
+        logger.warning("%s. Let it go further, or restart it, or choose another out.", ended)

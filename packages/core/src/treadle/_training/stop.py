@@ -47,8 +47,7 @@ def stopping_on_signals(stop: Stop, ask: Callable[[str], None]) -> Iterator[None
             ask(signal.Signals(number).name)
             # Loader workers die of the same signal, and PyTorch's handler would then raise in
             # the middle of the step that is being finished.
-            child = getattr(signal, "SIGCHLD", None)
-            if child and callable(signal.getsignal(child)):
+            if (child := getattr(signal, "SIGCHLD", None)) and callable(signal.getsignal(child)):
                 earlier[child] = signal.signal(child, signal.SIG_DFL)
         elif stop.alone() or time.monotonic() > first_at + 1:
             # A launcher passes on the signal that its ranks have had already: that is no second.
