@@ -1,4 +1,4 @@
-"""`treadle export`. It needs no framework, as it only copies bits."""
+"""`treadle export`. For plain weights it needs no framework, as it only copies bits."""
 
 import argparse
 from collections.abc import Sequence
@@ -6,17 +6,39 @@ from pathlib import Path
 
 from treadle import ConfigError, TreadleError, printable
 from treadle.arrays import Bits
-from treadle_checkpoint import _folder, _format, _loading, _tensors, _tree
+from treadle_checkpoint import _folder, _format, _loading, _pretrained, _tensors, _tree
 
 
 def export(argv: Sequence[str]) -> None:
-    """Write a checkpoint's model as a plain safetensors file, for use without Treadle."""
+    """Write a checkpoint's model for use without Treadle: as plain weights, or as a folder."""
     parser = argparse.ArgumentParser(prog="treadle export", description=export.__doc__)
     parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_loading.WAYS_TO_NAME)
-    parser.add_argument("file", type=Path, metavar="FILE", help="the .safetensors file to write")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="a .safetensors file or, with --pretrained, a folder",
+    )
+    parser.add_argument(
+        "--pretrained",
+        type=Path,
+        metavar="CONFIG",
+        help="the run's config: write a folder that Hugging Face's from_pretrained loads",
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="a.b=VALUE", help="set a key of that config"
+    )
     args = parser.parse_args(argv)
+    if args.pretrained:
+        source = _pretrained.export(args.source, args.file, args.pretrained, args.set)
+        print(printable(f"wrote the model of {source} to {args.file}"))
+        return
+    if args.set:
+        raise ConfigError("--set changes a config, so it needs --pretrained CONFIG")
     if args.file.suffix != ".safetensors":
-        raise ConfigError(f"FILE is a .safetensors file, not {args.file}")
+        raise ConfigError(
+            f"FILE is a .safetensors file, not {args.file}; a folder needs --pretrained"
+        )
     if _folder.manifest_of(args.file) or _folder.is_checkpoints_name(args.file):
         raise ConfigError(f"{args.file} is a checkpoint, or is named like one: choose another name")
     contents = _loading.checkpoint_at(args.source)
@@ -28,9 +50,10 @@ def export(argv: Sequence[str]) -> None:
     for key, bits in weights.items():
         if _tensors.plain_code(bits) is None:
             raise ConfigError(f"{key} is {bits.dtype}, which a plain safetensors file cannot hold")
+    left_out = {entry["key"]: entry["sha256"] for entry in frozen.values()}
     try:
         _folder.publish(
-            {args.file: lambda file: _format.write_weights(file, weights, contents.manifest)}
+            {args.file: lambda f: _format.write_weights(f, weights, contents.manifest, left_out)}
         )
     except OSError as error:
         raise TreadleError(f"cannot write {args.file}: {error.strerror}") from error

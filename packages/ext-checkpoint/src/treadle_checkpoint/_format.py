@@ -22,6 +22,8 @@ from treadle_checkpoint import _tensors
 VERSION = 1
 TREE = "tree"
 _MANIFEST, _CHECKSUM = "treadle.manifest", "treadle.sha256"
+_FROZEN = "treadle.frozen"
+_LAYOUTS = {"torch": "pt", "jax": "flax"}  # Hugging Face's loaders refuse a file that names none
 _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("run", "plugin", "written"), str),
     **dict.fromkeys(("iteration", "epoch", "ranks"), int),
@@ -99,9 +101,15 @@ def read(path: Path) -> Contents:
 
 
 def write_weights(
-    file: IO[bytes], weights: Mapping[str, Bits], manifest: Mapping[str, Any]
+    file: IO[bytes],
+    weights: Mapping[str, Bits],
+    manifest: Mapping[str, Any],
+    left_out: Mapping[str, str] | None = None,
 ) -> None:
-    """Tied weights are written under each of their names, which is what a strict load wants."""
+    """Tied weights are written under each of their names, which is what a strict load wants.
+
+    `left_out` has the digests of the frozen weights that are not among them, by key.
+    """
     tensors = {}
     for name, bits in weights.items():
         code, shape = _tensors.stored_as(bits.array.dtype, bits.array.shape)
@@ -109,7 +117,16 @@ def write_weights(
             code, shape = plain, list(bits.array.shape)
         tensors[name] = code, shape, bits.array
     about = {f"treadle.{field}": str(manifest[field]) for field in ("run", "iteration")}
-    _tensors.write(file, tensors, about)
+    engines = {bits.engine for bits in weights.values()}
+    about["format"] = next((code for name, code in _LAYOUTS.items() if name in engines), "np")
+    _tensors.write(file, tensors, about | ({_FROZEN: json.dumps(left_out)} if left_out else {}))
+
+
+def left_out_of(path: Path) -> dict[str, str]:
+    """The digests of the frozen weights that a file of plain weights lacks, by key."""
+    with _opened(path) as file:
+        digests = dict(json.loads((file.metadata() or {}).get(_FROZEN, "{}")))
+    return {key: str(digest) for key, digest in digests.items()}
 
 
 def read_weights(path: Path, engine: str) -> dict[str, Bits]:

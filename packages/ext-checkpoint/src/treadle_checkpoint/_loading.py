@@ -58,7 +58,7 @@ def checkpoint_at(path: Path) -> Contents:
     return contents
 
 
-def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
+def weights_at(trainer: Trainer, path: Path, base: Path | None = None) -> dict[str, Any]:
     """The model in a checkpoint, a run's folder or a file of plain weights."""
     try:
         contents = checkpoint_at(path)
@@ -67,8 +67,10 @@ def weights_at(trainer: Trainer, path: Path) -> dict[str, Any]:
             model = _model(trainer)
             return {key: _like(a, model.get(key)) for key, a in _format.read_npz(path).items()}
         weights = _format.read_weights(path, _engine_of(trainer))
-        return {key: _array(bits) for key, bits in weights.items()}
-    return _decoded(trainer, contents, model_in(contents), None)  # type: ignore[no-any-return]
+        wanted = {key: {"key": key, "sha256": x} for key, x in _format.left_out_of(path).items()}
+        frozen = _frozen_weights(trainer, path, wanted, base)
+        return frozen | {key: _array(bits) for key, bits in weights.items()}
+    return _decoded(trainer, contents, model_in(contents), base)  # type: ignore[no-any-return]
 
 
 def model_in(contents: Contents) -> Any:
@@ -78,8 +80,8 @@ def model_in(contents: Contents) -> Any:
     return model
 
 
-def load_weights(trainer: Trainer, path: Path) -> None:
-    weights = weights_at(trainer, path)
+def load_weights(trainer: Trainer, path: Path, base: Path | None = None) -> None:
+    weights = weights_at(trainer, path, base)
     with _fitting(path, "The weights must fit exactly: load a part of them in the factory."):
         _check_model(trainer, weights)
         trainer.updater.load_state_dict({"model": weights})
@@ -122,7 +124,7 @@ def _engine_of(trainer: Trainer) -> str:
 
 
 def _decoded(trainer: Trainer, contents: Contents, tree: Any, base: Path | None) -> Any:
-    frozen = _frozen_weights(trainer, contents, base)
+    frozen = _frozen_weights(trainer, contents.path, contents.manifest["frozen"], base)
     try:
         return _tree.decode(
             tree, lambda name: frozen[name] if name in frozen else _array(contents.bits(name))
@@ -131,10 +133,11 @@ def _decoded(trainer: Trainer, contents: Contents, tree: Any, base: Path | None)
         raise ConfigError(f"cannot read the state in {contents.path}: {error}") from error
 
 
-def _frozen_weights(trainer: Trainer, contents: Contents, base: Path | None) -> dict[str, Any]:
+def _frozen_weights(
+    trainer: Trainer, path: Path, entries: Mapping[str, Any], base: Path | None
+) -> dict[str, Any]:
     """The arrays that the file has only checksums of, by their tensors' names."""
-    wanted: dict[str, Any] = dict(contents.manifest["frozen"])
-    found = {}
+    wanted, found = dict(entries), {}
 
     def search(model: Mapping[str, Any]) -> None:
         for name, entry in list(wanted.items()):
@@ -151,7 +154,7 @@ def _frozen_weights(trainer: Trainer, contents: Contents, base: Path | None) -> 
         entry, model = next(iter(wanted.values())), _model(trainer)
         now = _snapshot.digest(model[entry["key"]])[:12] if entry["key"] in model else "missing"
         raise ConfigError(
-            f"{contents.path} has only checksums of frozen parameters, and {len(wanted)} of the "
+            f"{path} has only checksums of frozen parameters, and {len(wanted)} of the "
             f"model's differ: {entry['key']} was {entry['sha256'][:12]} and is now {now}. Start "
             "from the same pretrained weights as that run did."
         )

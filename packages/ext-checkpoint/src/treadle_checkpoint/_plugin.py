@@ -26,7 +26,7 @@ class Checkpoint:
     save_separately: also write plain weights ("model") and the log so far ("log").
     resume_from: another run's checkpoint or folder to go on from, while out has no checkpoint.
     init_from: the same, or a .safetensors or .npz file of weights, to take only those from.
-    frozen: false stores only checksums of frozen parameters.
+    frozen: false stores only checksums of frozen parameters, also in instances that don't say.
     allow_changes: keys of [experiment] that may differ on a resume.
     """
 
@@ -39,7 +39,7 @@ class Checkpoint:
         save_separately: Sequence[Literal["model", "log"]] = (),
         resume_from: str | os.PathLike[str] | None = None,
         init_from: str | os.PathLike[str] | None = None,
-        frozen: bool = True,
+        frozen: bool | None = None,
         allow_changes: Sequence[str] = (),
     ) -> None:
         if keep != "all" and (type(keep) is not int or keep < 1):
@@ -50,7 +50,7 @@ class Checkpoint:
         for part in save_separately:
             if part not in _folder.COMPANIONS:
                 raise ConfigError.unknown("part in save_separately:", part, _folder.COMPANIONS)
-        if resume_from is not None and init_from is not None and frozen:
+        if resume_from is not None and init_from is not None and frozen is not False:
             raise ConfigError(
                 "resume_from takes a run's whole state and init_from only its weights: keep one"
             )
@@ -106,7 +106,7 @@ class Checkpoint:
         if contents is None and base is not None:
             _loading.load_weights(trainer, base)
             _say(trainer, "starting from the weights in %s", base)
-        whole = all(saver.frozen for saver in savers.values())
+        whole = all(saver.frozen is not False for saver in savers.values())
         pretrained = {} if whole else _frozen_digests(trainer)
         if contents is not None:
             _changes.check_changes(trainer, contents, _allowed(savers))
@@ -174,12 +174,12 @@ class Checkpoint:
         path = trainer.out if path is None else Path(path)
         if not path.exists() and len(path.parts) == 1 and not path.suffix:  # an instance's name
             path = trainer.out / path
+        savers = self._savers(trainer)
         try:
             contents = _loading.checkpoint_at(path)
         except _format.NoManifest:
-            _loading.load_weights(trainer, path)
+            _loading.load_weights(trainer, path, _source(savers, "init_from"))
             return path
-        savers = self._savers(trainer)
         for change in _changes.changes(trainer, contents, _allowed(savers)).values():
             _say(trainer, "%s", change)
         with warnings.catch_warnings():  # they are about training on, and this will not

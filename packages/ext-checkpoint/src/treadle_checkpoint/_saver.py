@@ -39,7 +39,7 @@ class Saver:
     background: bool
     separately: frozenset[str]
     sources: dict[str, Path]
-    frozen: bool
+    frozen: bool | None  # None: stored, unless another instance leaves them out
     allow_changes: tuple[str, ...]
     pretrained: dict[str, str] = field(default_factory=dict)  # digests of a fresh start's weights
     keeper: Keeper | None = None

@@ -72,7 +72,7 @@ def check(state: Mapping[str, Any], plain_weights: bool) -> None:
         bits = _bits(where, value)
         if plain_weights and where[:-1] == MODEL and _tensors.plain_code(bits) is None:
             raise ConfigError(
-                f"{where[-1]} is {bits.array.dtype}, which a plain safetensors file cannot hold: "
+                f"{where[-1]} is {bits.dtype}, which a plain safetensors file cannot hold: "
                 'take "model" out of save_separately'
             )
         return ""

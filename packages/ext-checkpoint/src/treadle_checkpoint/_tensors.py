@@ -26,7 +26,10 @@ OTHER_CODES = {
     "bfloat16": "BF16",
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
 }
 _CHUNK = 1 << 22
 MAX_HEADER = 100_000_000  # bytes: the library reads no file with more
@@ -68,7 +71,9 @@ def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, list[i
 
 def plain_code(bits: Bits) -> str | None:
     """The type under which a framework expects to find this array, if safetensors has it."""
-    code = OTHER_CODES.get(bits.dtype) or CODES.get(bits.array.dtype.name)
+    # Numbers held as another type's bits would load as other numbers. A JAX key is only bits.
+    numbers = bits.dtype.startswith(("float", "bfloat", "int", "uint", "complex"))
+    code = (CODES | OTHER_CODES).get(bits.dtype if numbers else bits.array.dtype.name)
     return code if bits.array.dtype.isnative else None
 
 

@@ -1,5 +1,6 @@
 """The `treadle` program: picks a command, and turns what it raises into an exit code."""
 
+import io
 import logging
 import os
 import sys
@@ -16,6 +17,8 @@ from treadle._errors import ConfigError, TreadleError, TreadleWarning, logger, p
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a name's letters
     if name == "--version":
         print(f"treadle {__version__}")
         return 0
