@@ -281,3 +281,31 @@ def test_wrong_options_are_refused(options, said):
 def test_instances_that_name_different_sources_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="disagree on init_from"):
         run(tmp_path, 1, a=Checkpoint(init_from="x"), b=Checkpoint(init_from="y"))
+
+
+class Listener:
+    def __init__(self):
+        self.heard, self.finalized = [], False
+
+    @hookimpl(optionalhook=True)
+    def checkpoint_saved(self, paths):
+        assert threading.current_thread() is threading.main_thread() and not self.finalized
+        assert all(each.is_file() for each in paths)
+        self.heard.append([each.name for each in paths])
+
+    @hookimpl
+    def finalize(self):
+        self.finalized = True
+
+
+@both_ways
+def test_plugins_hear_of_each_checkpoint_with_the_file_that_counts_last(tmp_path, background):
+    saver = Checkpoint("2 iterations", 1, background=background, save_separately=["model"])
+    run(tmp_path, 5, listener := Listener(), saver)
+    assert listener.heard == [[name(i).replace(".", ".model."), name(i)] for i in (2, 4, 5)]
+
+
+def test_plugins_hear_of_a_save_that_was_in_flight_when_the_run_failed(tmp_path):
+    with pytest.raises(Crash):
+        run(tmp_path, 5, listener := Listener(), Checkpoint("2 iterations"), At(3, crash))
+    assert listener.heard == [[name(2)]]

@@ -41,7 +41,7 @@ class Keeper:
         self._log = trainer.log.path.absolute()
         self._held = ExitStack()
         self._writer = ThreadPoolExecutor(1, "treadle-checkpoint")
-        self._writing: list[Future[None]] = []
+        self._writing: list[Future[list[Path]]] = []
         self._buffers = Buffers()
         self._copied: tuple[tuple[int, frozenset[str]], Snapshot] | None = None
         #: Each series' newest iteration, as far as this run knows.
@@ -120,7 +120,8 @@ class Keeper:
         without = frozenset(() if "model" in series.separately else frozen)
         if not background:
             self.wait()
-            self._write(series, _snapshot.take(trainer, state, None, without), frozen)
+            paths = self._write(series, _snapshot.take(trainer, state, None, without), frozen)
+            trainer.hook.checkpoint_saved(trainer=trainer, paths=paths)
             return
         # Two instances that save at one iteration write from one copy.
         if self._copied is None or self._copied[0] != (trainer.iteration, without):
@@ -138,7 +139,13 @@ class Keeper:
         """Let the save in flight end, and raise its error."""
         while self._writing:
             self._writing[0].exception()  # an interrupt here must leave it on the list
-            self._writing.pop(0).result()
+            self.collect()
+
+    def collect(self) -> None:
+        """Tell the plugins of the saves that have ended, or raise their error. It never waits."""
+        while self._writing and self._writing[0].done():
+            paths = self._writing.pop(0).result()
+            self._trainer.hook.checkpoint_saved(trainer=self._trainer, paths=paths)
 
     def close(self) -> None:
         with self._held:
@@ -146,7 +153,7 @@ class Keeper:
             self._buffers, self._copied = Buffers(), None  # a traceback may hold on to us
             self.wait()
 
-    def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> None:
+    def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> list[Path]:
         path = _folder.path_of(self.folder, series.name, snapshot.manifest["iteration"])
         left_out = {snapshot.model[key]: {"key": key, "sha256": frozen[key]} for key in frozen}
         manifest = snapshot.manifest | {"plugin": series.name, "frozen": left_out}
@@ -166,6 +173,7 @@ class Keeper:
                 f"cannot save {path}: {error.strerror or error}. The run can be resumed from the "
                 "checkpoint before it."
             ) from error
+        return list(files)
 
     def _copy_log(self, snapshot: Snapshot, file: IO[bytes]) -> None:
         left = snapshot.log_size  # the loop has gone on writing since

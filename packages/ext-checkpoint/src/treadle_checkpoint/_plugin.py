@@ -9,12 +9,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl
+from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl, hookspec
 from treadle_checkpoint import _changes, _folder, _format, _loading, _snapshot
 from treadle_checkpoint._keeper import Keeper
 from treadle_checkpoint._saver import Occasions, Saver, last_of
 
 logger = logging.getLogger("treadle")
+
+
+@hookspec
+def checkpoint_saved(trainer: Trainer, paths: Sequence[Path]) -> None:
+    """On rank 0: one checkpoint's files are whole on disk. The one that makes it count is last."""
 
 
 class Checkpoint:
@@ -29,6 +34,8 @@ class Checkpoint:
     frozen: false stores only checksums of frozen parameters, also in instances that don't say.
     allow_changes: keys of [experiment] that may differ on a resume.
     """
+
+    hookspecs = (checkpoint_saved,)
 
     def __init__(
         self,
@@ -74,6 +81,10 @@ class Checkpoint:
     @trigger.setter
     def trigger(self, trigger: TriggerSpec) -> None:
         self._saver.occasions = Occasions(trigger)
+
+    @property
+    def keep(self) -> int | Literal["all"]:
+        return self._saver.keep or "all"
 
     # The first instance listed does what is done once for all. Which one it is changes nothing.
 
@@ -146,6 +157,7 @@ class Checkpoint:
 
     @hookimpl
     def after_iteration(self, trainer: Trainer) -> None:
+        self._running().collect()
         fires = self._saver.occasions.due(trainer)
         ending = trainer.stop_reason is not None or trainer.is_last
         if fires:
@@ -160,6 +172,11 @@ class Checkpoint:
             self._save_the_end(trainer)
         keeper = self._running()
         keeper.on_rank_zero(keeper.wait)
+
+    @hookimpl
+    def on_error(self) -> None:
+        if self._saver.keeper is not None:  # so that others hear of the save before their finalize
+            self._saver.keeper.wait()
 
     @hookimpl
     def finalize(self) -> None:
