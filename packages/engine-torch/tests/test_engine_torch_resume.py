@@ -24,6 +24,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 class Examples:
+    treadle_ignore = ("reads",)
+
     def __init__(self, augment=True):
         (self.x, self.y), self.augment, self.reads = examples(11), augment, 0
         self.own = np.random.default_rng(3)

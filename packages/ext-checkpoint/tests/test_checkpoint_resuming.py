@@ -87,6 +87,8 @@ class Idle(treadle.Updater):
 
 
 class Counting:
+    treadle_ignore = ("reads",)
+
     def __init__(self):
         self.reads = []
 

@@ -2,7 +2,6 @@
 
 from treadle import arrays, files
 from treadle._config.loading import load_config
-from treadle._data.generators import seed
 from treadle._data.iterator import SerialIterator
 from treadle._durations import Duration
 from treadle._engine.engines import Engine
@@ -13,6 +12,7 @@ from treadle._log.file import read_log
 from treadle._log.rows import Log
 from treadle._plugins.specs import hookimpl, hookspec
 from treadle._plugins.triggers import FinishAfter, Trigger, TriggerSpec
+from treadle._state.generators import seed
 from treadle._step.options import StepOptions
 from treadle._step.reports import Report, config, intercept, report, tag, using_config
 from treadle._step.updater import Tag, Updater

@@ -62,6 +62,19 @@ class JaxEngine(treadle.Engine):
     def set_random_state(self, state: Any, generator: Any = None) -> None:
         JaxEngine.last_seed = state["seed"]
 
+    def checksum(self, value: Any) -> None:
+        """JAX's arrays never change."""
+
+    def placement(self, value: Any) -> Any:
+        return True
+
+    def placed(self, value: Any, placement: Any) -> Any:
+        return (
+            self.like(self.to_host(value), value)
+            if is_key(value)
+            else jnp.array(self.to_bits(value)[0].view(value.dtype))
+        )
+
     def copy(self, value: Any) -> Any:
         # JAX's arrays never change, but a step deletes those that it was donated. A monitor
         # copies every reported value, which would cost half as much as a small step.

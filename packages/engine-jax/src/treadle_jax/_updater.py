@@ -33,6 +33,12 @@ class JaxUpdater(treadle.Updater):
     copies: read the results from its `params` and `state`.
     """
 
+    treadle_ignore: Sequence[str] = (
+        *("_step_options", "_params", "_optimizers", "_built", "_state", "_seed_key", "_key"),
+        *("_count", "_whole", "_programs", "_gradients", "_filters", "_kept", "_converts"),
+        "_hyperparameters",
+    )
+
     def __init__(
         self,
         params: Mapping[str, Any],
@@ -316,6 +322,9 @@ class JaxUpdater(treadle.Updater):
             for prefix, tree in self._moments()
             for name, value in _hyperparameters.injected(tree, prefix).items()
         }
+
+    def state_holds(self) -> Sequence[object]:
+        return ()  # the user's code is only ever given copies
 
     def frozen(self) -> Sequence[str]:
         trained = [self._state, *(optimizer.params for optimizer in self._optimizers.values())]

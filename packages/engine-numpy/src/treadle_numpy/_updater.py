@@ -55,6 +55,11 @@ class NumpyUpdater(Updater):
     is what a batch's loss is a mean over, such as its tokens; by default, its examples.
     """
 
+    treadle_ignore: Sequence[str] = (
+        *("_step_options", "_optimizers", "_model", "_batch", "_drawn_batch", "_stepping"),
+        *("_averagers", "_proven", "_changed"),
+    )
+
     def __init__(
         self,
         modules: Mapping[str, Module],
@@ -256,6 +261,13 @@ class NumpyUpdater(Updater):
             reseed(saved[name], int(seeds[name]))
         for name, own in state.get("optimizers", {}).items():
             self._optimizers[name].load_state_dict(own)
+
+    def state_roots(self) -> dict[str, Any]:
+        modules = {f"modules/{path}": module for path, module in self.modules().items()}
+        return modules | {f"optimizers/{name}": each for name, each in self._optimizers.items()}
+
+    def state_holds(self) -> list[object]:
+        return [*self.state_roots().values(), *self._saved().values()]
 
     def frozen(self) -> Sequence[str]:
         fixed = {id(p) for p in self._model.current().parameters.values() if not p.requires_grad}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import treadle
-from treadle_torch import _devices, _graph, _loaders
+from treadle_torch import _devices, _graph, _loaders, _search
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -66,6 +66,12 @@ class TorchEngine(treadle.Engine):
 
     def drop_workers(self, data: Iterable[Any]) -> None:
         _loaders.drop_workers(data)
+
+    attributes = staticmethod(_search.attributes)
+    checksum = staticmethod(_search.checksum)
+    assign = staticmethod(_search.assign)
+    placement = staticmethod(_search.placement)
+    placed = staticmethod(_search.placed)
 
     def detach(self, value: Any) -> Any:
         return value.detach() if isinstance(value, Tensor) else value

@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
 
 #: The child in which the result of `torch.compile(module)` holds the module.
 COMPILED_CHILD = "_orig_mod"
@@ -76,3 +77,36 @@ def pads(sampler: DistributedSampler[Any]) -> bool:
 def stop_padding(sampler: DistributedSampler[Any]) -> None:
     size = sampler.total_size = len(cast(Sized, sampler.dataset))
     sampler.num_samples = len(range(sampler.rank, size, sampler.num_replicas))
+
+
+# What a module keeps for itself, or holds a second time, as `nn.LSTM` does its parameters.
+_USER_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MODULES_OWN = {name for name in vars(nn.Module()) if "hook" in name} | {
+    *("_flat_weights", "_flat_weight_refs", "_compiled_call_impl", "_is_fsdp_managed_module")
+}
+_OTHERS_OWN = {
+    *("state", "param_groups", "_opt_called", "step", "_zero_grad_profile_name"),  # an optimizer's
+    *("_iterator", "_IterableDataset_len_called", "next_iter_state"),  # a loader's
+    *("_initial_iter_for_state_dict", "_per_optimizer_states"),
+}
+
+
+def module_attributes(module: nn.Module) -> dict[str, Any]:
+    own = vars(module)
+    found = {name: value for name, value in own.items() if name not in _MODULES_OWN}
+    hooks = [hook for table in _USER_HOOKS for hook in own.get(table, {}).values()]
+    for place, hook in enumerate(hooks):
+        found[f"#hook{place}"] = hook
+        if type(hook).__module__.startswith("torch.nn.utils"):  # it derives a weight at each call
+            found.pop(getattr(hook, "name", None) or getattr(hook, "_tensor_name", ""), None)
+    return found
+
+
+def other_attributes(value: object) -> dict[str, Any]:
+    """Of an optimizer, a scheduler, a scaler, a loader, a dataset or a sampler."""
+    own = getattr(value, "__dict__", {})
+    if isinstance(value, Dataset | Sampler):
+        return dict(own)
+    if isinstance(value, LRScheduler | torch.amp.GradScaler):  # their states are their attributes
+        return {f"#{name}": each for name, each in own.items()}
+    return {k: v for k, v in own.items() if k not in _OTHERS_OWN and not k.endswith("_hooks")}

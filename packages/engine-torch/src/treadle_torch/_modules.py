@@ -23,7 +23,7 @@ class Place(NamedTuple):
     hidden: bool  # it is inside one
 
 
-def _wrapped(module: object) -> str | None:
+def wrapped(module: object) -> str | None:
     """The attribute in which a wrapper holds its module."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
@@ -42,7 +42,7 @@ def walk(roots: Mapping[str, nn.Module]) -> Iterator[Place]:
     while stack:
         path, called, hidden = stack.pop()
         module, compiled = called, False
-        while inner := _wrapped(module):
+        while inner := wrapped(module):
             module, compiled = getattr(module, inner), compiled or inner == COMPILED_CHILD
         if id(module) not in seen:
             seen.add(id(module))
@@ -92,7 +92,7 @@ def _plain(root: nn.Module, key: str) -> str:
     *path, name = key.split(".")
     parts = []
     for part in path:
-        if part != _wrapped(module):
+        if part != wrapped(module):
             parts.append(part)
         module = getattr(module, part, None)
     return ".".join([*parts, name])

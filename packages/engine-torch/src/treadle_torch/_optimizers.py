@@ -14,6 +14,7 @@ from torch.optim import SGD, Optimizer
 from treadle import ConfigError
 from treadle_torch._groups import numbers, set_number
 from treadle_torch._schedulers import Schedule
+from treadle_torch._search import load_in_place
 from treadle_torch._tensors import beside, packed, unpacked
 
 _KERNELS = ("foreach", "fused", "capturable")  # they suit a device, and a run may move
@@ -182,7 +183,7 @@ class Drive:
     def load_own(self, state: dict[str, Any]) -> None:
         """Load a state in PyTorch's form. From 2.16 on, it warns unless told about the dtypes."""
         with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)():
-            self.optimizer.load_state_dict(state)
+            load_in_place(self.optimizer, state)
 
     def _take_edits(self, groups: list[dict[str, Any]], built: list[dict[str, Any]]) -> None:
         """What the saved run left as it was built follows the factory, so that an edit applies."""

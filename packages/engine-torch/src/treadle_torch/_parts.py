@@ -92,6 +92,17 @@ class Parts:
         for key, each in saved.items():
             self.drives[key].load_state_dict(each, self.parameters())
 
+    def held(self) -> list[object]:
+        """The very tensors that `state_dict` saves."""
+        weights = (root.state_dict(keep_vars=True).values() for root in self.roots.values())
+        moments = (
+            x.values()
+            for d in self.drives.values()
+            for x in d.optimizer.state.values()
+            if isinstance(x, dict)
+        )
+        return [tensor for tensors in (*weights, *moments) for tensor in tensors]
+
     def frozen(self) -> list[str]:
         # Only what has been frozen from the start is sure to come out of the factory again.
         trained = {id(p) for d in self.drives.values() for p, s in d.optimizer.state.items() if s}

@@ -17,6 +17,8 @@ from treadle_torch._ranks import join
 
 class Schedule:
     def __init__(self, scheduler: Any, optimizer: Optimizer, unit: str | None) -> None:
+        # The first release's checkpoints name its generators by their path through this.
+        self._scheduler = scheduler
         self.kind = type(scheduler).__name__
         own = getattr(scheduler, "optimizer", optimizer) is optimizer
         if not (own and hasattr(scheduler, "state_dict")):
@@ -30,19 +32,19 @@ class Schedule:
                 f'say when the {self.kind} steps: scheduler_step="epoch" or "iteration"'
             )
         self.by_epoch = self.follows_metric or unit == "epoch"
-        self._scheduler, self._optimizer, self._steps = scheduler, optimizer, 0
+        self.scheduler, self._optimizer, self._steps = scheduler, optimizer, 0
         self._first_state = copy.deepcopy(scheduler.state_dict())
         self._first_numbers = [numbers(group) for group in optimizer.param_groups]
         rates = [each.get("lr") for each in self._first_numbers]
         self._checksum = zlib.crc32(repr((self._first_state, rates)).encode())
 
     def step(self, *metric: float) -> None:
-        self._scheduler.step(*metric)
+        self.scheduler.step(*metric)
         self._steps += 1
 
     def state_dict(self) -> dict[str, Any]:
         own = {"kind": self.kind, "steps": self._steps, "built": self._checksum}
-        return own | {"state": self._scheduler.state_dict()}
+        return own | {"state": self.scheduler.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any], built: list[dict[str, Any]]) -> None:
         """Call it with the optimizer loaded. `built` is what the saved run's groups began with."""
@@ -50,7 +52,7 @@ class Schedule:
         groups = self._optimizer.param_groups
         if saved["built"] != self._checksum and not self.follows_metric:
             return self._replay()
-        self._scheduler.load_state_dict(saved["state"])
+        self.scheduler.load_state_dict(saved["state"])
         for group, then, now in zip(groups, built, self._first_numbers, strict=False):
             # After a plateau's cuts, an edited rate is cut in the same proportion.
             if self.follows_metric and (old := then["lr"]) not in (0, now["lr"]):
@@ -63,11 +65,11 @@ class Schedule:
         for group, first in zip(groups, self._first_numbers, strict=False):
             for name, value in first.items():
                 set_number(group, name, value)
-        self._scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # before the optimizer's
             for step in range(self._steps):
-                self._scheduler.step()
+                self.scheduler.step()
                 if step in (0, self._steps - 1):  # a cycle may end where it began
                     for group, first in zip(groups, self._first_numbers, strict=False):
                         driven.update(name for name, _ in numbers(group).items() - first.items())

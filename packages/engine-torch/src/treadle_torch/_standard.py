@@ -33,6 +33,8 @@ class StandardUpdater(TorchUpdater):
     `ddp` holds keyword arguments for DistributedDataParallel.
     """
 
+    treadle_ignore = ("_ddp_options", "_replica", "_equal_weights")
+
     def __init__(
         self,
         model: nn.Module,

@@ -43,6 +43,11 @@ class TorchUpdater(treadle.Updater):
     `optimizers` that have one. The other options are `StandardUpdater`'s.
     """
 
+    treadle_ignore: Sequence[str] = (
+        *("_step_options", "_roots", "_drives", "_parts", "_at_hand", "_trace", "_relay", "_world"),
+        *("_buffers", "_batch", "_said_opaque", "_said_padded"),
+    )
+
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
@@ -358,6 +363,15 @@ class TorchUpdater(treadle.Updater):
             logger.warning("the resume is not exact: only rank 0's open gradients were saved")
         if "optimizers" in state and self.trainer and self.trainer.world.rank == 0:
             _checks.warn_of_cudnn_dropout(self.modules())
+
+    def state_roots(self) -> dict[str, Any]:
+        modules = {f"modules/{path}": module for path, module in self.modules().items()}
+        optimizers = {f"optimizers/{name}": each for name, each in self.optimizers.items()}
+        schedules = ((name, drive.schedule) for name, drive in self._drives.items())
+        return modules | optimizers | {f"schedulers/{n}": s.scheduler for n, s in schedules if s}
+
+    def state_holds(self) -> list[object]:
+        return [*self.state_roots().values(), *self._parts.held()]
 
     def frozen(self) -> Sequence[str]:
         return self._parts.frozen()

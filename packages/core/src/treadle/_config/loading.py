@@ -12,9 +12,9 @@ from typing import Any
 from treadle import _discovery
 from treadle._config.options import Base, arguments_for, at, convert, options_of, resolve
 from treadle._config.seeding import Seeding
-from treadle._data import generators
 from treadle._durations import Duration
 from treadle._errors import ConfigError
+from treadle._state import generators
 from treadle._training.trainer import Trainer
 
 _KEYS = ("seed", "budget", "out", "experiment", "plugins")

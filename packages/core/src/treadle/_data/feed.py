@@ -8,10 +8,11 @@ from types import GeneratorType
 from typing import Any
 
 from treadle import arrays
-from treadle._data.generators import Generators
 from treadle._engine.engines import engines
 from treadle._errors import ConfigError, logger, warn
 from treadle._position import Position
+from treadle._state.memory import Memory
+from treadle._state.values import copied
 from treadle._step.reports import context, switched
 
 _END = object()
@@ -25,14 +26,13 @@ _resting: weakref.WeakKeyDictionary["Feed", Iterator[Any]] = weakref.WeakKeyDict
 class Feed:
     """Cuts passes over the data into steps and epochs."""
 
-    def __init__(
-        self, data: Any, epoch_length: int | None, at: Position, random: Generators
-    ) -> None:
+    def __init__(self, data: Any, epoch_length: int | None, at: Position, memory: Memory) -> None:
         if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
             raise ConfigError(f"data must be iterable, and a {type(data).__name__} is not")
         if epoch_length is not None and (type(epoch_length) is not int or epoch_length < 1):
             raise ConfigError(f"epoch_length is a number of batches, not {epoch_length!r}")
-        self.data, self._epoch_length, self._at, self._random = data, epoch_length, at, random
+        self.data, self._epoch_length, self._at = data, epoch_length, at
+        self._memory, self._random = memory, memory.random
         self._seekable = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         at.length = epoch_length
         self.begun = False  # whether before_epoch has been called for this epoch
@@ -92,6 +92,7 @@ class Feed:
                     f"the data has more batches than its length, {self._at.length}: mend its "
                     "__len__, or give the Trainer an epoch_length"
                 )
+            self._memory.data.end_pass()
             return
         if iterator is not None:
             self._ahead = {"random": self._random.get(), "data": self._data_state()}
@@ -113,11 +114,14 @@ class Feed:
                 f"the data ended after {self.taken} batches, but its length is {at.length}"
             )
         self._close()
+        self._memory.data.end_pass()
         self._ran_out = at.length is None
 
     def _open(self) -> Any:
         """Begin a pass, and return its first batch."""
-        random = self._random.get()
+        random, found = self._random.get(), self._memory.data
+        found.read(True)
+        changed = {} if self._seekable else copied(found.take())
         try:
             iterator = self._iterate()
             batch = next(iterator, _END)
@@ -129,7 +133,11 @@ class Feed:
         if batch is _END:
             raise self._empty()
         self._iterator = iterator
-        self._start = None if self._seekable else {"random": random, "first": checksum(batch)}
+        self._start = (
+            None
+            if self._seekable
+            else {"random": random, "first": checksum(batch), "changed": changed}
+        )
         return batch
 
     def _iterate(self) -> Iterator[Any]:
@@ -215,13 +223,20 @@ class Feed:
             for engine in engines().values():
                 engine.resuming(self.data)
         if self.taken:
+            found = self._memory.data
+            found.read(True)
+            now = {} if self._seekable else copied(found.take())
             with self._random.kept(), switched(context, report=None):
                 self._iterator = self._iterate() if self._seekable else self._replay(saved)
                 if ahead := saved["ahead"]:
                     self._random.set(ahead["random"])
+                    if ahead["next"] is None:  # that read failed, so it is a new one
+                        found.put(now)
+                        now = {}
                     self._read()
                     if ahead["next"] not in (None, *map(checksum, self.pending)):
                         warn(_INEXACT)
+                found.put(now)
         self.pending += saved["pending"]
         self._saved = None
 
@@ -234,6 +249,9 @@ class Feed:
             )
         self._start = saved["start"]
         self._random.set(saved["start"]["random"])
+        found, start = self._memory.data, saved["start"].get("changed")
+        if start is not None:
+            found.rewind(start)
         iterator = self._iterate()
         for number in range(self.taken):
             if (batch := next(iterator, _END)) is _END:

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import arrays
-from treadle._engine.engines import Engine
 from treadle._errors import ConfigError
 from treadle._step.reports import context
 
@@ -37,6 +36,8 @@ class SerialIterator:
     The last batch is short, never topped up. `collate` makes a batch from a list of examples.
     With several ranks, each takes its own `batch_size` examples of every step's.
     """
+
+    treadle_ignore: Any = ()
 
     def __init__(
         self,
@@ -129,16 +130,6 @@ class SerialIterator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._seed, self._passes, self._position = state["seed"], state["passes"], state["position"]
         self._resuming = self._position > 0
-
-
-class Shuffles(Engine):
-    """A SerialIterator inside other data, which is replayed: it is a generator of orders."""
-
-    def get_random_state(self, generator: Any = None) -> Any:
-        return vars(generator)["_seed"], vars(generator)["_passes"]
-
-    def set_random_state(self, state: Any, generator: Any = None) -> None:
-        vars(generator).update(_seed=state[0], _passes=state[1])
 
 
 def _take(column: Any, indices: NDArray[Any]) -> Any:

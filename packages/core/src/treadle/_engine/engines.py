@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -60,6 +61,36 @@ class Engine:
 
     def drop_workers(self, data: Iterable[Any]) -> None:
         """A stop signal may have killed this evaluation data's workers: its next pass needs new."""
+
+    # The search for what a run changes.
+
+    def attributes(self, value: Any) -> dict[str, Any] | None:
+        """The attributes to search in one of the framework's objects, or None for any other.
+
+        A name that begins with "#" is followed but not compared. Under "#state", a pair of
+        functions gives and takes the rest of the object's state.
+        """
+
+    def checksum(self, value: Any) -> int | None:
+        """A number that changes with an array's content, or None if that cannot change."""
+        array = self.to_host(value)
+        fixed = array.dtype.hasobject or isinstance(value, np.memmap) or not array.flags.writeable
+        return (
+            None if fixed else zlib.crc32(np.ascontiguousarray(array).reshape(-1).view("u1").data)
+        )
+
+    def assign(self, array: Any, value: Any) -> None:
+        """Copy `value`, which may have come from a file, into `array`."""
+        self.to_host(array)[...] = value
+
+    def placement(self, value: Any) -> Any:
+        """What a file would lose of an array, such as its device, as plain values; or None."""
+
+    def placed(self, value: Any, placement: Any) -> Any:
+        """The array from a file, as `placement` says that it was."""
+        return value
+
+    # Arrays.
 
     def detach(self, value: Any) -> Any:
         return value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -60,6 +60,8 @@ class Updater:
     #: Above 1, `update` gets a list of that many batches, or fewer at an epoch's end.
     batches_per_step: int = 1
     trainer: Trainer | None = None
+    #: Attributes that are neither saved nor put back. Any class or instance may have this.
+    treadle_ignore: Sequence[str] = ("trainer", "_watchers", "_paths", "_taps")
     _watchers: tuple[_Watcher, ...] = ()
     _paths: Mapping[int, tuple[str, Any]] = {}
 
@@ -126,6 +128,14 @@ class Updater:
         """Copy in what `state_dict` gave, or its "model" alone. A mismatch names its path."""
         if "model" in state:
             self.set_parameters(state["model"])
+
+    def state_roots(self) -> Mapping[str, Any]:
+        """The user's objects that an engine holds, by path, to be searched for changes."""
+        return {}
+
+    def state_holds(self) -> Iterable[object]:
+        """The very arrays and objects that `state_dict` saves, so that nothing is saved twice."""
+        return self.parameters().values() if self.implements("set_parameters") else ()
 
     def frozen(self) -> Sequence[str]:
         """The keys of `state_dict()["model"]` that training never changes."""

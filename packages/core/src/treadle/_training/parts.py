@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from treadle._data.feed import Feed
-from treadle._data.generators import Generators
 from treadle._engine.engines import engines
 from treadle._engine.world import World
 from treadle._log.rows import Rows
 from treadle._plugins.manager import Plugins
 from treadle._position import Position
+from treadle._state.memory import Memory, Roots
 from treadle._step.reports import Collector, config, context, switched
 from treadle._step.updater import Updater
 from treadle._training.stop import Stop
@@ -32,8 +32,9 @@ class Parts:
         self.trainer = trainer
         self.config: Path | None = None  # the file that it was loaded from
         self.position = position = Position()
-        self.random = Generators(self._owners, self, trainer)
-        self.feed = Feed(data, epoch_length, position, self.random)
+        self.memory = Memory(self._roots)
+        self.random = self.memory.random
+        self.feed = Feed(data, epoch_length, position, self.memory)
         self.collector = Collector(position, self._path_of)
         self.log = Rows(position, partial(getattr, trainer, "out"))
         self.plugins, self.stop = Plugins(position), Stop(self._alone)
@@ -59,19 +60,18 @@ class Parts:
             for engine, data in product(engines().values(), self.trainer.eval_data.values()):
                 engine.drop_workers(data)
         with (
-            self.random.kept(),
+            self.memory.isolated(),
             switched(config, train=False, keep_graph_on_report=False),
             switched(context, report=None, isolation=context.isolation + 1),
             self.updater.isolated(),
         ):
             yield
 
-    def _owners(self) -> dict[str, object]:
-        return {
-            "data": self.feed.data,
-            "eval_data": self.trainer.eval_data,
-            "updater": self.updater,
-        }
+    def _roots(self) -> Roots:
+        updater, trainer, plugins = self.updater, self.trainer, self.plugins.named
+        covered = [updater, self.feed.data, *plugins.values(), *updater.state_holds()]
+        model = {**updater.state_roots(), "updater": updater}
+        return Roots(model, self.feed.data, trainer.eval_data, plugins, covered, (self, trainer))
 
     def _alone(self) -> bool:
         return self.world.size == 1

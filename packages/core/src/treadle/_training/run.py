@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from treadle._data.generators import diverge
 from treadle._engine.world import check_joined, launcher
 from treadle._errors import ConfigError, TreadleError, logger, warn
 from treadle._plugins.triggers import durations_of
+from treadle._state.generators import diverge
 from treadle._step.reports import context, switched
 from treadle._training import out
 from treadle._training.loop import Loop
@@ -87,7 +87,7 @@ def _check(parts: Parts) -> None:
     for duration in (parts.position.budget, *triggers):
         if duration and duration.unit == "epoch" and duration.amount.denominator != 1:
             parts.position.length_for(duration)
-    _ = parts.random.held  # found now, so that a run and its resume find the same ones
+    _ = parts.memory.sides  # found now, so that a run and its resume find the same objects
 
 
 def _begin(parts: Parts) -> None:
@@ -100,10 +100,11 @@ def _begin(parts: Parts) -> None:
     with out.writing_to(trainer.out):
         log.open(parts.world, trainer.settings)
     at.turn = at.iteration
-    hook.before_training(trainer=trainer)
+    restored, parts.restored = parts.restored, False
+    with parts.memory.beginning(resumed=restored):
+        hook.before_training(trainer=trainer)
     if row := log.complete():
         hook.on_log(trainer=trainer, row=row)
-    restored, parts.restored = parts.restored, False
     if restored:
         heed(hook.should_stop(trainer=trainer), trainer.request_stop)
     parts.random.set(random)

@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-from treadle._data.generators import diverge
-from treadle._errors import ConfigError, TreadleError, logger, warn
+from treadle._errors import ConfigError, TreadleError, warn
+from treadle._state.generators import diverge
+from treadle._state.memory import shared, unshared
 from treadle._training.parts import Parts
 
 
 def save(parts: Parts) -> dict[str, Any]:
     world, updater, at = parts.world, parts.updater, parts.position
-    weights = updater.state_dict()
+    changed = shared(parts.memory.state_dict(), world)
+    model = parts.memory.sides["updater"]
+    weights = {
+        key: each if key == "model" else model.packed(each)
+        for key, each in updater.state_dict().items()
+    }
     if not updater.implements("load_state_dict") and weights.keys() - {"model"}:
         raise ConfigError(
             f"the updater {type(updater).__name__} has state_dict but no load_state_dict, so a "
@@ -19,6 +25,7 @@ def save(parts: Parts) -> dict[str, Any]:
     own = {
         "data": parts.feed.state_dict(),
         "random": parts.unpickled_random or parts.random.get(),
+        "changed": changed,
         "plugins": {
             name: plugin.state_dict()
             for name, plugin in parts.plugins.named.items()
@@ -51,10 +58,13 @@ def load(parts: Parts, state: Mapping[str, Any]) -> None:
             f"the run had {len(ranks)} ranks and now has {world.size}. Weights and optimizer go "
             "on; data order, random draws and the plugins' open windows are no longer exact."
         )
-    if not parts.updater.implements("state_dict"):
-        why = "has no state_dict, so the resume is exact only if it holds nothing but parameters"
-        logger.warning("%s %s", type(parts.updater).__name__, why)
-    parts.updater.load_state_dict(state["updater"])
+    model = parts.memory.sides["updater"]
+    weights = state["updater"].items()
+    parts.updater.load_state_dict(
+        {key: x if key == "model" else model.unpacked(x) for key, x in weights}
+    )
+    if "changed" in own:  # the first release's states have none
+        parts.memory.load_state_dict(unshared(own["changed"], state["changed"]))
     parts.feed.load_state_dict(own["data"])
     parts.log.load_state_dict(state["log"])
     at.iteration, at.elapsed = state["iteration"], state["elapsed"]

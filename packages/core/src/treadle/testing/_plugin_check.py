@@ -20,9 +20,9 @@ import numpy as np
 
 import treadle
 from treadle import hookimpl
-from treadle._data.generators import Generators
 from treadle._errors import warn
 from treadle._plugins.triggers import durations_of
+from treadle._state.generators import Generators
 from treadle.testing._tiny import tiny_trainer
 
 Factory = Callable[[], Any]
@@ -44,7 +44,7 @@ def check_plugin(
     `observer=False` is for a plugin that is meant to change training. `beside` makes plugins that
     it needs. `ignore` has globs for log keys, state entries and files that differ by nature.
     """
-    with Generators(dict).kept(), tempfile.TemporaryDirectory() as folder:
+    with Generators().kept(), tempfile.TemporaryDirectory() as folder:
         check = _Check(factory, list(beside), list(ignore), observer, Path(folder))
         check.sets_up()
         check.cleans_up()

@@ -1,0 +1,328 @@
+"""What has changed in the objects that a search found, and how to make it so again."""
+
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import arrays
+from treadle._engine.engines import engine_of
+from treadle._state import caches, kinds, values
+from treadle._state.kinds import CONTAINERS, Variable
+from treadle._state.search import MAX_ITEMS, Found, Search, shallow
+from treadle._state.values import MISSING, Encoder, Unstorable, size_of, tagged, untagged
+
+_CONTENT, _STATE = "[:]", "()"  # end the key of what changed in place, and of a declared state
+_EXACT = (dict, list)
+_SMALL, _SAMPLED = 64 << 10, 1 << 20  # bytes: copied at the start; in data, checked by samples
+
+
+class Change(NamedTuple):
+    found: Found
+    name: str | None  # of the attribute, or None for a change in place
+    old: Any
+    new: Any
+
+    @property
+    def key(self) -> str:
+        return self.found.path + (_CONTENT if self.name is None else f"/{self.name}")
+
+    @property
+    def owner(self) -> Found | None:
+        return self.found.owner if self.name is None else self.found
+
+
+class Changes:
+    """Compares objects with how they were when they were found."""
+
+    def __init__(self, search: Search, room: int = 0, always: Collection[str] = ()) -> None:
+        """Arrays are copied, so that they can be put back, while there is `room`, in bytes."""
+        self.search, self._room, self._always, self._noted = search, room, always, 0
+        #: What someone else saves, by id.
+        self.covered: Mapping[int, object] = {}
+        #: What has changed and cannot be stored, with the reason.
+        self.lost: dict[str, str] = {}
+        self.examples: Collection[int] = ()  # arrays that are not followed, by id
+        self.forced: Collection[str] = ()  # what had changed before the search was made
+        self.reading = False  # what fills up while the data is read is a cache
+        self._filled: dict[str, object] = {}  # each cache, as reading the data left it
+        self._not_caches: set[str] = set()
+
+    def note_arrays(self) -> None:
+        """Note how the arrays are that the search has found since the last call."""
+        for found in self.search.watched[self._noted :]:
+            if found.kind == "array" and not (
+                id(found.value) in self.covered or id(found.value) in self.examples
+            ):
+                found.checksum, size = self._checksum(found.value), size_of(found.value)
+                fits = size <= max(self._room, _SMALL) or found.path in self._always
+                if self._room and not size:  # to get its shape is no change to be put back
+                    found.checksum = None
+                if fits and size and found.checksum is not None:
+                    found.copy, self._room = (
+                        arrays.copy(found.value),
+                        max(self._room - size, min(self._room, 1)),
+                    )
+        self._noted = len(self.search.watched)
+
+    def adopt(self) -> None:
+        """Take the objects that have been added so far as if they had always been there."""
+        for change in list(self._changes(arrays_too=False)):
+            with suppress(Unstorable):
+                self._encoded(change)
+                continue
+            if change.name is None:
+                change.found.before = shallow(change.new)
+            elif change.new is not MISSING:
+                change.found.before[change.name] = change.new
+            self.search.adopt(change.found)
+        self.note_arrays()
+
+    def read(self, reading: bool) -> None:
+        """Say that the data is about to be read, or no longer is."""
+        self._sorted(list(self._changes(arrays_too=False)))
+        self.reading = reading
+
+    def end_pass(self) -> None:
+        self.read(False)
+        self._note_iterators()
+
+    def take(self, arrays_too: bool = True) -> dict[str, Any]:
+        """Each change as a plain tree. Its arrays are not copies."""
+        changes, spoilt = self._sorted(list(self._changes(arrays_too)))
+        taken, owners = {}, {}
+        for change in changes:
+            try:
+                taken[change.key], owners[change.key] = self._encoded(change), change
+            except Unstorable as why:
+                spoilt.add(change.owner)
+                if not (self.search.data and isinstance(change.new, Iterator)):
+                    self.lost[change.key] = f"it is {why}"
+        for key in set(self.forced) - taken.keys():
+            with suppress(LookupError, Unstorable):
+                taken[key] = self._encoded(self._as_it_is(key))
+        for key, change in owners.items():
+            if change.owner in spoilt and caches.is_flag(change.old, change.new):
+                del taken[key]
+        for found in self.search.watched:
+            if found.state and id(found.value) not in self.covered:
+                try:
+                    taken[found.path + _STATE] = self.packed(found.state.get(), strict=True)
+                except Exception as error:  # the run did without this state before it was found
+                    self.lost[found.path] = f"its own state fails: {error}"
+        if not self.search.data:
+            self._note_iterators()
+        return taken
+
+    def rewind(self, taken: Mapping[str, Any]) -> dict[str, Any]:
+        """`put`, with every other change undone."""
+        self.undo(lambda change: change.key not in taken)
+        return self.put(taken)
+
+    def put(self, taken: Mapping[str, Any]) -> dict[str, Any]:
+        """Make the changes that `take` gave, and return those whose objects are not there."""
+        left = {}
+        for key, tree in taken.items():
+            try:
+                self._put(key, tree)
+            except LookupError:
+                left[key] = tree
+        return left
+
+    def undo(self, which: Callable[[Change], object] = lambda change: True) -> list[Change]:
+        """Put back what has changed, except for caches, and return that."""
+        changes, spoilt = self._sorted(list(self._changes()))
+        changes = [
+            change
+            for change in changes
+            if not (change.owner in spoilt and caches.is_flag(change.old, change.new))
+            if which(change)
+        ]
+        for found, name, old, _ in changes:
+            if name is not None:
+                _set(found.value, name, old)
+            elif found.kind == "container" and type(old) is not int:
+                values.refill(found.value, old)
+            elif found.copy is not None:
+                _assign(found.value, found.copy)
+        return changes
+
+    def packed(self, state: Any, strict: bool = False) -> Any:
+        """A declared state, with each object in it that declares its own replaced by that."""
+        if isinstance(state, CONTAINERS):
+            return values.mapped(state, lambda item: self.packed(item, strict))
+        if kinds.is_atom(state) or (arrays.is_array(state) and not strict):
+            return state
+        found = self.search.by_id.get(id(state))
+        if found and found.state:
+            own = None if id(state) in self.covered else self.packed(found.state.get(), strict)
+            return tagged("declared", [found.path, own])
+        if arrays.is_array(state):
+            return arrays.detach(state)
+        return Encoder(self.search)(state) if strict else state
+
+    def unpacked(self, tree: Any) -> Any:
+        tag, body = untagged(tree)
+        if tag == "declared":
+            found: Any = self.search.by_path[body[0]]
+            if body[1] is not None:
+                found.state.set(self.unpacked(body[1]))
+            return found.value
+        if tag:
+            return values.decoded(tree, self.search)
+        return values.mapped(tree, self.unpacked) if isinstance(tree, CONTAINERS) else tree
+
+    def _changes(self, arrays_too: bool = True) -> Iterator[Change]:
+        covered, known = self.covered, self.search.by_id
+        for found in self.search.watched:
+            value, before = found.value, found.before
+            if found.kind == "array":
+                followed = arrays_too and found.checksum is not None and id(value) not in covered
+                if followed and self._checksum(value) != found.checksum:
+                    yield Change(found, None, None, value)
+            elif found.kind == "container":
+                if _unchanged(before, now := value if type(value) in _EXACT else shallow(value)):
+                    continue
+                if isinstance(now, dict) and isinstance(before, dict):  # as a module's buffers
+                    new = [k for k, v in now.items() if id(v) in covered and id(v) not in known]
+                    now = now | {key: before[key] for key in new if key in before}
+                if not _unchanged(before, now):
+                    yield Change(found, None, before, value if isinstance(value, set) else now)
+            elif found.kind == "object" and type(value) is found.cls:
+                now = kinds.entries(value) or {}
+                for name in () if _unchanged(before, now) else before | now:
+                    old, new = before.get(name, MISSING), now.get(name, MISSING)
+                    fresh = id(new) in covered and id(new) not in known
+                    # The feed saves the place in the data itself.
+                    place = name[0] == "_" and found.path == "data" and hasattr(value, "state_dict")
+                    if name[0] != "#" and not (_same(old, new) or fresh or place):
+                        yield Change(found, name, old, new)
+
+    def _as_it_is(self, key: str) -> Change:
+        path, _, name = key.rpartition("/")
+        if key.endswith(_CONTENT):
+            found = self.search.by_path[key.removesuffix(_CONTENT)]
+            return Change(found, None, None, found.value)
+        found = self.search.by_path[path]
+        return Change(found, name, None, (found.before or {})[name])
+
+    def _sorted(self, changes: list[Change]) -> tuple[list[Change], set[Found | None]]:
+        """The changes without opened files and caches, and the objects that have those."""
+        kept, spoilt = [], set()
+        for change in changes:
+            _, name, old, new = change
+            may_be = self.search.data and change.key not in self._not_caches
+            if cache := may_be and caches.fills(old, new, name is None):
+                mark = caches.extent(new)
+                if self.reading or isinstance(change.new, Iterator):
+                    self._filled[change.key] = mark
+                elif self._filled.get(change.key) != mark:
+                    cache = False
+                    self._not_caches.add(change.key)
+            if cache or caches.opens(old, new):
+                spoilt.add(change.owner)
+            else:
+                kept.append(change)
+        return kept, spoilt
+
+    def _encoded(self, change: Change) -> Any:
+        found, name, old, new = change
+        if name is not None:
+            return tagged("deleted", None) if new is MISSING else Encoder(self.search)(new, old)
+        if type(new) is int:
+            raise Unstorable(f"over {MAX_ITEMS} items")
+        if type(old) is list and len(old) == len(new) and type(new) is list:
+            places = {id(item): place for place, item in enumerate(old)}
+            if self.search.data and all(id(item) in places for item in new):  # a shuffle
+                return tagged("order", np.array([places[id(item)] for item in new]))
+        return Encoder(self.search).content(new, found.value)
+
+    def _put(self, key: str, tree: Any) -> None:
+        tag, body = untagged(tree)
+        if key.endswith(_STATE):
+            own: Any = self.search.by_path[key.removesuffix(_STATE)].state
+            with suppress(Exception):  # loading a position that it has can move an iterable
+                if values.digest(self.packed(own.get(), strict=True)) == values.digest(tree):
+                    return
+            if own is None:
+                raise LookupError(key)
+            own.set(self.unpacked(values.copied(tree)))
+        elif key.endswith(_CONTENT):
+            found = self.search.by_path[key.removesuffix(_CONTENT)]
+            if found.kind == "array":
+                _assign(found.value, body[0] if tag == "placed" else tree)
+            elif found.kind != "container":
+                raise LookupError(key)
+            elif tag == "order":
+                values.refill(found.value, [found.before[place] for place in body])
+            else:
+                values.refill(found.value, values.decoded(tree, self.search))
+        else:
+            path, _, name = key.rpartition("/")
+            found = self.search.by_path[path]
+            method = name not in (found.before or ()) and callable(getattr(found.cls, name, None))
+            if found.kind != "object" or name.startswith("__") or method:
+                raise LookupError(key)
+            _set(
+                found.value,
+                name,
+                MISSING if tag == "deleted" else values.decoded(tree, self.search),
+            )
+        self._not_caches.add(key)
+
+    def _note_iterators(self) -> None:
+        """An iterator's place cannot be read. In data, only one that outlives a pass matters."""
+        for found in self.search.watched:
+            if found.kind == "object" and not (self.search.data and hasattr(found.cls, "__next__")):
+                held = kinds.entries(found.value) or {} if self.search.data else found.before
+                for name, each in held.items():
+                    if type(each) not in kinds.ATOMS and name[0] != "#" and caches.is_live(each):
+                        self.lost[f"{found.path}/{name}"] = "it is an iterator"
+
+    def _checksum(self, array: Any) -> int | None:
+        if self.search.data and size_of(array) > _SAMPLED and len(array.shape) > 1:
+            array = array[:: max(len(array) // 64, 1)]
+        return values.checksum(array)
+
+
+def _unchanged(before: Any, now: Any) -> bool:
+    if type(before) is int or type(now) is int:  # too long to have been copied
+        return bool(before == (now if type(now) is int else len(now)))
+    if len(before) != len(now):
+        return False
+    sides = (
+        [(before, now), (before.values(), dict.values(now))]
+        if type(before) is dict
+        else [(before, now)]
+    )
+    return all(all(map(operator.is_, a, b)) or all(map(_same, a, b)) for a, b in sides)
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is FunctionType:
+        return old.__code__ is new.__code__ and not old.__closure__
+    return (type(old) is MethodType or kinds.is_atom(old)) and bool(old == new)
+
+
+def _set(holder: Any, name: str, value: Any) -> None:
+    """Set or delete an attribute, running none of the holder's code."""
+    if type(holder) is Variable:
+        holder.namespace.pop(holder.name, None)
+        holder.namespace.update({} if value is MISSING else {holder.name: value})
+        return
+    base: Any = type if isinstance(holder, type) else object
+    name = "cell_contents" if type(holder) is CellType else name
+    if value is not MISSING:
+        base.__setattr__(holder, name, value)
+    else:
+        with suppress(AttributeError):
+            base.__delattr__(holder, name)
+
+
+def _assign(array: Any, value: Any) -> None:
+    engine_of(array.__class__)[1].assign(array, value)

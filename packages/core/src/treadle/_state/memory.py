@@ -1,0 +1,237 @@
+"""The one rule: whatever plain value a run has changed is saved, and put back on a resume."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from treadle._engine.world import World
+from treadle._errors import logger, warn
+from treadle._state import caches, kinds, values
+from treadle._state.changes import Change, Changes
+from treadle._state.generators import Generators, described, source_of
+from treadle._state.search import Search
+
+ROOM = 256 << 20  # bytes of the model that an isolated block keeps a copy of
+_AS_FIRST = values.tagged("first", None)
+_FIX = "Give its holder state_dict and load_state_dict, or name it in the holder's treadle_ignore."
+
+
+class Roots(NamedTuple):
+    """Where the search begins."""
+
+    model: dict[str, Any]  # the updater and its parts, by path
+    data: Any
+    eval_data: Mapping[str, Any]
+    plugins: Mapping[str, Any]
+    covered: list[object]  # what the updater's, the data's and the plugins' own states hold
+    skip: tuple[object, ...]
+
+
+class Memory:
+    def __init__(self, roots: Callable[[], Roots]) -> None:
+        self._roots = roots
+        self.random = Generators(self._held, self._old_roots)
+        self._sides: dict[str, Changes] = {}
+        self._forced: dict[str, list[str]] = {}  # what had changed when it was pickled
+        self._pending: dict[str, dict[str, Any]] = {}  # loaded, for objects that are not there yet
+        self._early: dict[str, Any] = {}  # what `before_training` set, and nothing has since
+        self._standing: dict[str, Any] | None = None  # the state, while a resume begins
+        self._said: set[str] = set()
+        self._large: set[str] = set()  # arrays past the room that an isolated block has changed
+
+    @property
+    def sides(self) -> dict[str, Changes]:
+        """The search is made once, before the first step, so every process finds the same."""
+        if not self._sides:
+            roots = self._roots()
+            covered = {id(each): each for each in roots.covered}
+            starts = {"data": {"data": roots.data}, "updater": roots.model}
+            for name, start in (starts | {"eval_data": {"eval_data": roots.eval_data}}).items():
+                search = Search(roots.skip, data=name != "updater")
+                search.add(start)
+                search.finish()
+                side = self._sides[name] = Changes(search)
+                side.covered, side.forced = covered, self._forced.get(name, ())
+                if (
+                    name == "updater"
+                ):  # a large array of examples is the data's, whoever else has it
+                    shared = self._sides["data"].search.by_id.values()
+                    side.examples = {id(each.value) for each in shared if each.kind == "array"}
+                side.note_arrays()
+            for found in self._sides["eval_data"].search.watched:
+                found.state = None  # each evaluation reads it from its beginning
+        return self._sides
+
+    @property
+    def data(self) -> Changes:
+        return self.sides["data"]
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._standing is not None:
+            return self._standing
+        self._cover()
+        taken = {
+            name: self._pending.get(name, {}) | side.take() for name, side in self.sides.items()
+        }
+        lost = {key: why for side in self.sides.values() for key, why in side.lost.items()}
+        self._warn("a resume will not be exact, as the run has changed", lost)
+        model = taken["updater"]
+        early = [key for key, old in self._early.items() if old == values.digest(model.get(key))]
+        state = {name: changes for name, changes in taken.items() if changes}
+        drawn = {path: described(each)[2] for path, each in self._of_plugins().items()}
+        extras = {"lost": lost, "early": early, "plugins": drawn, "built": self._built(model)}
+        return state | {name: value for name, value in extras.items() if value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cover()
+        for name, side in self.sides.items():
+            self._pending[name] = side.rewind(state.get(name, {}))
+        self._early = {key: values.digest(state["updater"][key]) for key in state.get("early", ())}
+        self._set_plugins(state)
+        built, was = self._built(state.get("updater", {})), state.get("built", {})
+        if others := [path for path in built if was.get(path, built[path]) != built[path]]:
+            logger.warning(
+                "the resume is not exact: %s was built with other values than in the saved run. "
+                "If it is drawn at random, set a seed.",
+                *others[:1],
+            )
+        self._warn("the resume is not exact, as the run had changed", state.get("lost", {}))
+
+    @contextmanager
+    def beginning(self, resumed: bool) -> Iterator[None]:
+        """A block for `before_training`, which is part of how a run is built, and runs again.
+
+        What it did the first time, it may do anew. Whatever else it changes is put back.
+        """
+        model = self.sides["updater"]
+        saved = self._standing = self.state_dict() if resumed else None
+        before = values.copied(model.take(arrays_too=False)) if not resumed else {}
+        if resumed and self._early:
+            model.undo(lambda change: change.key in self._early)
+        try:
+            yield
+        finally:
+            self._standing = None
+        self._cover()
+        for side in self.sides.values():
+            side.adopt()
+        now = model.take(arrays_too=False)
+        if saved is None:
+            new = (key for key in now if values.digest(now[key]) != values.digest(before.get(key)))
+            self._early |= {key: values.digest(now[key]) for key in new if kinds.is_atom(now[key])}
+            return
+        redone = {key: now[key] for key in self._early if key in now}
+        self._early |= {key: values.digest(value) for key, value in redone.items()}
+        self._set_plugins(saved)
+        left: dict[str, Any] = {}
+        self._pending = {}
+        for name, side in self.sides.items():
+            left |= side.put({k: v for k, v in saved.get(name, {}).items() if k not in redone})
+        if left:
+            why = "the resume is not exact: the saved run had changed %s, which this one lacks"
+            logger.warning(why, ", ".join(list(left)[:5]))
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """A block after which the model and the data are as they were."""
+        roots, sides = self._roots(), []
+        for start, data in ((roots.model, False), ({"data": roots.data}, True)):
+            search = Search(roots.skip, data=data, modules=True)
+            search.add(start)
+            sides.append(side := Changes(search, 0 if data else ROOM, self._large))
+            side.reading = True
+            side.note_arrays()
+        reading = self.data.reading
+        self.data.read(True)
+        try:
+            with self.random.kept():
+                yield
+        finally:
+            for change in (each for side in sides for each in side.undo(self._is_to_be_put_back)):
+                if change.found.kind == "array" and change.found.copy is None:
+                    self._large.add(change.found.path)
+                    warn(
+                        f"observing has changed the run: an evaluation changed {change.found.path}"
+                        ", which was too large to copy. From now on it is put back."
+                    )
+            self.data.read(reading)
+
+    def _is_to_be_put_back(self, change: Change) -> bool:
+        """All but what a hook or a closure has collected, which is there to be read afterwards."""
+        found, _, old, new = change
+        back = not found.aside or found.kind == "array" or caches.only_counts(old, new)
+        if change.key not in self._said:
+            self._said.add(change.key)
+            if not back:
+                why = "it is left so, and if training reads it, observing changes the run"
+                logger.warning("an evaluation changed %s: %s", change.key, why)
+            elif "put back" not in self._said:
+                self._said.add("put back")
+                logger.info("what an evaluation changes, such as %s, is put back", change.key)
+        return back
+
+    def _built(self, changed: Mapping[str, Any]) -> dict[str, int]:
+        """The checksums of the model's arrays that no state holds, as a resume builds them anew."""
+        side = self.sides["updater"]
+        found = (each for each in side.search.watched if each.checksum is not None)
+        return {
+            each.path: each.checksum or 0
+            for each in found
+            if not (
+                {each.path, f"{each.path}[:]"} & changed.keys() or id(each.value) in side.covered
+            )
+        }
+
+    def _of_plugins(self) -> dict[str, Any]:
+        """Their generators. They declare the rest of their state."""
+        roots = self._roots()
+        search = Search([*roots.skip, *roots.model.values(), roots.data, *self._held().values()])
+        search.add(roots.plugins, watch=False)
+        search.finish()
+        return search.generators
+
+    def _set_plugins(self, state: Mapping[str, Any]) -> None:
+        for path, generator in self._of_plugins().items() if "plugins" in state else ():
+            if state["plugins"].get(path) is not None and (source := source_of(generator)):
+                source.set_random_state(state["plugins"][path], generator)
+
+    def _cover(self) -> None:
+        covered = {id(each): each for each in self._roots().covered}
+        for side in self.sides.values():
+            side.covered = covered
+
+    def _held(self) -> dict[str, Any]:
+        return {
+            path: g for side in self.sides.values() for path, g in side.search.generators.items()
+        }
+
+    def _old_roots(self) -> dict[str, Any]:
+        roots = self._roots()
+        return {"data": roots.data, "eval_data": roots.eval_data, "updater": roots.model["updater"]}
+
+    def _warn(self, what: str, lost: Mapping[str, str]) -> None:
+        if new := [f"{key} ({why})" for key, why in lost.items() if what + key not in self._said]:
+            self._said.update(what + key for key in lost)
+            more = f" and {len(new) - 5} more" if new[5:] else ""
+            warn(f"{what} what a checkpoint cannot hold: {', '.join(new[:5])}{more}. {_FIX}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was found goes by ids, so a copy searches anew, and is told what has changed."""
+        forced = {name: list(side.take()) for name, side in self._sides.items()}
+        return vars(self) | {"_sides": {}, "_forced": self._forced | forced}
+
+
+def shared(state: dict[str, Any], world: World) -> dict[str, Any]:
+    """A rank's state, less the changes to the model that rank 0 has too, such as a teacher's."""
+    if world.size == 1:
+        return state
+    mine = {key: values.digest(tree) for key, tree in state.get("updater", {}).items()}
+    first = world.broadcast(mine)
+    same = [key for key in mine if first.get(key) == mine[key]] if world.rank else []
+    return state | {"updater": state["updater"] | dict.fromkeys(same, _AS_FIRST)} if same else state
+
+
+def unshared(state: Mapping[str, Any], first: Mapping[str, Any]) -> Mapping[str, Any]:
+    own = state.get("updater", {}).items()
+    same = {key: first["updater"][key] for key, tree in own if values.untagged(tree)[0] == "first"}
+    return {**state, "updater": {**state["updater"], **same}} if same else state
