@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+collect_ignore = ["cluster"]  # they need root and servers, and run only when they are named
+
 # Many processes here use JAX at once, and each would claim most of a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

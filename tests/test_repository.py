@@ -72,6 +72,10 @@ def test_ci_runs_the_readmes_test_line():
     assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text()
 
 
+def test_ci_runs_the_tests_that_need_root_too():
+    assert "tox -e cluster" in (ROOT / ".ci/run").read_text()
+
+
 def test_the_hook_reference_matches_the_specs():
     headings = re.findall(r"(?m)^### `(.+)`$", (ROOT / "docs/hooks.md").read_text())
     specs = [f"{name}({', '.join(arguments_of(spec))})" for name, spec in CORE.items()]

@@ -4,12 +4,15 @@ import errno
 import io
 import os
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from treadle.files import move_aside, staged, write_npz
+from treadle import ConfigError
+from treadle.files import locked, move_aside, staged, write_npz
 
 
 def contents(folder):
@@ -152,3 +155,36 @@ def test_files_move_into_a_folder_that_exists_and_never_onto_each_other():
         move_aside([Path("p/x"), Path("q/x")], lambda path, n: Path(f"old/{n}.x"))
     moved = move_aside([Path("p/x"), Path("absent")], lambda p, n: Path(f"old/{n}.{p.name}"))
     assert [path.read_text() for path in (*moved, Path("q/x"))] == ["p/x", "q/x"]
+
+
+NO_FLOCK = """
+import errno, fcntl
+def flock(*arguments): raise OSError(errno.ENOSYS, "this file system has no flock")
+"""
+
+
+@pytest.mark.parametrize("flock", [True, False])
+def test_a_folder_is_locked_until_the_block_ends_or_its_process_is_killed(flock, monkeypatch):
+    code = "import treadle\nwith treadle.files.locked('a/b'): print(flush=True); input()"
+    if not flock:
+        exec(NO_FLOCK, scope := {})
+        monkeypatch.setattr("fcntl.flock", scope["flock"])
+        code = f"{NO_FLOCK}fcntl.flock = flock\n{code}"
+    refused = pytest.raises(ConfigError, match="another run is using a/b")
+    with locked("a/b"), refused, locked("a/b"):
+        pass
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as holder:
+        assert holder.stdout.readline()
+        with refused, locked("a/b"):
+            pass
+        holder.kill()
+    with locked("a/b"):
+        pass
+    assert os.listdir("a/b") == [".treadle.lock"]
+
+
+def test_a_file_in_the_folders_place_is_not_taken_for_a_run():
+    Path("a").touch()
+    with pytest.raises(ConfigError, match="cannot write to a: Not a directory"), locked("a"):
+        pass

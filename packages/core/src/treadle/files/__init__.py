@@ -11,8 +11,9 @@ from typing import IO, Any
 import numpy as np
 
 from treadle import arrays
+from treadle.files._lock import locked
 
-__all__ = ["move_aside", "staged", "write_npz"]
+__all__ = ["locked", "move_aside", "staged", "write_npz"]
 
 
 @contextmanager
