@@ -137,6 +137,18 @@ def clipped(parameters):
     return optimizer
 
 
+def limited(parameters):
+    @torch.no_grad()
+    def limit(*_):
+        for i, most in ((0, 0.7), (3, 0.7), (2, 0.4)):
+            if (p := parameters[i]).grad is not None:
+                p *= (most / p.norm(dim=-1, keepdim=True)).clamp(max=1)
+
+    optimizer = optim.SGD(parameters, 0.05, 0.9)
+    optimizer.register_step_post_hook(limit)
+    return optimizer
+
+
 OPTIMIZERS = {
     "sgd": (lambda: tn.SGD(0.05, weight_decay=0.1), lambda p: optim.SGD(p, 0.05, weight_decay=0.1)),
     "momentum": (lambda: tn.SGD(0.05, 0.9), lambda p: optim.SGD(p, 0.05, 0.9)),
@@ -147,6 +159,15 @@ OPTIMIZERS = {
     "adagrad": (
         lambda: tn.Optimizer(rules.AdaGrad(), rules.Scale(0.1)),
         lambda p: optim.Adagrad(p, 0.1),
+    ),
+    "adadelta": (lambda: tn.Optimizer(rules.AdaDelta(0.95)), lambda p: optim.Adadelta(p, 1, 0.95)),
+    "max-norm": (
+        lambda: tn.Optimizer(
+            tn.SGD(0.05, 0.9),
+            rules.Restrict(rules.MaxNorm(0.7, axis=1), to=["p0", "p3"]),
+            rules.Restrict(rules.MaxNorm(0.4), to="p2"),
+        ),
+        limited,
     ),
     "rmsprop": (
         lambda: tn.Optimizer(rules.RMSProp(), rules.Momentum(0.5), rules.Scale(0.001)),

@@ -241,6 +241,26 @@ def test_gates_that_share_their_calls_match_the_plain_loop(seed, short_blocks):
     check([case], [(), (PASSES[seed % 3],)])
 
 
+ASSIGNMENTS = [
+    lambda a, b, p: F.set_at(a, np.s_[:, 1:3], b[:, ::2] * p["s"]),
+    lambda a, b, p: F.add_at(a, -1, p["v"] * b[0]),
+    lambda a, b, p: F.set_at(np.zeros((B, H)), (np.arange(B), F.argmax(a, 1)), b[:, 0]) + a,
+    lambda a, b, p: F.set_at(a, np.s_[:, F.argmax(b, 1)], b[:, :2]),
+    lambda a, b, p: F.add_at(a, F.argmax(b, 0), p["w"]),
+    lambda a, b, p: F.set_at(a, b > 0, p["s"]),
+]
+
+
+@pytest.mark.parametrize("seed", range(500, 518))
+def test_assignments_to_slices_match_the_plain_loop(seed, short_blocks):
+    case = Case(seed, seed, steps=5)
+    state = 2 + len(case.xs[0])
+    case.lines[0] = (ASSIGNMENTS[seed % 6], *((state, 1) if seed % 12 < 6 else (1, state)))
+    case.nexts[0] = (state + len(case.carry["states"]), False)
+    case.used[1] = True
+    check([case], [(), ("all",)])
+
+
 def test_a_loop_of_several_full_blocks_matches_the_plain_loop():
     case = Case(0, 0, steps=300)
     case.lines = [(gates, 1, 2)] * len(case.lines)

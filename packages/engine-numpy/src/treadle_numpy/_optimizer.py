@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from ._rules import (
     Chain,
     ClipNorm,
     Group,
+    MaxNorm,
     Momentum,
     Nesterov,
     Restrict,
@@ -30,6 +32,7 @@ from ._rules import (
     WeightDecay,
     check_hyperparameter,
     measure,
+    split_flat,
 )
 
 _SMALL = 16384  # elements; below this, copying gradients together costs less than more calls
@@ -67,12 +70,12 @@ def _numbered(name: str, seen: Counter[str]) -> str:
     return name if seen[name] == 1 else f"{name}_{seen[name]}"
 
 
-def _parts(flat: Array, parameters: Sequence[Parameter]) -> list[Array]:
-    parts, start = [], 0
-    for p in parameters:
-        parts.append(flat[start : start + p.data.size].reshape(p.data.shape))
-        start += p.data.size
-    return parts
+def _check_order(rules: Sequence[StepRule]) -> None:
+    for rule, following in pairwise(rules):
+        if isinstance(rule, MaxNorm) and not isinstance(following, MaxNorm):
+            raise ConfigError(
+                f"{rule!r} must come last, because {following!r} would change the step again"
+            )
 
 
 class Optimizer(Chain):
@@ -175,10 +178,11 @@ class Optimizer(Chain):
             covered = tuple(not link.restrictions or link.covers(name) for link in self._links)
             key = (self._counts.get(name, 0), covered, data.dtype, data.size >= _SMALL and name)
             groups.setdefault(key, []).append(name)
-        for (count, *_), members in groups.items():
+        for (count, covered, *_), members in groups.items():
+            _check_order([link.rule for link in compress(self._links, covered)])
             step = Group({name: parameters[name] for name in members}, count)
             group = step.parameters
-            self._groups.append((step, list(zip(group, _parts(step.out, group), strict=True))))
+            self._groups.append((step, list(zip(group, split_flat(step.out, group), strict=True))))
         for link in self._links:
             steps = [step for step, _ in self._groups if link.covers(step.names[0])]
             if isinstance(link.rule, ClipNorm):
@@ -190,7 +194,7 @@ class Optimizer(Chain):
     def _joined(self, key: str, names: Sequence[str], parameters: Mapping[str, Parameter]) -> Array:
         group = [parameters[name] for name in names]
         flat = np.zeros(sum(p.data.size for p in group), group[0].data.dtype)
-        for name, part in zip(names, _parts(flat, group), strict=True):
+        for name, part in zip(names, split_flat(flat, group), strict=True):
             state = self._state.setdefault(name, {})
             if key in state:
                 if state[key].shape != part.shape:

@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle import ConfigError
 
-from ._arrays import Array
+from ._arrays import Array, Axes
 from ._memory import scalar
 from ._parameter import Parameter
 
@@ -61,6 +61,14 @@ class Group(Step):
         if len(self.parameters) == 1:
             return self.parameters[0].data.reshape(-1)
         return np.concatenate([p.data for p in self.parameters], None)
+
+
+def split_flat(flat: Array, parameters: Sequence[Parameter]) -> list[Array]:
+    parts, start = [], 0
+    for p in parameters:
+        parts.append(flat[start : start + p.data.size].reshape(p.data.shape))
+        start += p.data.size
+    return parts
 
 
 class StepRule:
@@ -202,6 +210,63 @@ class RMSProp(StepRule):
         _divide_by_root(step, squares, self.eps)
 
 
+@dataclass
+class AdaDelta(StepRule):
+    """Multiply by the ratio of two running root mean squares: of past results, and of steps."""
+
+    decay: float = 0.9
+    _: KW_ONLY
+    eps: float = 1e-6
+    state_names = ("mean_square", "mean_square_result")
+
+    def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
+        (squares, results), g = state, step.read()
+        squares *= self.decay
+        squares += np.square(g) * (1 - self.decay)
+        step.write(np.multiply(g, np.sqrt((results + self.eps) / (squares + self.eps)), step.out))
+        results *= self.decay
+        results += np.square(step.out) * (1 - self.decay)
+        _drop_tiny(step, squares, results)
+
+
+@dataclass
+class MaxNorm(StepRule):
+    """Change the step so that each parameter's norm after it is at most `max_norm`.
+
+    It must come last in the chain, after `Scale`.
+
+    Args:
+        max_norm: The limit.
+        axis: The axes that a norm is taken over; by default, all. With 1, each row of a `Linear`
+            layer's weight, which is one unit's incoming weights, has a limit of its own.
+
+    Example:
+        >>> limit = Restrict(MaxNorm(3.0, axis=1), to="*weight")
+    """
+
+    max_norm: float
+    axis: Axes = None
+
+    def transform(self, step: Step, *state: Array) -> None:
+        assert isinstance(step, Group)
+        step.out[...] = step.read()
+        step.write(step.out)
+        parts = split_flat(step.out, step.parameters)
+        for name, p, part in zip(step.names, step.parameters, parts, strict=True):
+            after = p.data - part
+            try:
+                norm = np.sqrt(np.square(after, dtype=np.float64).sum(self.axis, keepdims=True))
+            except (ValueError, TypeError) as error:
+                raise ConfigError(
+                    f"{self!r} does not fit {name}, of shape {p.shape} ({error}). To limit only "
+                    'some parameters, write Restrict(MaxNorm(...), to="*weight")'
+                ) from None
+            if (over := norm > self.max_norm).any():
+                share = self.max_norm / np.where(over, norm, 1)
+                np.copyto(part, p.data - after * share, where=over)
+
+
 @dataclass(kw_only=True)
 class AdaptiveMoments(StepRule):
     """Adam's direction: a running mean over the root of a running mean square, both unbiased."""
@@ -237,7 +302,12 @@ class AdaptiveMoments(StepRule):
         step.scale = correction / (10 * (1 - beta1**step.count))
 
 
-_BELOW_ONE = {Momentum: ("momentum",), RMSProp: ("decay",), AdaptiveMoments: ("beta1", "beta2")}
+_BELOW_ONE = {
+    Momentum: ("momentum",),
+    RMSProp: ("decay",),
+    AdaDelta: ("decay",),
+    AdaptiveMoments: ("beta1", "beta2"),
+}
 
 
 def check_hyperparameter(rule: StepRule, name: str, value: float) -> None:

@@ -20,6 +20,8 @@ from ._tape import (
     Variable,
     alike,
     as_array,
+    join_key,
+    split_key,
 )
 
 
@@ -77,6 +79,51 @@ class Split(Operation):
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
         return (np.concatenate(grad_outputs, self.axis),)
+
+
+class _Assignment(Operation):
+    """A copy of its first input, in part changed by its second; any other inputs are indices."""
+
+    def __init__(self, key: tuple[Any, ...], slots: tuple[int, ...]) -> None:
+        self.key = key
+        self.slots = slots
+
+
+class AddAt(_Assignment):
+    def forward(self, inputs: Arrays) -> Arrays:
+        y, key = inputs[0].copy(), join_key(self.key, self.slots, inputs[2:])
+        values = np.broadcast_to(inputs[1], y[key].shape)
+        if self.slots:
+            np.add.at(y, key, values)
+        else:
+            y[key] += values
+        return (y,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (g,), key = grad_outputs, join_key(self.key, self.slots, inputs[2:])
+        return (g, unbroadcast(g[key], inputs[1].shape), *[None] * len(self.slots))
+
+
+class SetAt(_Assignment):
+    def forward(self, inputs: Arrays) -> Arrays:
+        y, key = inputs[0].copy(), join_key(self.key, self.slots, inputs[2:])
+        values = np.broadcast_to(inputs[1], y[key].shape)
+        if not self.slots:
+            y[key] = values
+            return (y,)
+        # Where an index repeats, the value and the gradient must agree on which write counts.
+        places = np.arange(y.size).reshape(y.shape)[key].ravel()
+        last = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
+        y.put(places[last], values.ravel()[last])
+        self.saved = np.zeros(values.shape, bool)
+        self.saved.put(last, True)
+        return (y,)
+
+    def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
+        (g,), key = grad_outputs, join_key(self.key, self.slots, inputs[2:])
+        rest, written = np.array(g), np.where(self.saved, g[key], 0) if self.slots else g[key]
+        rest[key] = 0
+        return (rest, unbroadcast(written, inputs[1].shape), *[None] * len(self.slots))
 
 
 def _cut(x: Array, axis: int, sizes: Sequence[int]) -> Arrays:
@@ -160,6 +207,38 @@ def gather(x: Operand, indices: Operand, axis: int = 0) -> Variable:
 def embedding(ids: Operand, weight: Operand) -> Variable:
     """The rows of `weight` at `ids`."""
     return Embed().apply((weight, ids))[0]
+
+
+def set_at(x: Operand, key: Any, value: Operand) -> Variable:
+    """A copy of `x` after `x[key] = value`. If an index repeats, the last value is kept.
+
+    Args:
+        x: It is not changed.
+        key: Any NumPy index. Write slices with `np.s_`.
+        value: It is broadcast to the shape of `x[key]`.
+
+    Example:
+        >>> set_at(np.zeros(4), np.s_[1:3], 5.0).data.tolist()
+        [0.0, 5.0, 5.0, 0.0]
+    """
+    template, slots, indices = split_key(key)
+    return SetAt(template, slots).apply((*alike(x, value), *indices))[0]
+
+
+def add_at(x: Operand, key: Any, value: Operand) -> Variable:
+    """A copy of `x` with `value` added to `x[key]`. If an index repeats, each value is added.
+
+    Args:
+        x: It is not changed.
+        key: Any NumPy index. Write slices with `np.s_`.
+        value: It is broadcast to the shape of `x[key]`.
+
+    Example:
+        >>> add_at(np.zeros(3), [0, 2, 2], 1.0).data.tolist()
+        [1.0, 0.0, 2.0]
+    """
+    template, slots, indices = split_key(key)
+    return AddAt(template, slots).apply((*alike(x, value), *indices))[0]
 
 
 def concatenate(xs: Sequence[Operand], axis: int = 0) -> Variable:

@@ -171,6 +171,12 @@ class Variable:
     def __getitem__(self, key: Any) -> Variable:
         return get_item(self, key)
 
+    def __setitem__(self, key: Any, value: Operand) -> None:
+        raise TypeError(
+            "a variable cannot be changed in place, because gradients need its old value: write "
+            "x = functions.set_at(x, np.s_[...], value), or add_at in place of +="
+        )
+
     def __neg__(self) -> Variable:
         return Neg().apply((self,))[0]
 
@@ -695,18 +701,12 @@ class GetItem(_Selection):
         self.key = key
         self.slots = slots
 
-    def _filled(self, inputs: Arrays) -> tuple[Any, ...]:
-        key = list(self.key)
-        for slot, index in zip(self.slots, inputs[1:], strict=True):
-            key[slot] = index
-        return tuple(key)
-
     def forward(self, inputs: Arrays) -> Arrays:
-        return (inputs[0][self._filled(inputs) if self.slots else self.key],)
+        return (inputs[0][join_key(self.key, self.slots, inputs[1:]) if self.slots else self.key],)
 
     def scatter(self, total: Array, inputs: Arrays, g: Array) -> None:
         if self.slots:
-            np.add.at(total, self._filled(inputs), g)
+            np.add.at(total, join_key(self.key, self.slots, inputs[1:]), g)
         else:
             total[self.key] += g
 
@@ -735,7 +735,8 @@ class Gather(_Selection):
         np.add.at(total.reshape(-1), flat.reshape(-1), g.reshape(-1))
 
 
-def get_item(x: Variable, key: Any) -> Variable:
+def split_key(key: Any) -> tuple[tuple[Any, ...], tuple[int, ...], Sequence[Any]]:
+    """A key without its index arrays, their places in it, and the arrays."""
     parts = key if type(key) is tuple else (key,)
     slots = tuple(
         [
@@ -745,11 +746,22 @@ def get_item(x: Variable, key: Any) -> Variable:
         ]
     )
     if not slots:
-        return GetItem(parts).apply((x,))[0]
+        return parts, (), ()
     indices = [
         np.empty(0, int) if type(parts[i]) is list and not parts[i] else parts[i] for i in slots
     ]
-    if len(parts) == 1 and as_array(indices[0]).dtype.kind in "iu":
+    return tuple(None if i in slots else part for i, part in enumerate(parts)), slots, indices
+
+
+def join_key(template: tuple[Any, ...], slots: tuple[int, ...], indices: Arrays) -> tuple[Any, ...]:
+    key = list(template)
+    for slot, index in zip(slots, indices, strict=True):
+        key[slot] = index
+    return tuple(key)
+
+
+def get_item(x: Variable, key: Any) -> Variable:
+    template, slots, indices = split_key(key)
+    if slots and len(template) == 1 and as_array(indices[0]).dtype.kind in "iu":
         return Gather().apply((x, indices[0]))[0]
-    template = tuple(None if i in slots else part for i, part in enumerate(parts))
     return GetItem(template, slots).apply((x, *indices))[0]

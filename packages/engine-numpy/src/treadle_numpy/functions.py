@@ -20,6 +20,7 @@ from ._normalization import batch_norm, layer_norm
 from ._products import linear
 from ._reductions import argmax, logsumexp, max, mean, min, sum
 from ._shaping import (
+    add_at,
     broadcast_to,
     concatenate,
     embedding,
@@ -28,6 +29,7 @@ from ._shaping import (
     gather,
     identity,
     reshape,
+    set_at,
     split,
     squeeze,
     stack,
@@ -39,6 +41,7 @@ from ._tape import cast, matmul
 __all__ = [
     "abs",
     "accuracy",
+    "add_at",
     "argmax",
     "avg_pool2d",
     "batch_norm",
@@ -74,6 +77,7 @@ __all__ = [
     "minimum",
     "relu",
     "reshape",
+    "set_at",
     "sigmoid",
     "silu",
     "sin",

@@ -1,9 +1,11 @@
 """Step rules, to be chained with `Optimizer`."""
 
 from ._rules import (
+    AdaDelta,
     AdaGrad,
     AdaptiveMoments,
     ClipNorm,
+    MaxNorm,
     Momentum,
     Nesterov,
     Restrict,
@@ -15,9 +17,11 @@ from ._rules import (
 )
 
 __all__ = [
+    "AdaDelta",
     "AdaGrad",
     "AdaptiveMoments",
     "ClipNorm",
+    "MaxNorm",
     "Momentum",
     "Nesterov",
     "RMSProp",
