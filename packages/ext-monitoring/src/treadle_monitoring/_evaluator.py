@@ -1,7 +1,7 @@
 """`evaluate`: the model's reports on held-out data."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,11 @@ from treadle_monitoring._keys import Globs, check_globs, prefixed
 from treadle_monitoring._window import Aggregate, Selection, Summary, Window, on_host, snapshot
 
 Observation = dict[str, Report]
+
+
+@hookspec
+def evaluate_weights(trainer: Trainer) -> AbstractContextManager[Any] | None:
+    """Return a block in which the model has the weights to score. It opens before `eval()`."""
 
 
 @hookspec
@@ -40,7 +45,7 @@ class Evaluator:
     at the one that spends the budget.
     """
 
-    hookspecs = (evaluate_started, evaluate_finished, evaluate_load)
+    hookspecs = (evaluate_weights, evaluate_started, evaluate_finished, evaluate_load)
 
     def __init__(
         self,
@@ -102,7 +107,11 @@ class Evaluator:
         """Every stream's values by log key. All ranks call it, in a run or in `prepared()`."""
         values: dict[str, Any] = {}
         seen: set[str] = set()
-        with trainer.isolated():
+        with ExitStack() as stack:
+            # First the weights, since a change of mode may fold them or derive others from them.
+            for block in trainer.hook.evaluate_weights(trainer=trainer):
+                stack.enter_context(block)
+            stack.enter_context(trainer.isolated())
             try:
                 trainer.hook.evaluate_started(trainer=trainer)
                 for stream in self._streams_of(trainer):

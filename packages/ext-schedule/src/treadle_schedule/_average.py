@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -67,6 +67,7 @@ class AverageWeights:
         self._behind = False  # whether the last step may still be due a sample
         self._wide: dict[str, Any] = {}
         self._evaluation: ExitStack | None = None
+        self._applied = False
 
     @contextmanager
     def applied(self, trainer: Trainer) -> Iterator[None]:
@@ -74,10 +75,12 @@ class AverageWeights:
         self._catch_up(trainer)
         updater = trainer.updater
         own = {n: arrays.copy(p) for n, p in updater.parameters().items() if n in self._averages}
+        outer, self._applied = self._applied, True
         try:
             updater.set_parameters({name: self._averages[name] for name in own})
             yield
         finally:
+            self._applied = outer
             updater.set_parameters(own)
 
     def save(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
@@ -122,8 +125,12 @@ class AverageWeights:
         self._catch_up(trainer)
 
     @hookimpl(optionalhook=True)
+    def evaluate_weights(self, trainer: Trainer) -> AbstractContextManager[None] | None:
+        return self.applied(trainer) if self._evaluate else None
+
+    @hookimpl(optionalhook=True)
     def evaluate_started(self, trainer: Trainer) -> None:
-        if self._evaluate:
+        if self._evaluate and not self._applied:  # for an evaluator that calls only this hook
             self._evaluation = ExitStack()
             self._evaluation.enter_context(self.applied(trainer))
 
