@@ -1,28 +1,25 @@
 """Operations on any engine's arrays. Python's numbers and NumPy's arrays work too."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle._engine import counts, nests
 from treadle._engine.engines import REDUCTIONS, engine_named, engine_of
 from treadle._engine.graph import Graph
+from treadle._engine.nests import is_array
 from treadle._errors import ConfigError
 
 __all__ = [
     "Bits", "copy", "detach", "fields", "from_bits", "graph", "is_array", "length", "like",
-    "reduce", "stack", "to_bits", "to_host",
+    "map_fields", "reduce", "stack", "to_bits", "to_host",
 ]  # fmt: skip
 
 
 def _engine(value: Any) -> Any:
     return engine_of(value.__class__)[1]
-
-
-def is_array(value: Any) -> bool:
-    """Whether `value` is an array or array scalar, NumPy's or an engine's."""
-    return isinstance(value, np.ndarray | np.generic) or bool(engine_of(value.__class__)[0])
 
 
 def detach(value: Any) -> Any:
@@ -90,24 +87,54 @@ def from_bits(bits: Bits) -> Any:
 
 
 def fields(batch: Any) -> Iterator[tuple[str, Any]]:
-    """Each array in a nest of tuples, lists and mappings, with its path: "0", "image", "1/mask"."""
-    return _fields(batch, "")
+    """Each array in a batch, with its path: "0", "image", "1/mask".
+
+    It looks into tuples, lists, mappings and the attributes of objects, such as dataclasses.
+    """
+    return ((path or "0", leaf) for path, leaf in nests.leaves(batch) if is_array(leaf))
 
 
-def _fields(batch: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if is_array(batch):
-        yield path or "0", batch
-    elif isinstance(batch, Mapping | tuple | list):
-        names = getattr(batch, "_fields", range(len(batch)))
-        items = batch.items() if isinstance(batch, Mapping) else zip(names, batch, strict=True)
-        for name, item in items:
-            yield from _fields(item, f"{path}/{name}" if path else str(name))
+def map_fields(
+    function: Callable[[Any], Any], batch: Any, whole: Callable[[Any], bool] = lambda value: False
+) -> Any:
+    """The batch with `function(array)` in place of each array, in containers of the same types.
+
+    The batch itself is not changed. A container in which nothing changes is not copied.
+
+    Args:
+        function: Gives an array's replacement.
+        batch: An array, or anything that `fields` looks into.
+        whole: Picks other values for `function`. They are not looked into.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> map_fields(lambda x: x * 2, SimpleNamespace(x=np.arange(3), name="a"))
+        namespace(x=array([0, 2, 4]), name='a')
+    """
+    return nests.Mapper(function, whole)(batch)
 
 
 def length(batch: Any) -> int:
-    """The length of a batch's first array, or 1 without one."""
-    if batch.__class__ in (tuple, list) and batch and (shape := getattr(batch[0], "shape", None)):
-        return shape[0]  # type: ignore[no-any-return]
-    if batch is None or batch.__class__ is int:
+    """The number of examples in a batch, or 1 if nothing in it tells.
+
+    It is the batch's own `num_graphs` or `batch_size`, or else the length that its fields share.
+    If they share none, it is the length of the first array.
+    """
+    kind = batch.__class__
+    if kind is tuple or kind is list or kind is dict:  # the usual batch is arrays of one length
+        try:
+            size = None
+            for item in batch.values() if kind is dict else batch:
+                if size is None:
+                    size = item.shape[0]
+                elif item.shape[0] != size:
+                    break
+            else:
+                return 1 if size is None else size
+        except (AttributeError, LookupError, TypeError, RuntimeError):
+            pass
+    elif kind is int or batch is None:
         return 1
-    return next((len(array) for _, array in fields(batch) if array.shape), 1)
+    elif kind is np.ndarray and batch.ndim:
+        return len(batch)
+    return counts.count(batch).number

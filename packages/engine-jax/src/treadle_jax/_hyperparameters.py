@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from treadle import ConfigError, arrays
+from treadle_jax._batches import path_name
 from treadle_jax._programs import Optimizer
-from treadle_jax._trees import Tree, check_fit, fitted, is_injected, path_name
+from treadle_jax._trees import Tree, check_fit, fitted, is_injected
 
 
 class Hyperparameter(NamedTuple):

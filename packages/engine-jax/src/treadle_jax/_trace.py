@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from treadle import ConfigError, Tag, report
+from treadle_jax._batches import unboxed
 from treadle_jax._jaxprs import Atom, function_of, scopes
 from treadle_jax._marks import jaxpr_of, mark_p, marking, marks_inside
 from treadle_jax._packing import Leaves
@@ -89,6 +90,7 @@ def trace_loss(
 
     def run(*flat: Any) -> Leaves:
         groups, state_leaves, batch, key = jax.tree.unflatten(structure, flat)
+        batch = unboxed(batch)
         trees = {n: tree.whole(x) for (n, tree), x in zip(params.items(), groups, strict=True)}
         paths = {id(node): path for n, tree in trees.items() for path, node in subtrees(tree, n)}
         with marking(lambda observer: paths.get(id(observer), "main")):

@@ -9,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle import ConfigError, arrays
+from treadle_jax._batches import path_name
 from treadle_jax._engine import is_key
 from treadle_jax._packing import Layout, Leaves
-
-
-def path_name(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def _leaf_names(paths: Sequence[Any]) -> list[str]:
@@ -180,25 +177,3 @@ def check_saved(
         if then != now and not (cast and then and now and then[1] == now[1]):
             said = ["absent" if each is None else "{} {}".format(*each) for each in (then, now)]
             raise ConfigError(f"the {part} has changed: {name!r} was {said[0]}, and is {said[1]}")
-
-
-def batch_of_arrays(batch: Any) -> Any:
-    """`batch` with other libraries' arrays, such as a DataLoader's tensors, made NumPy's."""
-
-    def convert(path: Any, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array | int | float):
-            return leaf
-        array = np.asarray(leaf)
-        if array.dtype.kind in "OSUMm":
-            raise ConfigError(
-                f"the batch's field {path_name(path) or '0'!r} is a {type(leaf).__name__} that "
-                "doesn't hold numbers, and a jitted step takes only those: encode it or drop it"
-            )
-        return array
-
-    return jax.tree.map_with_path(convert, dict(batch) if _foreign(batch) else batch)
-
-
-def _foreign(batch: Any) -> bool:
-    """A mapping that JAX takes for a leaf, such as a tokenizer's output."""
-    return isinstance(batch, Mapping) and jax.tree_util.all_leaves([batch])

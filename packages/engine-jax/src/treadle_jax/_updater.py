@@ -13,13 +13,14 @@ import numpy as np
 import treadle
 from treadle import ConfigError, Graph, StepOptions, Tag, TreadleError, config
 from treadle_jax import _hyperparameters, _ranks
+from treadle_jax._batches import batch_of_arrays
 from treadle_jax._engine import lasting, make_key
 from treadle_jax._graph import graph_of
 from treadle_jax._jaxprs import Atom
 from treadle_jax._packing import Leaves
 from treadle_jax._programs import Optimizer, Programs, accumulated
 from treadle_jax._trace import Loss, Trace
-from treadle_jax._trees import Tree, batch_of_arrays, check_fit, check_saved, fitted, subtrees
+from treadle_jax._trees import Tree, check_fit, check_saved, fitted, subtrees
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
 _MAX_LOSSES = 8

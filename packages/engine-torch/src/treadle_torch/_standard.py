@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 
 from treadle import ConfigError, report
 from treadle_torch import _graph, _loaders, _ranks
+from treadle_torch._calls import Caller
 from treadle_torch._checks import checked_loss, logger
 from treadle_torch._optimizers import Drive
 from treadle_torch._updater import Interval, Precision, TorchUpdater
 
-_TARGETS = ("labels", "label", "targets", "target", "y")
 _DDP = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
 _NO_LOSS = "Have the model return its mean loss, or give the updater a loss function."
 
@@ -27,7 +27,7 @@ _NO_LOSS = "Have the model return its mean loss, or give the updater a loss func
 class StandardUpdater(TorchUpdater):
     """Minimises `loss(model(x), y)` or, without a `loss`, what `model(*batch)` returns.
 
-    A dict batch is passed by keyword. The result may be a mapping with a "loss"; its other
+    A mapping is passed by keyword. The result may be a mapping with a "loss"; its other
     scalars are reported too. `accumulate` batches make one step. `weight(batch)` is how much a
     batch's loss counts, such as its number of tokens; the default is its number of examples.
     `ddp` holds keyword arguments for DistributedDataParallel.
@@ -73,6 +73,7 @@ class StandardUpdater(TorchUpdater):
         self._parts.sections, self._model, self._loss_function = sections, model, loss
         if device is not None and isinstance(loss, nn.Module):
             loss.to(self.device)  # it may have buffers that are not saved
+        self._caller = Caller(model)
         self._ddp_options = {**_DDP, **(ddp or {})}
         self._replica: _Replica | None = None
         self._equal_weights = False
@@ -116,9 +117,9 @@ class StandardUpdater(TorchUpdater):
         batch = self.to_device(batch)
         if self._half:
             with self.autocast():
-                result = self._forward(model, batch)
+                result = self._caller.call(model, self._loss_function, batch)
         else:
-            result = self._forward(model, batch)
+            result = self._caller.call(model, self._loss_function, batch)
         if result.__class__ is not Tensor or result.dim():
             result = self._unpacked(result, counts=weight != 0)
         if self._relay:
@@ -126,24 +127,6 @@ class StandardUpdater(TorchUpdater):
         if weight != 0:
             report({"loss": result}, "main", weight)
         return result
-
-    def _forward(self, model: nn.Module, batch: Any) -> Any:
-        function = self._loss_function
-        if isinstance(batch, tuple | list):
-            if function is None:
-                return model(*batch)
-            if len(batch) > 1:
-                return function(model(*batch[:-1]), batch[-1])
-        elif function is None:
-            return model(**batch) if isinstance(batch, dict) else model(batch)
-        elif isinstance(batch, dict) and (keys := [key for key in _TARGETS if key in batch]):
-            target = batch.pop(keys[0])
-            return function(model(*batch.values()) if len(batch) == 1 else model(**batch), target)
-        got = f"has the keys {list(batch)}" if isinstance(batch, dict) else "is a single value"
-        raise ConfigError(
-            f"with a loss function, a batch is (x, y), or a dict with one of the keys "
-            f"{', '.join(_TARGETS)}; this one {got}"
-        )
 
     def _unpacked(self, result: Any, counts: bool) -> Tensor:
         own = self._loss_function is None

@@ -1,12 +1,13 @@
 """Tensors, and batches of them."""
 
+import copy
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 import treadle
 from treadle_torch._internals import sparse_parts
@@ -58,18 +59,41 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """The nest with its tensors on `device`, and NumPy's numeric arrays as tensors."""
-    kind = batch.__class__
-    if kind is tuple or kind is list:
-        return kind([to_device(item, device) for item in batch])
+    """The batch, of the same type, with its tensors on `device`.
+
+    NumPy's numeric arrays become tensors, except in an object, whose own code may expect them.
+    """
     if isinstance(batch, Tensor):
         return _moved(batch, device)
-    if isinstance(batch, np.ndarray):
-        if batch.dtype.kind not in "biufc":
-            return batch
-        return _moved(torch.from_numpy(batch) if batch.flags.carray else as_tensor(batch), device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(item, device) for key, item in batch.items()}
-    if isinstance(batch, tuple) and not isinstance(batch, PackedSequence):
-        return getattr(kind, "_make", tuple)(to_device(item, device) for item in batch)
-    return batch.to(device) if hasattr(batch, "to") else batch
+    if batch.__class__ is dict and all(item.__class__ is Tensor for item in batch.values()):
+        return {key: _moved(item, device) for key, item in batch.items()}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _moved(value, device)
+        if not _moves_itself(value):
+            return value
+        # Hugging Face's containers move in place, and the data may hold on to this one.
+        value = copy.copy(value) if isinstance(value, UserDict) else value
+        moved = value.to(device)
+        return value if moved is None else moved
+
+    batch = treadle.arrays.map_fields(_from_numpy, batch, _is_object)
+    # On the CPU an object has nothing to move, and may be a whole tree to search.
+    closed = _is_object if device.type == "cpu" else lambda value: False
+    return treadle.arrays.map_fields(move, batch, lambda x: _moves_itself(x) or closed(x))
+
+
+def _from_numpy(value: Any) -> Any:
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
+        return value
+    return torch.from_numpy(value) if value.flags.carray else as_tensor(value)
+
+
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, Mapping | tuple | list)
+
+
+def _moves_itself(value: Any) -> bool:
+    # A dict whose keys are attributes too may raise anything for one that it lacks.
+    return callable(getattr(type(value) if isinstance(value, Mapping) else value, "to", None))

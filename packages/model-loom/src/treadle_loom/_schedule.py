@@ -27,6 +27,7 @@ class Schedule:
     """
 
     __slots__ = ("_nodes",)
+    treadle_ignore = ("_nodes",)  # in a batch, these are not fields
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         arrays = by_name("a schedule's arrays, as from np.load(path),", arrays)

@@ -113,7 +113,15 @@ def examples_in(batch: Any) -> int:
 class Collector:
     """Gathers the reports of a training step or, with a `stream` ("name/"), of an evaluation."""
 
-    def __init__(self, position: Position, path_of: Callable[[Any], str], stream: str = "") -> None:
+    def __init__(
+        self,
+        position: Position,
+        path_of: Callable[[Any], str],
+        audit: Callable[[Any], None],
+        stream: str = "",
+    ) -> None:
+        """`audit` is given each batch whose count weighs a report, unless the last had the same."""
+        self._audit, self._audited = audit, -1
         self._position, self._path_of, self._stream = position, path_of, stream
         self.observation: dict[str, Report] | None = None
         self.batch: Any = None
@@ -134,6 +142,9 @@ class Collector:
             weight = arrays.detach(weight)
         elif (weight := self.weight) is None:
             weight = self.weight = arrays.length(self.batch)
+            if weight != self._audited:
+                self._audited = weight
+                self._audit(self.batch)
         if self.weight == 0:  # a filler batch counts for nothing
             return
         try:

@@ -216,10 +216,15 @@ class Updater:
 
         The number is 0 for the filler that a rank gets when an epoch's tail has nothing for it.
         """
-        collector, total = self.trainer and _parts_of(self.trainer).collector, 0
+        parts, total = self.trainer and _parts_of(self.trainer), 0
+        collector = parts and parts.collector
+        pooled = self.batches_per_step > 1 or context.world.size > 1
+        by_count = pooled and not callable(getattr(self, "_weight", None))
         for part in batch if self.batches_per_step > 1 else (batch,):
             examples = examples_in(part)
             total += examples
+            if parts and by_count and examples:
+                parts.tally.see(part, "", parts.feed.data)
             if collector:
                 collector.weight = examples
             yield part, examples

@@ -18,6 +18,7 @@ from treadle._plugins.manager import Plugins
 from treadle._position import Position
 from treadle._state.memory import Memory, Roots
 from treadle._step.reports import Collector, config, context, switched
+from treadle._step.tally import Tally
 from treadle._step.updater import Updater
 from treadle._training.stop import Stop
 
@@ -35,7 +36,8 @@ class Parts:
         self.memory = Memory(self._roots)
         self.random = self.memory.random
         self.feed = Feed(data, epoch_length, position, self.memory)
-        self.collector = Collector(position, self._path_of)
+        self.collector = Collector(position, self._path_of, self._audit)
+        self.tally = Tally()
         self.log = Rows(position, partial(getattr, trainer, "out"))
         self.plugins, self.stop = Plugins(position), Stop(self._alone)
         self.active = self.restored = self.saw_gradients = False
@@ -72,6 +74,10 @@ class Parts:
         covered = [updater, self.feed.data, *plugins.values(), *updater.state_holds()]
         model = {**updater.state_roots(), "updater": updater}
         return Roots(model, self.feed.data, trainer.eval_data, plugins, covered, (self, trainer))
+
+    def _audit(self, batch: Any) -> None:
+        if self.plugins.hook.on_report:  # or nobody takes a mean over steps
+            self.tally.see(batch, "", self.feed.data)
 
     def _alone(self) -> bool:
         return self.world.size == 1

@@ -195,7 +195,8 @@ class Trainer:
 
         Call it in `isolated()`, unless the run is about to fail anyway.
         """
-        collector = Collector(self._position, self.updater.path_of, f"{stream}/")
+        audit = self._parts.tally.auditor(stream, self.eval_data.get(stream))
+        collector = Collector(self._position, self.updater.path_of, audit, f"{stream}/")
         collector.observation, collector.batch = {}, batch
         with switched(context, report=collector.add):
             self.updater.evaluate(batch)
