@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from treadle._engine import counts, nests
@@ -108,6 +107,7 @@ def map_fields(
 
     Example:
         >>> from types import SimpleNamespace
+        >>> import numpy as np
         >>> map_fields(lambda x: x * 2, SimpleNamespace(x=np.arange(3), name="a"))
         namespace(x=array([0, 2, 4]), name='a')
     """
@@ -127,7 +127,9 @@ def length(batch: Any) -> int:
             for item in batch.values() if kind is dict else batch:
                 if size is None:
                     size = item.shape[0]
-                elif item.shape[0] != size:
+                elif (shape := getattr(item, "shape", None)) and shape[0] == size:
+                    continue
+                elif not _agrees(item, size):
                     break
             else:
                 return 1 if size is None else size
@@ -135,6 +137,11 @@ def length(batch: Any) -> int:
             pass
     elif kind is int or batch is None:
         return 1
-    elif kind is np.ndarray and batch.ndim:
-        return len(batch)
+    elif is_array(batch) and batch.ndim and not getattr(batch, "is_nested", False):
+        return batch.shape[0]  # type: ignore[no-any-return]
     return counts.count(batch).number
+
+
+def _agrees(item: Any, size: int) -> bool:
+    """Whether a field that is no array, such as a list of names, leaves `size` as it is."""
+    return item.__class__ is str or item is None or (nests.is_flat(item) and len(item) == size)

@@ -63,10 +63,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     NumPy's numeric arrays become tensors, except in an object, whose own code may expect them.
     """
-    if isinstance(batch, Tensor):
+    kind = batch.__class__
+    if kind is tuple or kind is list:
+        return kind([to_device(item, device) for item in batch])
+    if kind is dict:
+        return {key: to_device(item, device) for key, item in batch.items()}
+    if isinstance(batch := _from_numpy(batch), Tensor):
         return _moved(batch, device)
-    if batch.__class__ is dict and all(item.__class__ is Tensor for item in batch.values()):
-        return {key: _moved(item, device) for key, item in batch.items()}
+    if kind in (str, int, float):
+        return batch
 
     def move(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -12,6 +12,7 @@ class Tally:
 
     def __init__(self) -> None:
         self._last: dict[str, Count] = {}
+        self._shapes: dict[str, list[Any] | None] = {}
         self._said = False
 
     def auditor(self, stream: str, data: Any) -> Callable[[Any], None]:
@@ -19,8 +20,10 @@ class Tally:
 
     def see(self, batch: Any, stream: str, data: Any) -> None:
         """`batch` is from `data`, and its count is about to weigh a mean."""
-        if self._said:
+        shapes = _shapes(batch)
+        if self._said or (shapes and shapes == self._shapes.get(stream)):
             return
+        self._shapes[stream] = shapes
         last, now = self._last.get(stream), count(batch)
         self._last[stream] = now
         size = getattr(data, "batch_size", None)
@@ -32,6 +35,16 @@ class Tally:
                 f"{now.number}, so means over batches may be weighted wrongly. Give the batch a "
                 "batch_size attribute, or pass weight= to the updater and to treadle.report."
             )
+
+
+def _shapes(batch: Any) -> list[Any] | None:
+    """Of a batch that is only arrays. It is far quicker to compare these than to count."""
+    if batch.__class__ not in (tuple, list, dict):
+        return None
+    try:
+        return [item.shape for item in (batch.values() if batch.__class__ is dict else batch)]
+    except (AttributeError, KeyError, RuntimeError):
+        return None
 
 
 def _doubt(last: Count, now: Count, size: int | None) -> str | None:
