@@ -1,6 +1,5 @@
 """An optimizer with what belongs to it: its scaler, its scheduler and its hyperparameters."""
 
-import copy
 import inspect
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -13,7 +12,7 @@ from torch.optim import SGD, Optimizer
 
 from treadle import ConfigError
 from treadle_torch._groups import numbers, set_number
-from treadle_torch._schedulers import Schedule
+from treadle_torch._schedulers import Schedule, copied
 from treadle_torch._search import load_in_place
 from treadle_torch._tensors import beside, packed, unpacked
 
@@ -148,7 +147,7 @@ class Drive:
         return max(built, len(self.optimizer.param_groups))
 
     def load_state_dict(self, saved: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> None:
-        saved = copy.deepcopy(dict(saved))  # PyTorch would keep the tensors, and write to them
+        saved = copied(dict(saved))  # PyTorch would keep the tensors, and write to them
         optimizer, groups = self.optimizer, saved["param_groups"]
         for group in groups[self._kept(saved) :]:
             optimizer.add_param_group({"params": [parameters[name] for name in group["params"]]})

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 from treadle import ConfigError
 from treadle_torch._groups import numbers, set_number
 from treadle_torch._ranks import join
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+>")
 
 
 class Schedule:
@@ -33,10 +36,14 @@ class Schedule:
             )
         self.by_epoch = self.follows_metric or unit == "epoch"
         self.scheduler, self._optimizer, self._steps = scheduler, optimizer, 0
-        self._first_state = copy.deepcopy(scheduler.state_dict())
+        self._first_state = copied(scheduler.state_dict())
+        self._first_inner = [(x, copied(x.state_dict())) for x in _inner(self._first_state)]
         self._first_numbers = [numbers(group) for group in optimizer.param_groups]
         rates = [each.get("lr") for each in self._first_numbers]
-        self._checksum = zlib.crc32(repr((self._first_state, rates)).encode())
+        self._checksum = zlib.crc32(_ADDRESS.sub("", repr((*self._first(), rates))).encode())
+
+    def _first(self) -> list[Any]:
+        return [self._first_state, *(state for _, state in self._first_inner)]
 
     def step(self, *metric: float) -> None:
         self.scheduler.step(*metric)
@@ -65,7 +72,9 @@ class Schedule:
         for group, first in zip(groups, self._first_numbers, strict=False):
             for name, value in first.items():
                 set_number(group, name, value)
-        self.scheduler.load_state_dict(copy.deepcopy(self._first_state))
+        for inner, first in self._first_inner:
+            inner.load_state_dict(copied(first))
+        self.scheduler.load_state_dict(copied(self._first_state))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # before the optimizer's
             for step in range(self._steps):
@@ -82,3 +91,21 @@ class Schedule:
             logging.getLogger("treadle").warning(
                 "the %s or its rate has changed: it goes on as if the run had begun so", self.kind
             )
+
+
+def copied(state: Any) -> Any:
+    """A deep copy that still holds the same objects with states of their own."""
+    return copy.deepcopy(state, {id(each): each for each in _holders(state)})
+
+
+def _holders(state: Any) -> list[Any]:
+    if isinstance(state, dict | list | tuple):
+        items = state.values() if isinstance(state, dict) else state
+        return [each for item in items for each in _holders(item)]
+    return [state] if hasattr(state, "load_state_dict") else []
+
+
+def _inner(state: Any) -> list[Any]:
+    """The schedulers in a state, as a warm-up's holds the one that follows it."""
+    found = [each for each in _holders(state) if not isinstance(each, Optimizer)]
+    return [*found, *(x for each in found for x in _inner(each.state_dict()))]

@@ -86,6 +86,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
         return _manifest(path, file)
 
 
+def read_tree(path: Path) -> Any:
+    """The state's tree alone, of a file that `verify` has passed."""
+    with _opened(path) as file:
+        return json.loads(file.get_tensor(TREE).tobytes())
+
+
 def verify(path: Path) -> None:
     """Raise unless the file is sound. Only one tensor is in memory at a time."""
     with _opened(path) as file:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import ConfigError, printable
-from treadle_checkpoint import _changes, _folder, _format, _loading, _tensors
+from treadle_checkpoint import _changes, _folder, _format, _found, _loading, _tensors
 
 _WIDTHS = {code: np.dtype(name).itemsize for name, code in _tensors.CODES.items()}
 
@@ -31,6 +31,9 @@ def inspect(argv: Sequence[str]) -> int:
     except _format.Unsound as error:
         print(f"\n{printable(error)}.")
         return 1
+    if changed := list(_found.changed(_format.read_tree(path), manifest)):
+        print("\nChanged by the run")
+        _table(changed)
     print(f"\n{printable(path)} is sound: every checksum matches.")
     return 0
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import GeneratorType
 from typing import Any
 
@@ -20,9 +21,11 @@ def opens(old: Any, new: Any) -> bool:
     return _is_unset(old) and any(map(kinds.is_handle, items))
 
 
-def is_flag(old: Any, new: Any) -> bool:
+def is_flag(old: Any, new: Any, of_cache: bool) -> bool:
     """Whether a change may only say that something else has been opened or cached."""
-    return _is_unset(old) or "bool" in str(getattr(new, "dtype", type(new).__name__))
+    if "bool" in str(getattr(new, "dtype", type(new).__name__)):
+        return True
+    return _is_unset(old) and (of_cache or isinstance(new, int | str | PurePath))
 
 
 def fills(old: Any, new: Any, in_place: bool) -> bool:

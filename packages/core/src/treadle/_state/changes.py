@@ -1,5 +1,6 @@
 """What has changed in the objects that a search found, and how to make it so again."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +17,6 @@ from treadle._state.search import MAX_ITEMS, Found, Search, shallow
 from treadle._state.values import MISSING, Encoder, Unstorable, size_of, tagged, untagged
 
 _CONTENT, _STATE = "[:]", "()"  # end the key of what changed in place, and of a declared state
-_EXACT = (dict, list)
 _SMALL, _SAMPLED = 64 << 10, 1 << 20  # bytes: copied at the start; in data, checked by samples
 
 
@@ -38,35 +38,40 @@ class Change(NamedTuple):
 class Changes:
     """Compares objects with how they were when they were found."""
 
-    def __init__(self, search: Search, room: int = 0, always: Collection[str] = ()) -> None:
+    def __init__(
+        self, search: Search, room: int | None = None, always: Collection[str] = ()
+    ) -> None:
         """Arrays are copied, so that they can be put back, while there is `room`, in bytes."""
         self.search, self._room, self._always, self._noted = search, room, always, 0
-        #: What someone else saves, by id.
+        #: What someone else saves, by id: as it was at the start, and as it is now.
         self.covered: Mapping[int, object] = {}
+        self.cover: Callable[[], Mapping[int, object]] = dict
         #: What has changed and cannot be stored, with the reason.
         self.lost: dict[str, str] = {}
-        self.examples: Collection[int] = ()  # arrays that are not followed, by id
         self.forced: Collection[str] = ()  # what had changed before the search was made
         self.reading = False  # what fills up while the data is read is a cache
         self._filled: dict[str, object] = {}  # each cache, as reading the data left it
         self._not_caches: set[str] = set()
 
-    def note_arrays(self) -> None:
-        """Note how the arrays are that the search has found since the last call."""
+    def note_arrays(self, others: Collection[int] = ()) -> None:
+        """Note how the arrays are that the search has found since the last call, but for those."""
         for found in self.search.watched[self._noted :]:
-            if found.kind == "array" and not (
-                id(found.value) in self.covered or id(found.value) in self.examples
+            if (
+                found.kind != "array"
+                or id(found.value) in self.covered
+                or id(found.value) in others
             ):
-                found.checksum, size = self._checksum(found.value), size_of(found.value)
-                fits = size <= max(self._room, _SMALL) or found.path in self._always
-                if self._room and not size:  # to get its shape is no change to be put back
-                    found.checksum = None
-                if fits and size and found.checksum is not None:
-                    found.copy, self._room = (
-                        arrays.copy(found.value),
-                        max(self._room - size, min(self._room, 1)),
-                    )
+                continue
+            size = size_of(found.value)
+            if size or self._room is None:  # in an evaluation, to get its shape is no change
+                found.checksum = self._checksum(found.value)
+            fits = size <= max(self._room or 0, _SMALL) or found.path in self._always
+            if fits and size and found.checksum is not None:
+                found.copy = arrays.copy(found.value)
+                self._room = self._room and max(self._room - size, 0)
         self._noted = len(self.search.watched)
+        if not self.search.data and self._room is None:
+            self._note_iterators()
 
     def adopt(self) -> None:
         """Take the objects that have been added so far as if they had always been there."""
@@ -77,7 +82,7 @@ class Changes:
             if change.name is None:
                 change.found.before = shallow(change.new)
             elif change.new is not MISSING:
-                change.found.before[change.name] = change.new
+                change.found.before[change.name], change.found.raw = change.new, None
             self.search.adopt(change.found)
         self.note_arrays()
 
@@ -98,23 +103,26 @@ class Changes:
             try:
                 taken[change.key], owners[change.key] = self._encoded(change), change
             except Unstorable as why:
-                spoilt.add(change.owner)
+                spoilt.setdefault(change.owner, False)
                 if not (self.search.data and isinstance(change.new, Iterator)):
                     self.lost[change.key] = f"it is {why}"
         for key in set(self.forced) - taken.keys():
             with suppress(LookupError, Unstorable):
                 taken[key] = self._encoded(self._as_it_is(key))
-        for key, change in owners.items():
-            if change.owner in spoilt and caches.is_flag(change.old, change.new):
-                del taken[key]
+        flags = [key for key, change in owners.items() if _stands_for(change, spoilt)]
+        for key in flags:
+            del taken[key]
+            if (
+                not self.search.data
+                and sum(owners[x].owner is owners[key].owner for x in flags) > 1
+            ):
+                self.lost[key] = "it may stand for something of its holder's that is not saved"
         for found in self.search.watched:
             if found.state and id(found.value) not in self.covered:
                 try:
                     taken[found.path + _STATE] = self.packed(found.state.get(), strict=True)
                 except Exception as error:  # the run did without this state before it was found
                     self.lost[found.path] = f"its own state fails: {error}"
-        if not self.search.data:
-            self._note_iterators()
         return taken
 
     def rewind(self, taken: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,8 +132,11 @@ class Changes:
 
     def put(self, taken: Mapping[str, Any]) -> dict[str, Any]:
         """Make the changes that `take` gave, and return those whose objects are not there."""
-        left = {}
+        # An open pass may hold the very objects, and loading a position can move an iterable.
+        now, left = self.take() if self.search.data and taken else {}, {}
         for key, tree in taken.items():
+            if key in now and values.digest(now[key]) == values.digest(tree):
+                continue
             try:
                 self._put(key, tree)
             except LookupError:
@@ -135,12 +146,7 @@ class Changes:
     def undo(self, which: Callable[[Change], object] = lambda change: True) -> list[Change]:
         """Put back what has changed, except for caches, and return that."""
         changes, spoilt = self._sorted(list(self._changes()))
-        changes = [
-            change
-            for change in changes
-            if not (change.owner in spoilt and caches.is_flag(change.old, change.new))
-            if which(change)
-        ]
+        changes = [each for each in changes if not _stands_for(each, spoilt) and which(each)]
         for found, name, old, _ in changes:
             if name is not None:
                 _set(found.value, name, old)
@@ -176,29 +182,35 @@ class Changes:
         return values.mapped(tree, self.unpacked) if isinstance(tree, CONTAINERS) else tree
 
     def _changes(self, arrays_too: bool = True) -> Iterator[Change]:
-        covered, known = self.covered, self.search.by_id
+        known, covered = self.search.by_id, functools.cache(self.cover)  # slow, and seldom needed
+
+        def is_saved(new: Any) -> bool:
+            """Whether it is a new array that the updater's state holds, as a replaced buffer."""
+            return id(new) not in known and arrays.is_array(new) and id(new) in covered()
+
         for found in self.search.watched:
             value, before = found.value, found.before
             if found.kind == "array":
-                followed = arrays_too and found.checksum is not None and id(value) not in covered
+                followed = arrays_too and found.checksum is not None
                 if followed and self._checksum(value) != found.checksum:
                     yield Change(found, None, None, value)
             elif found.kind == "container":
-                if _unchanged(before, now := value if type(value) in _EXACT else shallow(value)):
+                if _unchanged(before, now := shallow(value)):
                     continue
-                if isinstance(now, dict) and isinstance(before, dict):  # as a module's buffers
-                    new = [k for k, v in now.items() if id(v) in covered and id(v) not in known]
+                if isinstance(now, dict) and isinstance(before, dict):
+                    new = [k for k, v in now.items() if is_saved(v)]
                     now = now | {key: before[key] for key in new if key in before}
                 if not _unchanged(before, now):
                     yield Change(found, None, before, value if isinstance(value, set) else now)
             elif found.kind == "object" and type(value) is found.cls:
+                if found.raw is not None and _unchanged(found.raw, vars(value)):
+                    continue
                 now = kinds.entries(value) or {}
                 for name in () if _unchanged(before, now) else before | now:
                     old, new = before.get(name, MISSING), now.get(name, MISSING)
-                    fresh = id(new) in covered and id(new) not in known
                     # The feed saves the place in the data itself.
                     place = name[0] == "_" and found.path == "data" and hasattr(value, "state_dict")
-                    if name[0] != "#" and not (_same(old, new) or fresh or place):
+                    if name[0] != "#" and not (_same(old, new) or place or is_saved(new)):
                         yield Change(found, name, old, new)
 
     def _as_it_is(self, key: str) -> Change:
@@ -209,9 +221,9 @@ class Changes:
         found = self.search.by_path[path]
         return Change(found, name, None, (found.before or {})[name])
 
-    def _sorted(self, changes: list[Change]) -> tuple[list[Change], set[Found | None]]:
+    def _sorted(self, changes: list[Change]) -> tuple[list[Change], dict[Found | None, bool]]:
         """The changes without opened files and caches, and the objects that have those."""
-        kept, spoilt = [], set()
+        kept, spoilt = [], dict[Found | None, bool]()
         for change in changes:
             _, name, old, new = change
             may_be = self.search.data and change.key not in self._not_caches
@@ -223,7 +235,7 @@ class Changes:
                     cache = False
                     self._not_caches.add(change.key)
             if cache or caches.opens(old, new):
-                spoilt.add(change.owner)
+                spoilt[change.owner] = cache or spoilt.get(change.owner, False)
             else:
                 kept.append(change)
         return kept, spoilt
@@ -244,9 +256,6 @@ class Changes:
         tag, body = untagged(tree)
         if key.endswith(_STATE):
             own: Any = self.search.by_path[key.removesuffix(_STATE)].state
-            with suppress(Exception):  # loading a position that it has can move an iterable
-                if values.digest(self.packed(own.get(), strict=True)) == values.digest(tree):
-                    return
             if own is None:
                 raise LookupError(key)
             own.set(self.unpacked(values.copied(tree)))
@@ -279,7 +288,7 @@ class Changes:
             if found.kind == "object" and not (self.search.data and hasattr(found.cls, "__next__")):
                 held = kinds.entries(found.value) or {} if self.search.data else found.before
                 for name, each in held.items():
-                    if type(each) not in kinds.ATOMS and name[0] != "#" and caches.is_live(each):
+                    if hasattr(type(each), "__next__") and name[0] != "#" and caches.is_live(each):
                         self.lost[f"{found.path}/{name}"] = "it is an iterator"
 
     def _checksum(self, array: Any) -> int | None:
@@ -288,17 +297,19 @@ class Changes:
         return values.checksum(array)
 
 
+def _stands_for(change: Change, spoilt: Mapping[Found | None, bool]) -> bool:
+    """Whether it may be the flag of something unsaved, which `spoilt` says is a cache or not."""
+    return change.owner in spoilt and caches.is_flag(change.old, change.new, spoilt[change.owner])
+
+
 def _unchanged(before: Any, now: Any) -> bool:
     if type(before) is int or type(now) is int:  # too long to have been copied
-        return bool(before == (now if type(now) is int else len(now)))
-    if len(before) != len(now):
-        return False
-    sides = (
-        [(before, now), (before.values(), dict.values(now))]
-        if type(before) is dict
-        else [(before, now)]
-    )
-    return all(all(map(operator.is_, a, b)) or all(map(_same, a, b)) for a, b in sides)
+        return bool(before == now)
+    if len(before) != len(now) or not before:
+        return len(before) == len(now)
+    if type(before) is dict:
+        before, now = [*before, *before.values()], [*now, *now.values()]
+    return all(map(operator.is_, before, now)) or all(map(_same, before, now))
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -105,6 +105,15 @@ def entries(value: Any) -> dict[str, Any] | None:
     return found
 
 
+def whole_dict(value: Any) -> dict[str, Any] | None:
+    """A copy of an object's `__dict__`, if all its entries come from there."""
+    cls: type = type(value)
+    plain = origin(cls) != "python" and cls is not Variable and not isinstance(value, type)
+    return (
+        dict(vars(value)) if plain and hasattr(value, "__dict__") and not _layout(cls)[0] else None
+    )
+
+
 @functools.lru_cache(maxsize=4096)
 def _layout(cls: type) -> tuple[list[str], list[str]]:
     """A class's slots, and the attributes that it or its bases leave out."""
@@ -125,7 +134,9 @@ def _leads(value: Any) -> dict[str, Any]:
     found = {f"#{name}": getattr(value, name, None) for name in names}
     if type(value) is FunctionType:
         cells = zip(value.__code__.co_freevars, found.pop("#__closure__") or (), strict=True)
-        found |= {f"#{name}": cell for name, cell in cells} | vars(value)
+        found |= {f"#{name}": cell for name, cell in cells} | (
+            vars(value) if origin(value) == "user" else {}
+        )
     return {name: each for name, each in found.items() if each is not None} | {"#": None}
 
 

@@ -19,12 +19,19 @@ _FIX = "Give its holder state_dict and load_state_dict, or name it in the holder
 class Roots(NamedTuple):
     """Where the search begins."""
 
-    model: dict[str, Any]  # the updater and its parts, by path
+    updater: Any
     data: Any
     eval_data: Mapping[str, Any]
     plugins: Mapping[str, Any]
-    covered: list[object]  # what the updater's, the data's and the plugins' own states hold
     skip: tuple[object, ...]
+
+    def model(self) -> dict[str, Any]:
+        return {**self.updater.state_roots(), "updater": self.updater}
+
+    def covered(self) -> dict[int, object]:
+        """What the updater's, the data's and the plugins' own states hold, by id."""
+        held = (self.updater, self.data, *self.plugins.values(), *self.updater.state_holds())
+        return {id(each): each for each in held}
 
 
 class Memory:
@@ -44,20 +51,17 @@ class Memory:
         """The search is made once, before the first step, so every process finds the same."""
         if not self._sides:
             roots = self._roots()
-            covered = {id(each): each for each in roots.covered}
-            starts = {"data": {"data": roots.data}, "updater": roots.model}
+            covered, examples = roots.covered(), set[int]()
+            starts = {"data": {"data": roots.data}, "updater": roots.model()}
             for name, start in (starts | {"eval_data": {"eval_data": roots.eval_data}}).items():
                 search = Search(roots.skip, data=name != "updater")
                 search.add(start)
                 search.finish()
                 side = self._sides[name] = Changes(search)
-                side.covered, side.forced = covered, self._forced.get(name, ())
-                if (
-                    name == "updater"
-                ):  # a large array of examples is the data's, whoever else has it
-                    shared = self._sides["data"].search.by_id.values()
-                    side.examples = {id(each.value) for each in shared if each.kind == "array"}
-                side.note_arrays()
+                side.covered, side.cover = covered, self._covered
+                side.forced = self._forced.get(name, ())
+                side.note_arrays(examples)  # those are the data's, whoever else has them
+                examples |= search.by_id.keys() if name == "data" else set()
             for found in self._sides["eval_data"].search.watched:
                 found.state = None  # each evaluation reads it from its beginning
         return self._sides
@@ -69,21 +73,23 @@ class Memory:
     def state_dict(self) -> dict[str, Any]:
         if self._standing is not None:
             return self._standing
-        self._cover()
         taken = {
             name: self._pending.get(name, {}) | side.take() for name, side in self.sides.items()
         }
         lost = {key: why for side in self.sides.values() for key, why in side.lost.items()}
         self._warn("a resume will not be exact, as the run has changed", lost)
         model = taken["updater"]
-        early = [key for key, old in self._early.items() if old == values.digest(model.get(key))]
+        early = [
+            key
+            for key, old in self._early.items()
+            if key in model and old == values.digest(model[key])
+        ]
         state = {name: changes for name, changes in taken.items() if changes}
         drawn = {path: described(each)[2] for path, each in self._of_plugins().items()}
         extras = {"lost": lost, "early": early, "plugins": drawn, "built": self._built(model)}
         return state | {name: value for name, value in extras.items() if value}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cover()
         for name, side in self.sides.items():
             self._pending[name] = side.rewind(state.get(name, {}))
         self._early = {key: values.digest(state["updater"][key]) for key in state.get("early", ())}
@@ -105,23 +111,21 @@ class Memory:
         """
         model = self.sides["updater"]
         saved = self._standing = self.state_dict() if resumed else None
-        before = values.copied(model.take(arrays_too=False)) if not resumed else {}
+        before = _atoms(model)
         if resumed and self._early:
             model.undo(lambda change: change.key in self._early)
         try:
             yield
         finally:
             self._standing = None
-        self._cover()
         for side in self.sides.values():
             side.adopt()
-        now = model.take(arrays_too=False)
+        now = _atoms(model)
         if saved is None:
-            new = (key for key in now if values.digest(now[key]) != values.digest(before.get(key)))
-            self._early |= {key: values.digest(now[key]) for key in new if kinds.is_atom(now[key])}
+            self._early |= dict(now.items() - before.items())
             return
         redone = {key: now[key] for key in self._early if key in now}
-        self._early |= {key: values.digest(value) for key, value in redone.items()}
+        self._early |= redone
         self._set_plugins(saved)
         left: dict[str, Any] = {}
         self._pending = {}
@@ -135,7 +139,7 @@ class Memory:
     def isolated(self) -> Iterator[None]:
         """A block after which the model and the data are as they were."""
         roots, sides = self._roots(), []
-        for start, data in ((roots.model, False), ({"data": roots.data}, True)):
+        for start, data in ((roots.model(), False), ({"data": roots.data}, True)):
             search = Search(roots.skip, data=data, modules=True)
             search.add(start)
             sides.append(side := Changes(search, 0 if data else ROOM, self._large))
@@ -143,8 +147,10 @@ class Memory:
             side.note_arrays()
         reading = self.data.reading
         self.data.read(True)
+        found = (each for side in sides for each in side.search.generators.values())
+        held = self._held() | {str(id(each)): each for each in found}
         try:
-            with self.random.kept():
+            with Generators(held.copy).kept():
                 yield
         finally:
             for change in (each for side in sides for each in side.undo(self._is_to_be_put_back)):
@@ -173,19 +179,13 @@ class Memory:
     def _built(self, changed: Mapping[str, Any]) -> dict[str, int]:
         """The checksums of the model's arrays that no state holds, as a resume builds them anew."""
         side = self.sides["updater"]
-        found = (each for each in side.search.watched if each.checksum is not None)
-        return {
-            each.path: each.checksum or 0
-            for each in found
-            if not (
-                {each.path, f"{each.path}[:]"} & changed.keys() or id(each.value) in side.covered
-            )
-        }
+        found = {each.path: each.checksum for each in side.search.watched if each.checksum}
+        return {k: v for k, v in found.items() if k not in changed and f"{k}[:]" not in changed}
 
     def _of_plugins(self) -> dict[str, Any]:
         """Their generators. They declare the rest of their state."""
         roots = self._roots()
-        search = Search([*roots.skip, *roots.model.values(), roots.data, *self._held().values()])
+        search = Search(roots.skip, beside=[side.search for side in self.sides.values()])
         search.add(roots.plugins, watch=False)
         search.finish()
         return search.generators
@@ -195,10 +195,8 @@ class Memory:
             if state["plugins"].get(path) is not None and (source := source_of(generator)):
                 source.set_random_state(state["plugins"][path], generator)
 
-    def _cover(self) -> None:
-        covered = {id(each): each for each in self._roots().covered}
-        for side in self.sides.values():
-            side.covered = covered
+    def _covered(self) -> dict[int, object]:
+        return self._roots().covered()
 
     def _held(self) -> dict[str, Any]:
         return {
@@ -207,7 +205,7 @@ class Memory:
 
     def _old_roots(self) -> dict[str, Any]:
         roots = self._roots()
-        return {"data": roots.data, "eval_data": roots.eval_data, "updater": roots.model["updater"]}
+        return {"data": roots.data, "eval_data": roots.eval_data, "updater": roots.updater}
 
     def _warn(self, what: str, lost: Mapping[str, str]) -> None:
         if new := [f"{key} ({why})" for key, why in lost.items() if what + key not in self._said]:
@@ -219,6 +217,11 @@ class Memory:
         """What was found goes by ids, so a copy searches anew, and is told what has changed."""
         forced = {name: list(side.take()) for name, side in self._sides.items()}
         return vars(self) | {"_sides": {}, "_forced": self._forced | forced}
+
+
+def _atoms(side: Changes) -> dict[str, Any]:
+    taken = side.take(arrays_too=False).items()
+    return {key: values.digest(value) for key, value in taken if kinds.is_atom(value)}
 
 
 def shared(state: dict[str, Any], world: World) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Everything that can be reached from some objects, with how it was when it was found."""
 
 import sys
-from collections import OrderedDict, deque
+import weakref
+from collections import ChainMap, OrderedDict, deque
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
@@ -17,6 +18,7 @@ from treadle._state.kinds import ATOMS, CONTAINERS, Declared, Variable, origin
 MAX_OBJECTS, MAX_DEPTH, MAX_ITEMS = 500_000, 200, 4_000_000
 #: In data, a longer container holds examples; past the second length, not even parts of the data.
 COLUMNS, PARTS = 8, 256
+_AVOIDED: Any = (ModuleType, *weakref.ProxyTypes)
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +30,7 @@ class Found:
     #: An object's attributes, or a shallow copy of a container.
     before: Any = None
     cls: type | None = None  # a lazy module changes its own
+    raw: dict[str, Any] | None = None  # its `__dict__`, if that is all that it has
     kind: str = "other"  # or "object", "container", "array" or "generator"
     state: Declared | None = None
     checksum: int | None = None  # of an array; None for one that is not followed
@@ -38,15 +41,25 @@ class Found:
 class Search:
     """Objects under `watched` are compared. The others were searched for generators alone."""
 
-    def __init__(self, skip: Collection[object], *, data: bool = False, modules: bool = False):
+    def __init__(
+        self,
+        skip: Collection[object],
+        *,
+        data: bool = False,
+        modules: bool = False,
+        beside: Collection["Search"] = (),
+    ) -> None:
         """With `modules`, a framework's module is looked into even if it declares its state."""
-        self.data, self._modules, self._skip = data, modules, {id(each): each for each in skip}
+        self.data, self._modules = data, modules
+        skipped: dict[Any, Any] = {id(each): each for each in skip}
+        self._skip = ChainMap(skipped, *(each.by_id for each in beside)) if beside else skipped
         self.by_id: dict[Any, Found] = {}
         self.by_path: dict[str, Found] = {}
         self.watched: list[Found] = []
         self.generators: dict[str, Any] = {}
         self._queue: deque[Found] = deque()
         self._later: list[tuple[str, Any, Found | None]] = []
+        self._generator_types = generator_types()
         self._scanned: set[object] = set()
 
     def add(self, roots: Mapping[str, Any], *, watch: bool = True) -> None:
@@ -75,7 +88,7 @@ class Search:
 
     def _meet(self, path: str, value: Any, parent: Found | None, watch: bool = True) -> None:
         key = (id(value[0]), value[1]) if type(value) is Variable else id(value)
-        if key in self.by_id or key in self._skip or issubclass(type(value), ModuleType):
+        if key in self.by_id or key in self._skip or issubclass(type(value), _AVOIDED):
             return
         depth = parent.depth + 1 if parent else 0
         if depth > MAX_DEPTH or len(self.by_id) > MAX_OBJECTS:
@@ -92,9 +105,11 @@ class Search:
         owner = parent and (parent.owner if parent.kind == "container" else parent)
         found = self.by_id[key] = self.by_path[path] = Found(path, value, owner, depth)
         if self._modules and parent:
-            hook = parent.aside or isinstance(value, Variable | CellType) or "/hook" in path[-8:]
+            hook = parent.aside or type(value) in (Variable, CellType) or "/hook" in path[-8:]
             found.aside = hook and not self._is_module(value)
-        if issubclass(type(value), generator_types()):
+        if type(value) in (dict, list, tuple, set):
+            self._queue.append(found)
+        elif issubclass(type(value), self._generator_types):
             found.kind, self.generators[path] = "generator", value
         elif arrays.is_array(value):
             found.kind = "array"
@@ -117,6 +132,7 @@ class Search:
             self._later += [(*child, found) for child in _inside(found)]
         else:
             found.kind, found.before, found.cls = "object", now, cls
+            found.raw = kinds.whole_dict(value)
             self.follow(found, now)
         self.watched.append(found)
 
@@ -127,7 +143,8 @@ class Search:
 
     def _look_into_container(self, found: Found) -> None:
         found.kind, found.before = "container", shallow(found.value)
-        if origin(type(found.value)) in ("user", "library"):  # a subclass may have more to it
+        cls = type(found.value)
+        if cls not in CONTAINERS and origin(cls) != "python":  # a subclass may have more to it
             self._look_at_code(found)
             self.follow(found, {"__dict__": getattr(found.value, "__dict__", None)})
         value = found.before
@@ -173,7 +190,7 @@ class Search:
     def _scan(self, path: str, namespace: Mapping[str, Any]) -> None:
         if path not in self._scanned:
             self._scanned.add(path)
-            types = generator_types()
+            types = self._generator_types
             found = [(k, v) for k, v in list(namespace.items()) if issubclass(type(v), types)]
             self._later += [(f"{path}/{name}", each, None) for name, each in found]
 
@@ -183,6 +200,8 @@ class Search:
 
 def shallow(container: Any) -> Any:
     """A copy by which to tell a change. Of a huge one, just its length."""
+    if type(container) in (dict, list) and len(container) <= MAX_ITEMS:
+        return container.copy()
     base: Any = next(
         cls for cls in CONTAINERS if isinstance(container, cls)
     )  # not a subclass's code

@@ -88,7 +88,7 @@ def checksum(array: Any) -> int | None:
 def digest(tree: Any) -> Any:
     """Equal for equal trees."""
     if arrays.is_array(tree):
-        return zlib.crc32(arrays.to_bits(tree).array.tobytes()), tuple(tree.shape)
+        return checksum(tree) or zlib.crc32(arrays.to_bits(tree).array.tobytes()), tuple(tree.shape)
     if isinstance(tree, CONTAINERS):
         return [digest(item) for item in (tree.items() if isinstance(tree, dict) else tree)]
     return repr(tree)

@@ -70,10 +70,8 @@ class Parts:
             yield
 
     def _roots(self) -> Roots:
-        updater, trainer, plugins = self.updater, self.trainer, self.plugins.named
-        covered = [updater, self.feed.data, *plugins.values(), *updater.state_holds()]
-        model = {**updater.state_roots(), "updater": updater}
-        return Roots(model, self.feed.data, trainer.eval_data, plugins, covered, (self, trainer))
+        data, trainer = self.feed.data, self.trainer
+        return Roots(self.updater, data, trainer.eval_data, self.plugins.named, (self, trainer))
 
     def _audit(self, batch: Any) -> None:
         if self.plugins.hook.on_report:  # or nobody takes a mean over steps
