@@ -120,7 +120,7 @@ def ending(out):
 
 
 def main(engine, kills, folder, seed=0):
-    for module in [*IMPORTS[engine], "treadle_monitoring", "treadle_checkpoint", "filelock"]:
+    for module in [*IMPORTS[engine], "treadle_monitoring", "treadle_checkpoint"]:
         importlib.import_module(module)
     folder, chance, counts = Path(folder), random.Random(int(seed)), Counter()
     folder.mkdir(exist_ok=True)

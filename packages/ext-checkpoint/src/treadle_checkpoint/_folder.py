@@ -33,11 +33,23 @@ def path_of(folder: Path, series: str, iteration: int) -> Path:
 
 
 def entries(folder: Path) -> list[Entry]:
-    """The newest first, by iteration: file times prove nothing."""
+    """The newest first, by iteration: file times prove nothing.
+
+    A link to nothing counts, and reading it is an error: its disk may only be unmounted.
+    """
+    if folder.is_symlink() and not folder.exists():
+        raise missing(folder)
     paths = folder.iterdir() if folder.is_dir() else ()
     named = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
-    found = (Entry(int(m[2]), unquote(m[1]), path) for m, path in named if m and path.is_file())
+    found = (Entry(int(m[2]), unquote(m[1]), path) for m, path in named if m and _is_file(path))
     return sorted(found, reverse=True)
+
+
+def missing(link: Path) -> ConfigError:
+    return ConfigError(
+        f"{link} is a link to {link.readlink()}, which is missing: mount its disk, or delete the "
+        "link to go on without it"
+    )
 
 
 def is_checkpoints_name(path: Path) -> bool:
@@ -52,7 +64,7 @@ def named_by(path: Path) -> list[Entry]:
     folder, series = (path, None) if path.exists() else (path.parent, path.name)
     found = [
         entry._replace(iteration=manifest_of(entry.path).get("iteration", entry.iteration))
-        for entry in entries(folder / NAME if (folder / NAME).is_dir() else folder)
+        for entry in entries(folder / NAME if os.path.lexists(folder / NAME) else folder)
         if series in (None, entry.series)
     ]
     return sorted(found, reverse=True)
@@ -81,14 +93,15 @@ def publish(files: Mapping[Path, Callable[[IO[bytes]], object]], log: Path | Non
             _sync_folder(log.parent)
 
 
-def prune(folder: Path, series: str, run: str, keep: int) -> None:
-    """Delete all but the newest of the files that say themselves that they are of this series."""
-    named = [entry for entry in entries(folder) if entry.series == series]
-    if len(named) > keep:
-        own = [entry.path for entry in named if _belongs(entry, run)]
-        for path in own[keep:]:
-            for each in _with_companions(path):
-                each.unlink(missing_ok=True)
+def own(folder: Path, series: str, run: str) -> list[Entry]:
+    """The files that say themselves that they are of this series and run, the oldest first."""
+    return [e for e in reversed(entries(folder)) if e.series == series and _belongs(e, run)]
+
+
+def delete(entry: Entry, run: str) -> None:
+    if _belongs(entry, run):  # someone may have put another file in its place
+        for each in _with_companions(entry.path):
+            each.unlink(missing_ok=True)
 
 
 def set_aside(path: Path) -> Path:
@@ -102,6 +115,10 @@ def sweep(folder: Path) -> None:
     for pattern in _PARTIAL:
         for path in folder.glob(pattern):
             path.unlink()
+
+
+def _is_file(path: Path) -> bool:
+    return path.is_file() or (path.is_symlink() and not path.exists())
 
 
 def _belongs(entry: Entry, run: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a run's checkpoint plugins share: the lock, one writer and one copy of the state."""
+"""What a run's checkpoint plugins share: one writer and one copy of the state."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -18,7 +17,6 @@ from treadle_checkpoint._snapshot import Snapshot
 
 T = TypeVar("T")
 logger = logging.getLogger("treadle")
-_LOCK = ".treadle.lock"
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Keeper:
         self._trainer = trainer
         self.folder = trainer.out.absolute() / _folder.NAME
         self._log = trainer.log.path.absolute()
-        self._held = ExitStack()
+        self._kept: dict[str, list[_folder.Entry]] = {}  # each series' files, the oldest first
         self._writer = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._writing: list[Future[list[Path]]] = []
         self._buffers = Buffers()
@@ -64,24 +62,6 @@ class Keeper:
             raise failure
         return result  # type: ignore[no-any-return]
 
-    def lock(self) -> None:
-        self.on_rank_zero(self._lock)
-
-    def _lock(self) -> None:
-        import filelock  # slow to import, and only a run needs it
-
-        out = self.folder.parent
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            self._held.enter_context(filelock.FileLock(out / _LOCK, timeout=0))
-            _folder.sweep(self.folder)
-        except filelock.Timeout:
-            raise ConfigError(
-                f"another run is using {out}: wait for it, stop it, or give this one another out"
-            ) from None
-        except OSError as error:
-            raise ConfigError(f"cannot write in {out}: {error.strerror}") from error
-
     def take_stock(self, own: set[str], loaded: Path | None) -> None:
         """Find the sound files of this iteration, and clear the way for those to come."""
         self.saved = self.on_rank_zero(lambda: self._take_stock(own, loaded))
@@ -90,6 +70,7 @@ class Keeper:
         trainer, saved = self._trainer, {}
         if self.folder.exists() and not self.folder.is_dir():
             raise ConfigError(f"{self.folder} must be a folder, and is a file: move it")
+        _folder.sweep(self.folder)
         for iteration, series, path in _folder.entries(self.folder):
             if iteration < trainer.iteration:
                 break
@@ -131,9 +112,18 @@ class Keeper:
             self._copied = (trainer.iteration, without), snapshot
         self._writing.append(self._writer.submit(self._write, series, self._copied[1], frozen))
 
-    def prune(self, series: Series) -> None:
-        if self._trainer.world.rank == 0 and series.keep is not None:
-            _folder.prune(self.folder, series.name, self._trainer.log.run_id, series.keep)
+    def prune(self, series: Series, new: _folder.Entry | None = None) -> None:
+        """The folder is read once a run, so that a save costs the same however many are kept."""
+        if self._trainer.world.rank or series.keep is None:
+            return
+        run = self._trainer.log.run_id
+        if series.name not in self._kept:
+            self._kept[series.name] = _folder.own(self.folder, series.name, run)
+        elif new is not None and new not in self._kept[series.name][-1:]:
+            self._kept[series.name].append(new)
+        kept = self._kept[series.name]
+        while len(kept) > series.keep:
+            _folder.delete(kept.pop(0), run)
 
     def wait(self) -> None:
         """Let the save in flight end, and raise its error."""
@@ -148,13 +138,13 @@ class Keeper:
             self._trainer.hook.checkpoint_saved(trainer=self._trainer, paths=paths)
 
     def close(self) -> None:
-        with self._held:
-            self._writer.shutdown()
-            self._buffers, self._copied = Buffers(), None  # a traceback may hold on to us
-            self.wait()
+        self._writer.shutdown()
+        self._buffers, self._copied = Buffers(), None  # a traceback may hold on to us
+        self.wait()
 
     def _write(self, series: Series, snapshot: Snapshot, frozen: Mapping[str, str]) -> list[Path]:
-        path = _folder.path_of(self.folder, series.name, snapshot.manifest["iteration"])
+        iteration = snapshot.manifest["iteration"]
+        path = _folder.path_of(self.folder, series.name, iteration)
         left_out = {snapshot.model[key]: {"key": key, "sha256": frozen[key]} for key in frozen}
         manifest = snapshot.manifest | {"plugin": series.name, "frozen": left_out}
         tensors = {name: bits for name, bits in snapshot.tensors.items() if name not in left_out}
@@ -167,7 +157,7 @@ class Keeper:
         files[path] = lambda file: _format.write(file, manifest, snapshot.tree, tensors)
         try:
             _folder.publish(files, self._log)
-            self.prune(series)
+            self.prune(series, _folder.Entry(iteration, series.name, path))
         except OSError as error:
             raise TreadleError(
                 f"cannot save {path}: {error.strerror or error}. The run can be resumed from the "

@@ -19,6 +19,8 @@ def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
     """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
     lost = []
     for entry in _folder.named_by(folder):
+        if entry.path.is_symlink() and not entry.path.exists():
+            raise _folder.missing(entry.path)
         try:
             return _format.read(entry.path)
         except _format.Unsound as error:

@@ -105,7 +105,6 @@ class Checkpoint:
             keeper = Keeper(trainer)
             for saver in savers.values():
                 saver.keeper = keeper
-            keeper.lock()
 
     @hookimpl
     def restore(self, trainer: Trainer) -> None:

@@ -13,6 +13,7 @@ from treadle._errors import ConfigError, logger, printable
 from treadle._plugins.checks import marks_of, specs_of
 from treadle._plugins.specs import CORE
 from treadle._training.trainer import Trainer
+from treadle.files._streams import dropping_failed_output
 
 
 def _parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -30,6 +31,7 @@ def print_table(rows: Iterable[Sequence[object]], indent: str = "  ") -> None:
         print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+@dropping_failed_output()
 def run(argv: Sequence[str]) -> int:
     """Train, or go on training, as a config says."""
     parser = _parser("run", run.__doc__)

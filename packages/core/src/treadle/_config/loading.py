@@ -16,6 +16,7 @@ from treadle._durations import Duration
 from treadle._errors import ConfigError
 from treadle._state import generators
 from treadle._training.trainer import Trainer
+from treadle.files._paths import out_folder
 
 _KEYS = ("seed", "budget", "out", "experiment", "plugins")
 _folders: list[str] = []  # of the configs loaded before
@@ -47,7 +48,10 @@ def load_config(
         with at("budget"):
             budget = Duration.parse(settings["budget"]) if "budget" in settings else None
         with at("out"):
-            folder = "out" in settings and convert(settings["out"], Path, lambda _: base("out"))
+            folder = out_folder(out).absolute() if out else None
+            if not out and "out" in settings:
+                out_folder(str(settings["out"]))  # a URL gets a message of its own
+                folder = convert(settings["out"], Path, lambda _: base("out"))
         import_from(path.absolute().parent)
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
@@ -57,7 +61,7 @@ def load_config(
         makers = {key: _maker(key, table, base) for key, table in tables.get("plugins", {}).items()}
         trainer = _build(tables["experiment"], settings.get("seed"), base)
         trainer.budget = budget or trainer.budget
-        trainer.out = Path(out).absolute() if out else folder or base("out") / trainer.out
+        trainer.out = folder or base("out") / trainer.out
         trainer.settings = settings | ({"out": str(out)} if out else {})
         trainer._parts.config = path  # noqa: SLF001 (only the guard of a restart reads it)
         for name in sorted(set(off) - written):  # the file has no such table to turn off

@@ -18,6 +18,7 @@ from typing import Any
 from treadle._durations import Duration
 from treadle._errors import ConfigError
 from treadle._plugins.triggers import Trigger, TriggerSpec
+from treadle.files._paths import URL, expand
 
 Base = Callable[[str], Path]  # the folder of the relative paths under a dotted key
 _REFERENCE = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
@@ -152,10 +153,11 @@ def _convert_one(value: Any, hint: Any, base: Base) -> Any:
             return value
     elif kind in (bool, int, float, str):
         if type(value) is kind or (kind is float and type(value) is int):
-            return kind(value)
+            with suppress(OverflowError):
+                return kind(value)
     elif kind in (Path, PathLike):
-        if isinstance(value, str) and value and "\0" not in value:
-            return base("") / Path(value).expanduser()
+        if isinstance(value, str) and value and "\0" not in value and not URL.match(value):
+            return base("") / expand(value)
     elif kind in (abc.Callable, type):
         if isinstance(value, str) and ":" in value:
             return resolve(value)

@@ -14,6 +14,7 @@ _PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[\[{{,])[ \t]*+(?:{_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH}}}")
 _LOOKALIKES = "\u00a0\u200b\u2013\u2018\u2019\u201c\u201d\u2212"  # what pasted text brings
 _BARE_POINT = re.compile(r"[-+]?(\.\d+|\d+\.)([eE][-+]?\d+)?")  # .03: a number to all but TOML
+_TOO_LONG = "a number has too many digits"
 _TOO_DEEP = f"a config is nested at most {MAX_DEPTH} deep"
 
 
@@ -48,9 +49,12 @@ def _parse(text: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError:
         raise
     except ValueError:
-        raise ConfigError("a number has too many digits") from None
+        raise ConfigError(_TOO_LONG) from None
     level: list[Any] = [table]
     for _ in range(MAX_DEPTH + 1):
+        # Python refuses so long a decimal. It reads hex, octal or binary, and cannot print it.
+        if any(type(item) is int and item.bit_length() > 14_000 for item in level):
+            raise ConfigError(_TOO_LONG)
         nests = (item for item in level if isinstance(item, dict | list))
         level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
     if level:

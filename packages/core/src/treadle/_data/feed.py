@@ -100,6 +100,13 @@ class Feed:
         if self._ran_out:
             self._end_epoch()
 
+    def end_with_the_others(self) -> None:
+        """Other ranks have seen the end of the pass, which a failed read may have hidden here."""
+        if self._at.index:
+            self._close()
+            self._memory.data.end_pass()
+            self._end_epoch()
+
     def _read(self) -> None:
         """Add a batch to the pending ones, or close the pass."""
         batch = self._open() if self._iterator is None else next(self._iterator, _END)
@@ -170,6 +177,13 @@ class Feed:
         return copy.deepcopy(self.data.state_dict()) if begun else None
 
     def state_dict(self) -> dict[str, Any]:
+        state = self._state()
+        count, replays = len(state["pending"]), state["start"] is not None
+        if replays and count <= state["taken"] and not _is_plain(state["pending"]):
+            return state | {"pending": [], "again": count}  # no checkpoint could hold them
+        return state
+
+    def _state(self) -> dict[str, Any]:
         if self._saved is not None:
             return self._saved | {"begun": self.begun}
         at = self._at
@@ -197,6 +211,7 @@ class Feed:
             if self._seekable:
                 iter(self.data)  # uses up the position that was just loaded
             saved |= {"index": 0, "taken": 0, "stride": 0, "ahead": None, "pending": []}
+            saved.pop("again", None)
         at.epoch, at.index, at.stride = saved["epoch"], saved["index"], saved["stride"]
         self.begun, self.passes, self.taken = saved["begun"], saved["passes"], saved["taken"]
         self._saved, self.pending, self._ran_out = saved, [], False
@@ -215,7 +230,7 @@ class Feed:
     def suspend(self) -> None:
         """Drop the open pass, whose workers may be dead. The next step opens it again."""
         if self._iterator is not None and self._iterator is not self.data:
-            self.load_state_dict(self.state_dict())
+            self.load_state_dict(self._state())
 
     def _reopen(self, saved: Mapping[str, Any]) -> None:
         """Act on a loaded state. It waits for the first step, which a finished job never takes."""
@@ -260,16 +275,29 @@ class Feed:
                 )
             if number == 0 and checksum(batch) != saved["start"]["first"]:
                 warn(_INEXACT)
+            if number >= self.taken - saved.get("again", 0):
+                self.pending.append(batch)
+        if self.pending:
+            logger.warning(
+                "a batch that was waiting at the stop could not be saved, and has been read again: "
+                "that is exact unless the data draws from this process's global generators"
+            )
         return iterator
 
     def unpickled(self) -> None:
         if self._saved is not None:
-            self.load_state_dict(self.state_dict())
+            self.load_state_dict(self._state())
 
     def __getstate__(self) -> dict[str, Any]:
         if self._iterator is self.data:  # it is pickled at its position, and has no way back
             return vars(self)
-        return vars(self) | {"_iterator": None, "_saved": self.state_dict(), "pending": []}
+        return vars(self) | {"_iterator": None, "_saved": self._state(), "pending": []}
+
+
+def _is_plain(batch: Any) -> bool:
+    if type(batch) is dict or type(batch) is list or isinstance(batch, tuple):
+        return all(map(_is_plain, batch.values() if type(batch) is dict else batch))
+    return arrays.is_array(batch) or isinstance(batch, int | float | str | bytes | None)
 
 
 def checksum(batch: Any, total: int = 0) -> int:

@@ -57,7 +57,11 @@ class DefaultWorld(World):
 
 def launcher() -> str | None:
     """The variable which shows this to be one of several processes, with its value."""
-    for name in ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"):
+    names = ["WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
+    # srun's count stands unless its task is a launcher, or a shell, which `--pty` starts just once.
+    if not any(map(os.environ.get, [*names, "SLURM_PTY_PORT"])):
+        names.append("SLURM_STEP_NUM_TASKS")
+    for name in names:
         if os.environ.get(name, "1") not in ("", "1"):
             return f"{name}={os.environ[name]}"
     return None
@@ -67,6 +71,7 @@ def check_joined(world: World) -> None:
     if isinstance(world, DefaultWorld) and (variable := launcher()):
         raise ConfigError(
             f"this is one of several processes ({variable}) and nothing joins them, so they would "
-            "all write to one folder. Under mpiexec, add [plugins.mpi] from treadle-mpi; torchrun "
-            "needs the PyTorch engine. For separate runs, set trainer.world = treadle.World()."
+            "all write to one folder. Under mpiexec or `srun --mpi=pmi2`, add [plugins.mpi] from "
+            "treadle-mpi; torchrun needs the PyTorch engine, and srun should start it once a node. "
+            "For separate runs, set trainer.world = treadle.World()."
         )

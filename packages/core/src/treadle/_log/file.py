@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle import files
-from treadle._errors import ConfigError
+from treadle._errors import ConfigError, warn
 
 FORMAT = 1
 LOG, RUN = "log.jsonl", "run.json"
@@ -53,15 +53,33 @@ def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
     A last line that a kill cut short is left out.
     """
-    path = Path(path, LOG) if os.path.isdir(path) else Path(path)
+    return rows_of(Path(path, LOG) if os.path.isdir(path) else Path(path), strict=True)
+
+
+def rows_of(path: Path, strict: bool) -> Iterator[dict[str, Any]]:
     if not path.is_file():
         raise ConfigError(f"there is no log at {path}")
     with path.open("rb") as file:
+        damaged = []
         for number, line in enumerate(file, 1):
             if (row := _decode(line)) is not None:
                 yield row
             elif line.strip() and line.endswith(b"\n"):
-                raise ConfigError(f"{path}, line {number}: this is not a row of a log")
+                if strict:
+                    raise ConfigError(f"{path}, line {number}: this is not a row of a log")
+                damaged.append(number)
+    if damaged:
+        warn(f"{path} has damaged lines, from line {damaged[0]} on: skipped {len(damaged)}")
+
+
+def count(path: Path) -> int:
+    """The number of rows. One that looks as it was written is not parsed, which would be slow."""
+    with path.open("rb") as file:
+        return sum(
+            (line.startswith(b'{"iteration": ') and line.endswith(b"}\n") and b"\0" not in line)
+            or _decode(line) is not None
+            for line in file
+        )
 
 
 def row_up_to(file: IO[bytes], iteration: int) -> dict[str, Any]:

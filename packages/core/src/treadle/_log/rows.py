@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from treadle import arrays
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, warn
 from treadle._log import file as disk
+from treadle._log.writer import Writer
 from treadle._position import Position
 
 _POSITION = ("iteration", "epoch", "elapsed")
@@ -22,6 +23,7 @@ class Log:
     _at: Position
     _out: Callable[[], Path]
     _writers: set[str | None]  # the plugins that have recorded
+    _file: Writer | None
 
     def __init__(self, trainer: Any) -> None:
         self.__dict__ = vars(trainer.log)  # a trainer has one log, and this is a view of it
@@ -33,6 +35,7 @@ class Log:
         self.last: dict[str, Any] = {}
         self._best: dict[str, list[Any]] = {}  # min, rows since, max, rows since
         self._newest: dict[str, Any] = {}
+        self._count: int | None = 0  # rows so far, which early checkpoints did not keep
         self._open: dict[str, Any] = {}
         self._closed: int | None = None  # the turn whose row takes no more
         self._writers.clear()
@@ -86,14 +89,19 @@ class Log:
             return dict(self._open)
         if iteration == self._newest.get("iteration"):
             return dict(self._newest)
-        if iteration > self._newest.get("iteration", -1) or not self.path.exists():
+        if iteration > self._newest.get("iteration", -1) or not self._checked().exists():
             return {}
         with self.path.open("rb") as file:
             row = disk.row_up_to(file, iteration)
         return row if row.get("iteration") == iteration else {}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return disk.read_log(self.path) if self._newest else iter(())
+        return disk.rows_of(self._checked(), strict=False) if self._newest else iter(())
+
+    def _checked(self) -> Path:
+        if self._file is not None:
+            self._file.check()
+        return self.path
 
 
 class Rows(Log):
@@ -102,7 +110,7 @@ class Rows(Log):
     def __init__(self, position: Position, out: Callable[[], Path]) -> None:
         self.position, self._at, self._out = position, position, out
         self.missed: set[str] = set()  # keys that triggers are waiting for
-        self._file: IO[bytes] | None = None
+        self._file, self._next_check, self._loaded = None, 0.0, False
         self._source, self._writers = None, set()
         self.writers = self._writers
         self._early: dict[str, Any] = {}  # recorded for an iteration that never took its step
@@ -124,15 +132,23 @@ class Rows(Log):
             earlier = found and disk.settings_of(found)
             disk.replace(out, found)
             disk.describe(out, self.run_id, earlier or settings)
-        if disk.cut(self.path, iteration) != self._newest.get("iteration"):
+        last, written = disk.cut(self.path, iteration), self._count
+        if self._loaded:
+            self._count, self._loaded = disk.count(self.path), False
+        if last != self._newest.get("iteration") or (self._count or 0) < (written or 0):
             warn(f"{self.path} lacks rows of this run from before iteration {iteration}")
-        self._file = self.path.open("ab", buffering=0)
+        self._file, self._next_check = Writer(out, self.run_id), 0.0
+
+    def check(self) -> None:
+        """Put the file back if it has been replaced or deleted."""
+        self._checked()
 
     def describe(self, settings: Mapping[str, Any]) -> None:
         """Training goes on, so these settings are now the run's. Its seed was spent long ago."""
         if self._at.iteration and self._file is not None:
-            seed = {k: v for k, v in disk.settings_of(self.path).items() if k == "seed"}
-            disk.describe(self._out(), self.run_id, {**settings, **seed})
+            seed = {k: v for k, v in self._file.settings.items() if k == "seed"}
+            self._file.settings = {**settings, **seed}
+            disk.describe(self._out(), self.run_id, self._file.settings)
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -160,13 +176,13 @@ class Rows(Log):
                 higher = value == value if best[2] is None else value > best[2]
                 best[:2] = (value, 0) if lower else (best[0], best[1] + 1)
                 best[2:] = (value, 0) if higher else (best[2], best[3] + 1)
+        if self._count is not None:
+            self._count += 1
         if self._file is not None:
-            line = disk.encode(self._newest)
-            try:
-                while line:
-                    line = line[self._file.write(line) :]
-            except OSError as error:
-                raise TreadleError(f"cannot write {self.path}: {error.strerror}") from error
+            self._file.append(disk.encode(self._newest))
+            if at.elapsed >= self._next_check:
+                self._next_check = at.elapsed + 1
+                self._file.check()
         return dict(self._newest)
 
     def close(self) -> None:
@@ -175,14 +191,17 @@ class Rows(Log):
         self._file = None
 
     def state_dict(self) -> dict[str, Any]:
+        self.check()  # a checkpoint must never outlast the rows that it follows
         best = {key: list(values) for key, values in self._best.items()}
-        state = {"run": self.run_id, "last": dict(self.last), "best": best, "row": self._newest}
+        state: dict[str, Any] = {"run": self.run_id, "last": dict(self.last), "best": best}
+        state |= {"row": self._newest, "rows": self._count}
         return state | {"early": dict(self._early)} if self._early else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.run_id, self.last, self._newest = state["run"], dict(state["last"]), dict(state["row"])
         self._best = {key: list(values) for key, values in state["best"].items()}
         self._early = dict(state.get("early", {}))
+        self._count, self._loaded = state.get("rows"), True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}

@@ -62,7 +62,8 @@ class Loop:
         self._take = parts.plugins.timed("data", parts.feed.take)
         self._settle = parts.plugins.timed("data", parts.feed.settle)
         self._recover()
-        self._ranks = Ranks(parts.world, at, parts.stop) if parts.world.size > 1 else None
+        several = parts.world.size > 1
+        self._ranks = Ranks(parts.world, at, parts.stop, parts.feed.data) if several else None
         self._began = perf_counter() - at.elapsed
 
     def _recover(self) -> None:
@@ -87,7 +88,8 @@ class Loop:
         """Give the collector the next step's batch, if there is one."""
         parts, ranks = self._parts, self._ranks
         count = parts.updater.batches_per_step
-        if (batches := self._read(self._take, count)) is None:
+        batches = self._read(self._take, count)
+        if (ranks and not ranks.all_read(batches is not None)) or batches is None:
             return False
         if not batches:  # a failure had kept the end of this epoch from being seen
             self._settle()
@@ -109,8 +111,9 @@ class Loop:
 
     def _find_end_of_epoch(self) -> None:
         self._read(self._settle)
-        if self._ranks and self._position.length is None:
-            self._ranks.end_together()
+        ranks, feed = self._ranks, self._feed
+        if ranks and self._position.length is None and ranks.end_together(feed.failed):
+            feed.end_with_the_others()
 
     def _read(self, read: Callable[..., Any], *args: Any) -> Any:
         """What `read` returns, or None if it died of the stop signal, which ends the loop."""
@@ -118,6 +121,5 @@ class Loop:
             return read(*args)
         except BaseException as error:
             self._feed.failed = True
-            # Other ranks would not know of it.
-            if self._parts.stop.signal is None or not isinstance(error, Exception) or self._ranks:
+            if self._parts.stop.signal is None or not isinstance(error, Exception):
                 raise

@@ -1,6 +1,14 @@
 """What the loop does to keep several ranks in step."""
 
-from collections.abc import Callable
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+from traceback import walk_stack
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -9,20 +17,28 @@ from treadle._data.feed import checksum
 from treadle._data.iterator import SerialIterator
 from treadle._engine.engines import engines
 from treadle._engine.world import World
-from treadle._errors import ConfigError, warn
+from treadle._errors import ConfigError, TreadleError, logger, warn
 from treadle._position import Position
 from treadle._training.stop import Stop
 
 _FIX = "use treadle.SerialIterator or a DistributedSampler, or shard the data by rank"
+PATIENCE, AFTER_A_SIGNAL = 30.0, 5.0  # seconds before a notice, which then doubles them
+Stack = list[tuple[CodeType, int]]
 
 
 class Ranks:
-    def __init__(self, world: World, position: Position, stop: Stop) -> None:
+    # Whether the next read, on any rank, may depend on processes that a signal would kill.
+    _fragile: bool
+
+    def __init__(self, world: World, position: Position, stop: Stop, data: Any) -> None:
         self._world, self._position, self._stop = world, position, stop
+        self._in_memory = type(data) in (SerialIterator, list, tuple, range)
         self.begin_together()
         self.agree(position.elapsed)
+        self._fragile = True
 
     def begin_together(self) -> None:
+        self._fragile = True  # a pass may be about to start its workers
         lengths = self._world.gather(self._position.length)
         if len(set(lengths)) > 1:
             raise ConfigError(
@@ -33,12 +49,28 @@ class Ranks:
     def agree(self, elapsed: float) -> None:
         """The one exchange a step, which shares rank 0's clock and anyone's wish to stop."""
         stop, world = self._stop, self._world
-        mine = [0.0 if world.rank else elapsed, float(stop.request is not None)]
-        self.elapsed, requests = world.sum(np.array(mine)).tolist()
+        workers = not self._in_memory and _has_children()
+        mine = [0.0 if world.rank else elapsed, stop.request is not None, workers]
+        self.elapsed, requests, self._fragile = world.sum(np.array(mine, float)).tolist()
         if requests:
-            wishes = world.gather((stop.request, stop.signal))
-            stop.reason = next(reason for reason, _ in wishes if reason is not None)
-            stop.signal = next((number for _, number in wishes if number), None)
+            self._stop_together()
+
+    def all_read(self, read: bool) -> bool:
+        """Whether every rank has its batch. One whose workers died of a signal can take no step,
+        and the others must know before they begin theirs. Only data with workers pays for this."""
+        if not self._fragile:
+            if not read:
+                raise TreadleError("the data failed after a signal, too late to tell other ranks")
+        elif self._world.sum(np.array([float(not read)]))[0]:
+            self._stop_together()
+            return False
+        return True
+
+    def _stop_together(self) -> None:
+        stop = self._stop
+        wishes = self._world.gather((stop.request, stop.signal))
+        stop.reason = next(reason for reason, _ in wishes if reason is not None)
+        stop.signal = next((number for _, number in wishes if number), None)
 
     def compare(self, data: Any, batch: Any, isolated: Callable[[], Any]) -> None:
         """Warn if the first batches show that the data is not shared out."""
@@ -53,11 +85,67 @@ class Ranks:
                 f"other's work: {_FIX}"
             )
 
-    def end_together(self) -> None:
-        """Streams of unequal length would leave some ranks evaluating while others train."""
-        ended = self._world.sum(np.array([float(self._position.index == 0)]))[0]
-        if 0 < ended < self._world.size:
+    def end_together(self, failed: bool) -> bool:
+        """Whether the epoch has ended, which a rank whose read failed learns from the others.
+
+        Streams of unequal length would leave some ranks evaluating while others train.
+        """
+        ended, unsure = self._world.sum(np.array([self._position.index == 0, failed], float))
+        if 0 < ended < self._world.size - unsure:
             raise ConfigError(
                 f"the data of {ended:.0f} of {self._world.size} ranks ended before the others': "
                 "give the Trainer an epoch_length, so that all take equally many steps"
             )
+        return bool(ended)
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # it only looks
+    except ChildProcessError:
+        return False
+    except AttributeError:  # this system cannot say
+        pass
+    return True
+
+
+@contextmanager
+def reporting_waits(world: World, at: Position, stop: Stop) -> Iterator[None]:
+    """Say when this rank stands still, since the others would wait for it in silence.
+
+    A thread looks at this one's stack once a second, which costs the loop nothing.
+    """
+    ended, watched = threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        patience, seen, since = {False: PATIENCE, True: AFTER_A_SIGNAL}, None, monotonic()
+        while not ended.wait(1):
+            frames = walk_stack(sys._current_frames().get(watched))  # noqa: SLF001
+            stack = [(frame.f_code, line) for frame, line in frames]
+            if seen != (seen := (at.iteration, stack)):
+                since = monotonic()
+            elif (still := monotonic() - since) >= patience[signalled := bool(stop.signal)]:
+                patience[signalled] = 2 * still
+                logger.warning("%s", _notice(world, at, stop, stack, still))
+
+    thread = threading.Thread(target=watch, name="treadle-waits", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _notice(world: World, at: Position, stop: Stop, stack: Stack, seconds: float) -> str:
+    exchanges = {getattr(x, "__code__", None) for x in (world.gather, world.sum, world.broadcast)}
+    code, line = stack[0]
+    doing = f"been at {code.co_filename}:{line} ({code.co_name})"
+    if any(code in exchanges for code, _ in stack):
+        doing = "waited for another rank"
+    where = f"after iteration {at.iteration}" if at.turn is None else f"in iteration {at.turn}"
+    where += f", in the plugin {at.plugin!r}" if at.plugin else ""
+    text = f"rank {world.rank} has {doing} for {seconds:.0f} seconds, {where}"
+    if stop.signal:
+        return f"{text}. Until it goes on, no rank can stop for {signal.Signals(stop.signal).name}."
+    return f"{text}. The watchdog plugin can end a job that is stuck."

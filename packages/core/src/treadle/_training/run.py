@@ -1,7 +1,7 @@
 """A run's beginning and end, around the loop."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from treadle._engine.world import check_joined, launcher
@@ -12,7 +12,9 @@ from treadle._step.reports import context, switched
 from treadle._training import out
 from treadle._training.loop import Loop
 from treadle._training.parts import Parts
+from treadle._training.ranks import reporting_waits
 from treadle._training.stop import heed, stopping_on_signals
+from treadle.files._streams import dropping_failed_output
 
 
 @contextmanager
@@ -21,8 +23,16 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
     at, log, trainer = parts.position, parts.log, parts.trainer
     if restart and at.iteration:
         raise ConfigError("only a trainer that has not trained yet can restart")
-    with stopping_on_signals(parts.stop, trainer.request_stop), trainer.prepared():
+    with (
+        dropping_failed_output(),
+        stopping_on_signals(parts.stop, trainer.request_stop),
+        ExitStack() as held,  # until after `finalize`, in which plugins finish writing
+        trainer.prepared(),
+    ):
         hook = parts.plugins.hook
+        if parts.world.size > 1:
+            held.enter_context(reporting_waits(parts.world, at, parts.stop))
+        out.claim(trainer.out, parts.world, held)
         hook.claim_out(trainer=trainer, restart=restart)
         if restart and parts.world.rank == 0:
             out.move_aside(trainer.out, parts.config)
@@ -41,6 +51,7 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
         at.turn = parts.collector.observation = None
         if parts.stop.signal is not None:
             parts.feed.suspend()
+        log.check()
         hook.after_training(trainer=trainer)
         for key in sorted(log.missed - log.last.keys()) if at.spent() else ():
             warn(f"a trigger never fired: {ConfigError.unknown('log key', key, log.last)}")

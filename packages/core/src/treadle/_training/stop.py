@@ -1,5 +1,7 @@
-"""Requests to stop, SIGINT and SIGTERM among them."""
+"""Requests to stop, signals among them."""
 
+import ctypes
+import math
 import os
 import signal
 import threading
@@ -7,6 +9,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+_URGENT = (signal.SIGINT, signal.SIGTERM)  # a second of these interrupts
+# A lost terminal, and the schedulers' notices. They often come twice, or just before a SIGTERM.
+_WARNINGS = [x for x in signal.Signals if x.name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")]
 
 
 class Stop:
@@ -31,31 +37,45 @@ def heed(answers: Iterable[object], ask: Callable[[str], None]) -> None:
         ask("a plugin asked to" if reason is True else str(reason))
 
 
+def _is_unclaimed(number: int) -> bool:
+    """`signal.getsignal` misses what C code has set, such as MPI or `faulthandler.register`."""
+    getsig = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return not getsig(number)
+
+
 @contextmanager
 def stopping_on_signals(stop: Stop, ask: Callable[[str], None]) -> Iterator[None]:
     earlier: dict[int, Any] = {}
-    pid, first_at = os.getpid(), 0.0
+    pid, echoes_until = os.getpid(), 0.0
 
     def handle(number: int, frame: object) -> None:
-        nonlocal first_at
+        nonlocal echoes_until
         if os.getpid() != pid:  # a forked worker inherits this, and must still be stoppable
             if number == signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
-        elif not first_at:
-            first_at, stop.signal = time.monotonic(), number
+            return
+        if stop.signal is None:
+            stop.signal = number
             ask(signal.Signals(number).name)
-            # Loader workers die of the same signal, and PyTorch's handler would then raise in
-            # the middle of the step that is being finished.
-            if (child := getattr(signal, "SIGCHLD", None)) and callable(signal.getsignal(child)):
-                earlier[child] = signal.signal(child, signal.SIG_DFL)
-        elif stop.alone() or time.monotonic() > first_at + 1:
-            # A launcher passes on the signal that its ranks have had already: that is no second.
+        # Loader workers die of the same signal, and PyTorch's handler would then raise in
+        # the middle of the step that is being finished.
+        if (child := getattr(signal, "SIGCHLD", None)) and callable(signal.getsignal(child)):
+            earlier[child] = signal.signal(child, signal.SIG_DFL)
+        if number not in _URGENT:
+            return
+        if not echoes_until:
+            # `timeout`, sudo and launchers pass on a signal that the whole group has had already.
+            # That is no second one, so let it arrive now, or within a second from a launcher.
+            echoes_until = math.inf
+            time.sleep(0.1)
+            echoes_until = time.monotonic() + (0 if stop.alone() else 1)
+        elif time.monotonic() >= echoes_until:
             stop.signal = number
             raise KeyboardInterrupt
 
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (*_URGENT, *filter(_is_unclaimed, _WARNINGS)):
             earlier[number] = signal.signal(number, handle)
     try:
         yield
