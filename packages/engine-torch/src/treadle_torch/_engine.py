@@ -102,7 +102,8 @@ class TorchEngine(treadle.Engine):
         value, name = dense(value), dtype_name(value.dtype)
         if _numpy_lacks(value.dtype):
             value = value.view(_UNSIGNED[value.dtype.itemsize])
-        return value.numpy(force=True), name
+        # Memory that NumPy has seen cannot grow again, and this may only be holding a place.
+        return (value.clone() if value.numel() <= 1 else value).numpy(force=True), name
 
     def from_bits(self, array: NDArray[Any], dtype: str) -> Tensor:
         kind = getattr(torch, dtype, None)

@@ -12,6 +12,8 @@ from treadle import ConfigError, arrays
 from treadle_torch._internals import COMPILED_CHILD, compiled_in_place, is_compiled, wraps_compiled
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
+_MAY_GROW = 1 << 20  # elements. A copy of a larger buffer would cost a save too much.
+
 
 class Place(NamedTuple):
     """A module in the model. `called` is the module with its wrappers, as its parent holds it."""
@@ -87,7 +89,7 @@ def evaluating(roots: Mapping[str, nn.Module]) -> Iterator[None]:
                 module.train(training)
 
 
-def _plain(root: nn.Module, key: str) -> str:
+def plain_key(root: nn.Module, key: str) -> str:
     module: object = root
     *path, name = key.split(".")
     parts = []
@@ -104,7 +106,7 @@ def live_weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
     `roots` maps a prefix for the keys to a module.
     """
     return {
-        prefix + _plain(root, key): value
+        prefix + plain_key(root, key): value
         for prefix, root in roots.items()
         for key, value in root.state_dict(keep_vars=True).items()
     }
@@ -112,7 +114,13 @@ def live_weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
 
 def weights(roots: Mapping[str, nn.Module]) -> dict[str, Any]:
     found = live_weights(roots).items()
-    return {key: arrays.detach(value) for key, value in found if not is_lazy(value)}
+    return {key: _detached(value) for key, value in found if not is_lazy(value)}
+
+
+def _detached(value: Any) -> Any:
+    # Memory that NumPy has seen cannot grow again, and a buffer may be about to.
+    buffer = value.__class__ is Tensor and value.is_cpu and value.numel() <= _MAY_GROW
+    return value.detach().clone() if buffer else arrays.detach(value)
 
 
 def check_weights(
@@ -145,7 +153,7 @@ def load_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> No
     for prefix, root in roots.items():
         state = root.state_dict(keep_vars=True)  # it carries the modules' version numbers
         for key, own in state.items():
-            value = saved.get(prefix + _plain(root, key), own)
+            value = saved.get(prefix + plain_key(root, key), own)
             state[key] = (
                 _like(value, own) if value is not own and isinstance(own, Tensor) else value
             )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ConfigError
-from treadle_torch import _modules
+from treadle_torch import _buffers, _modules
 from treadle_torch._optimizers import Drive
 from treadle_torch._tensors import as_tensor
 
@@ -19,6 +19,7 @@ class Parts:
         #: The parts of the state that hold weights, each with its modules by their keys' prefix.
         self.sections = {"model": {f"{n}." * (len(roots) > 1): m for n, m in roots.items()}}
         self._frozen = {name for name, p in self.parameters().items() if not p.requires_grad}
+        self._buffers = _buffers.Buffers(self.roots)
 
     def move(self, device: torch.device) -> None:
         for root in self.roots.values():
@@ -71,13 +72,30 @@ class Parts:
         state = {key: _modules.weights(roots) for key, roots in self.sections.items()}
         if switched := _modules.switches(self.roots).items() - self.first_switches.items():
             state["switched"] = dict(sorted(switched))
+        if resized := self._buffers.changed():
+            state["resized"] = resized
         return state | {"optimizers": {k: d.state_dict(names) for k, d in self.drives.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         names, saved = self.names(), state.get("optimizers", {})
         sections = {key: roots for key, roots in self.sections.items() if key in state or saved}
+        resized, undo = state.get("resized", {}) if saved else None, list[Any]()
+        try:
+            for key, roots in sections.items():
+                self._buffers.fit(roots, state.get(key, {}), resized, undo)
+                _modules.check_weights(roots, state.get(key, {}), key, cast=not saved)
+            self._check_optimizers(saved, names)
+        except ConfigError:  # a state that is refused leaves the model as it was
+            _buffers.put_back(undo)
+            raise
+        if saved:
+            _modules.set_switches(self.roots, self.first_switches | state.get("switched", {}))
         for key, roots in sections.items():
-            _modules.check_weights(roots, state.get(key, {}), key, cast=not saved)
+            _modules.load_weights(roots, state.get(key, {}))
+        for key, each in saved.items():
+            self.drives[key].load_state_dict(each, self.parameters())
+
+    def _check_optimizers(self, saved: Mapping[str, Any], names: dict[int, str]) -> None:
         if saved and set(saved) != set(self.drives):
             raise ConfigError(
                 f"the optimizers have changed: they were {sorted(saved)}, and are now "
@@ -85,12 +103,6 @@ class Parts:
             )
         for key, each in saved.items():
             self.drives[key].check_state(each, names, f"optimizers/{key}")
-        if saved:
-            _modules.set_switches(self.roots, self.first_switches | state.get("switched", {}))
-        for key, roots in sections.items():
-            _modules.load_weights(roots, state.get(key, {}))
-        for key, each in saved.items():
-            self.drives[key].load_state_dict(each, self.parameters())
 
     def held(self) -> list[object]:
         """The very tensors that `state_dict` saves."""

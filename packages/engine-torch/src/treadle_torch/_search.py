@@ -59,7 +59,7 @@ def checksum(value: Tensor) -> int | None:
         return None
     flat = dense(value).resolve_conj().reshape(-1).contiguous().view(torch.uint8)
     whole = len(flat) // (4 * _WIDTH) * (4 * _WIDTH) if flat.storage_offset() % 4 == 0 else 0
-    total = zlib.crc32(flat[whole:].numpy(force=True).data)
+    total = zlib.crc32(flat[whole:].clone().numpy(force=True).data)
     if whole:
         table = flat[:whole].view(torch.int32).view(-1, _WIDTH)
         for axis in (0, 1):

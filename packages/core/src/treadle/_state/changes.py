@@ -201,7 +201,9 @@ class Changes:
                     new = [k for k, v in now.items() if is_saved(v)]
                     now = now | {key: before[key] for key in new if key in before}
                 if not _unchanged(before, now):
-                    yield Change(found, None, before, value if isinstance(value, set) else now)
+                    yield Change(
+                        found, None, before, value if isinstance(value, set) else shallow(value)
+                    )
             elif found.kind == "object" and type(value) is found.cls:
                 if found.raw is not None and _unchanged(found.raw, vars(value)):
                     continue
