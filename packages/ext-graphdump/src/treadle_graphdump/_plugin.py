@@ -25,6 +25,8 @@ class DumpGraph:
     timeout: how long `dot` may take over the trial layouts, and again over the picture.
     """
 
+    observer = True
+
     def __init__(
         self,
         root: str | Sequence[str],

@@ -61,6 +61,7 @@ class NanGuard:
             raise ConfigError(f'keep is a number of files, 0 or more, or "all", not {keep!r}')
         self._keys, self._unmatched = Keys(keys or "*loss*"), Keys(keys).wanted
         self._skip, self._max_skips = skip, max_skips
+        self.observer = not skip
         self._keep = math.inf if keep == "all" else keep
         self._skipped = self._in_a_row = 0
         self._guarded: dict[str, bool] = {}

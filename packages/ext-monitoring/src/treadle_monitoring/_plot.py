@@ -22,6 +22,8 @@ class Plot:
     quantities are drawn. `log_scale` holds globs of those that get a logarithmic axis.
     """
 
+    observer = True
+
     def __init__(
         self,
         keys: Globs | None = None,

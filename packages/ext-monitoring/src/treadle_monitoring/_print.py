@@ -31,6 +31,8 @@ class Print:
     are all shown, on several lines a row if need be. `width` overrides the terminal's.
     """
 
+    observer = True
+
     def __init__(self, keys: Globs | None = None, *, width: int | None = None) -> None:
         if width is not None and width < 20:
             raise ConfigError(f"width is a number of characters, 20 or more, not {width!r}")

@@ -20,6 +20,8 @@ class Progress:
     terminal, 0.5 in a notebook, and 30 when piped, where each drawing is one plain line.
     """
 
+    observer = True
+
     def __init__(self, keys: Globs | None = None, trigger: TriggerSpec | None = None) -> None:
         self._keys, self.trigger = Keys(keys), None if trigger is None else Trigger(trigger)
         self._screen: Screen | None = None

@@ -28,6 +28,8 @@ class TensorBoard:
     they lack. A second instance gets a folder of its own name.
     """
 
+    observer = True
+
     def __init__(self, keys: Globs | None = None) -> None:
         self._keys = Keys(keys)
         self._file: IO[bytes] | None = None

@@ -18,6 +18,8 @@ class Timing:
     It adds examples a second and the process's peak memory, and sums up when the run ends.
     """
 
+    observer = True
+
     def __init__(self, trigger: TriggerSpec = "1 epoch", *, prefix: str | None = "time") -> None:
         self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
         self._at_start: dict[str, float] = {}

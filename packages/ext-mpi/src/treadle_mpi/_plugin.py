@@ -73,6 +73,8 @@ class _World(treadle.World):
 class MPI:
     """Train on all of mpiexec's processes together. Without mpiexec, it does nothing."""
 
+    observer = False
+
     @treadle.hookimpl
     def setup(self, trainer: treadle.Trainer) -> None:
         if (world := _World()).size > 1:

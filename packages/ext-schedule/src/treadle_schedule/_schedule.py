@@ -52,6 +52,7 @@ class Schedule:
         patience rows have not bettered that log key's best by the fraction threshold.
     """
 
+    observer = False
     replicated = True
 
     def __init__(
