@@ -43,6 +43,7 @@ class Feed:
         self._start: dict[str, Any] | None = None  # how to replay the open pass
         self._ahead: dict[str, Any] | None = None  # how things were before reading ahead
         self._saved: dict[str, Any] | None = None  # a loaded state, not yet acted on
+        self._read_rest: bool | None = None  # unless None, this step ends its epoch early
         self._ran_out = self.failed = False  # after a failed read, the open pass may give no more
 
     def measure(self, *, may_be_empty: bool = False) -> None:
@@ -75,15 +76,28 @@ class Feed:
         at.index += at.coming
         at.stride, at.coming, self.pending = at.coming, 0, []
         at.unsettled = at.length is None
-        if at.index == at.length:
+        if at.index == at.length or self._read_rest is not None:
             self._end_epoch()
+
+    def skip_rest(self, read: bool) -> None:
+        self._read_rest = read
 
     def settle(self) -> None:
         """After a step that ended an epoch or, in data without a length, may have."""
         self._at.unsettled = False
+        read_rest, self._read_rest = self._read_rest, None
         if self._epoch_length is not None:
             return
         iterator = self._iterator
+        if read_rest is not None:
+            for _ in iterator if read_rest and iterator is not None else ():
+                pass
+            # Data that keeps its own place would go on after a resume, so it must do so now too.
+            begins_anew = self._at.length and not self._seekable and iterator is not self.data
+            if iterator is not None and (read_rest or begins_anew):
+                self._close()
+                self._memory.data.end_pass()
+            return
         if self._at.length is not None:
             # Running the iterator out lets it clean up, just as a `for` loop would.
             self._close()

@@ -55,6 +55,12 @@ class Plugins:
         if any(hook.is_historic() for hook in vars(self._manager.hook).values()):
             self._register(complete=False)  # a latecomer hears of historic calls at once
 
+    def remove(self, name: str) -> None:
+        del self.named[name]
+        vars(self).pop("hook", None)
+        if self._manager.has_plugin(name):
+            self._manager.unregister(name=name)
+
     def name_of(self, plugin: object) -> str | None:
         return next((name for name, other in self.named.items() if other is plugin), None)
 

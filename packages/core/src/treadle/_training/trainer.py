@@ -117,6 +117,13 @@ class Trainer:
         self._plugins.add(plugin, name)
         return plugin
 
+    def remove(self, name: str) -> None:
+        """Take a plugin out, such as one that the factory added."""
+        if self._parts.active:
+            raise ConfigError("plugins cannot be removed during a run")
+        self.find_extension(name)
+        self._plugins.remove(name)
+
     def find_extension(self, name: str) -> Any:
         if name not in self.plugins:
             raise ConfigError.unknown("plugin", name, self.plugins)
@@ -185,6 +192,16 @@ class Trainer:
         if self._parts.skip is None:
             raise TreadleError("skip_update() is for before_update and transform_gradients")
         self._parts.skip = True
+
+    def skip_rest_of_epoch(self, *, read: bool = True) -> None:
+        """In `before_step`, on all ranks: make this step the last of its epoch.
+
+        Args:
+            read: Read the remaining batches, without training, so that the data comes to its own
+                end. With False, data that has a length and no state begins anew, as after a
+                `break`. Other data goes on from where it is, as all does under `epoch_length`.
+        """
+        self._parts.feed.skip_rest(read)
 
     def isolated(self) -> AbstractContextManager[None]:
         """A block in which running the model or reading data leaves no trace on the run."""
