@@ -35,6 +35,7 @@ class AverageWeights:
     out_name: an .npz file in out, to which the averaged model is saved when the run ends.
     """
 
+    observer = True
     replicated = True
 
     def __init__(

@@ -1,0 +1,1 @@
+"""`treadle verify`: the promises, tried on the user's own experiment."""
