@@ -187,3 +187,10 @@ def test_commands_escape_what_the_terminal_cannot_show(monkeypatch):
     assert main(["inspect", "学習"]) == main(["export", "学習", "é.safetensors"]) == 0
     terminal.seek(0)
     assert terminal.read().count("\\u5b66\\u7fd2") == 3
+
+
+def test_a_hugging_face_models_logits_are_its_outputs_with_labels_or_without(folder):
+    trained = fine_tuned(folder, "lora")
+    updater = StandardUpdater(trained.train(), torch.optim.SGD(trained.parameters()))
+    for batch in ({"input_ids": TOKENS}, {"input_ids": TOKENS, "labels": TOKENS}):
+        assert torch.equal(updater.predict(batch), trained(TOKENS).logits)

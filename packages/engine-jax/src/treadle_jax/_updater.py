@@ -128,6 +128,11 @@ class JaxUpdater(treadle.Updater):
         if weight != 0:
             traced, values = self._run(programs, programs.forward, batch, own, self._state.buffers)
             self._report(traced, values, weight)
+            with treadle.intercept() as listeners:
+                if listeners.tag:
+                    scored = functools.partial(programs.inner, _is_scored)
+                    for tag, value in self._run(programs, scored, batch, own, self._state.buffers):
+                        treadle.tag(value, tag.name)
         self._count += self._count >= _ISOLATED
 
     # A step's parts.
@@ -368,6 +373,10 @@ class JaxUpdater(treadle.Updater):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_programs": {}, "_kept": (None, {})}
+
+
+def _is_scored(tag: Tag) -> bool:
+    return tag.role == "tagged" and tag.name in ("output", "target")
 
 
 def _arrays(trees: list[tuple[str, Tree]]) -> dict[str, jax.Array]:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from treadle import ConfigError, report
+from treadle import ConfigError, config, report, tag
 
 from ._arrays import Array
 from ._context import state, structure
@@ -246,6 +246,9 @@ class Classifier(Module):
                 "give the data as a tuple, as in SerialIterator((x, y), batch_size=32)"
             )
         scores, labels, ignored = self.predictor(*batch[:-1]), batch[-1], self._ignore_label
+        if not config.train:  # for an evaluation's metrics
+            tag(scores, "output")
+            tag(labels, "target")
         loss = cross_entropy(
             scores, labels, class_weights=self._class_weights, ignore_label=ignored
         )

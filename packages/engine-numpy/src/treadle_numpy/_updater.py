@@ -10,14 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ConfigError, Graph, StepOptions, Updater, config, report
+from treadle import (
+    ConfigError,
+    Graph,
+    StepOptions,
+    Updater,
+    arrays,
+    config,
+    intercept,
+    report,
+    using_config,
+)
 
 from . import _replicas, _taps
 from ._arrays import Array
 from ._context import ShapeError, no_grad, state
 from ._graph import graph_of
 from ._model import Model
-from ._module import Module, load
+from ._module import Classifier, Module, load
 from ._optimizer import Optimizer
 from ._parameter import Parameter, is_sized, reseed, seed_of
 from ._rules import joint_norm
@@ -297,6 +307,9 @@ class StandardUpdater(NumpyUpdater):
     reported too. The options are `NumpyUpdater`'s.
     """
 
+    treadle_ignore = ("_fields",)
+    _fields: int | None = None  # of a training batch
+
     def __init__(
         self,
         model: Module,
@@ -327,13 +340,31 @@ class StandardUpdater(NumpyUpdater):
         with no_grad():
             self._loss(batch)
 
-    def _loss(self, batch: Any) -> Variable:
-        if isinstance(batch, tuple) or (
-            isinstance(batch, list) and all(hasattr(part, "shape") for part in batch)
+    def predict(self, batch: Any) -> Any:
+        """A `Classifier`'s scores; else what the model tags as "output", or else returns."""
+        model, tagged = self._main, {}
+        with (
+            no_grad(),
+            self.isolated(),
+            using_config("train", False),
+            intercept(report=lambda *_: None, tag=lambda x, name: tagged.update({name: x})),
         ):
-            loss = self._main(*batch)
-        else:
-            loss = self._main(**batch) if isinstance(batch, Mapping) else self._main(batch)
+            if isinstance(model, Classifier):
+                model, batch = model.predictor, self._without_labels(batch)  # type: ignore[assignment]
+            result = _call(model, batch)
+        return arrays.map_fields(arrays.detach, tagged.get("output", result))
+
+    def _without_labels(self, batch: Any) -> Any:
+        """A batch has them if it has as many fields as one for training."""
+        if not isinstance(batch, tuple | list) or len(batch) == 1:
+            return batch
+        if self._fields is None and self.trainer and not isinstance(self.trainer.data, Iterator):
+            with self.trainer.isolated():
+                self._fields = len(next(iter(self.trainer.data)))
+        return batch[: (self._fields or len(batch)) - 1]
+
+    def _loss(self, batch: Any) -> Variable:
+        loss = _call(self._main, batch)
         weight = self._step_options.weigh(batch)
         if loss.__class__ is not Variable and isinstance(loss, Mapping):
             loss = _unpacked(loss, counts=weight != 0)
@@ -341,6 +372,14 @@ class StandardUpdater(NumpyUpdater):
         if weight != 0:
             report({"loss": loss.reshape(()) if loss.data.ndim else loss}, "main", weight)
         return loss  # type: ignore[no-any-return]
+
+
+def _call(model: Callable[..., Any], batch: Any) -> Any:
+    if isinstance(batch, tuple) or (
+        isinstance(batch, list) and all(hasattr(part, "shape") for part in batch)
+    ):
+        return model(*batch)
+    return model(**batch) if isinstance(batch, Mapping) else model(batch)
 
 
 def _check_parts(what: str, parts: Any, kind: type) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from treadle import ConfigError, report
+from treadle import ConfigError, report, using_config
 from treadle_torch import _graph, _loaders, _ranks
 from treadle_torch._calls import Caller
 from treadle_torch._checks import checked_loss, logger
@@ -106,20 +106,30 @@ class StandardUpdater(TorchUpdater):
             self._accumulate(drive, functools.partial(self._loss, self._model))
 
     def evaluate(self, batch: Any) -> None:
-        model = self.model
-        if isinstance(model, DistributedDataParallel):  # ranks may have unequal shares
-            model = model.module
+        weight = self._step_options.weigh(batch)
         with torch.no_grad():
-            self._loss(model, batch, self._step_options.weigh(batch))
+            self._loss(self._unshared_model(), batch, weight, self._caller.call_and_tag)
 
-    def _loss(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
+    def predict(self, batch: Any) -> Any:
+        """The model's outputs, in evaluation mode. A batch's target, if it has one, is ignored."""
+        model, batch = self._unshared_model(), self.to_device(batch)
+        with self.isolated(), using_config("train", False), self.autocast():
+            if self._loss_function is None:
+                return self._caller.own_outputs(model, batch)
+            return self._caller.outputs(model, batch, self.trainer)
+
+    def _unshared_model(self) -> nn.Module:
+        model = self._model  # ranks may have unequal shares of a stream
+        return model.module if isinstance(model, DistributedDataParallel) else model
+
+    def _loss(self, model: nn.Module, batch: Any, weight: float | None, call: Any = None) -> Tensor:
         """Run the model on one batch, and report its loss."""
-        batch = self.to_device(batch)
+        batch, call = self.to_device(batch), call or self._caller.call
         if self._half:
             with self.autocast():
-                result = self._caller.call(model, self._loss_function, batch)
+                result = call(model, self._loss_function, batch)
         else:
-            result = self._caller.call(model, self._loss_function, batch)
+            result = call(model, self._loss_function, batch)
         if result.__class__ is not Tensor or result.dim():
             result = self._unpacked(result, counts=weight != 0)
         if self._relay:

@@ -9,7 +9,7 @@ from typing import Any
 
 import treadle
 from treadle import ConfigError, arrays, printable
-from treadle_monitoring._evaluator import Evaluator, streams_of
+from treadle_monitoring._evaluator import Evaluator, check_stream, score_all
 from treadle_monitoring._keys import Keys, check_globs
 from treadle_monitoring._report import page
 from treadle_monitoring._runs import read_runs, summary
@@ -21,6 +21,32 @@ _logger = logging.getLogger("treadle")
 def evaluate(argv: Sequence[str]) -> None:
     """Score a saved run on all of its eval_data, without training or writing anything."""
     parser = argparse.ArgumentParser(prog="treadle evaluate", description=evaluate.__doc__)
+    add_run_arguments(parser)
+    parser.add_argument("--stream", action="append", metavar="NAME", help="only this stream")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    args = parser.parse_args(argv)
+
+    trainer = treadle.load_config(args.config, args.set, out=args.out)
+    evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
+    evaluators = evaluators or [trainer.extend(Evaluator(streams=args.stream), "treadle evaluate")]
+    streams = args.stream or list(trainer.eval_data)
+    with trainer.prepared():
+        for stream in streams:
+            check_stream(trainer, stream)
+        loaded = load_run(trainer, args)
+        scores = {k: _plain(v) for k, v in score_all(trainer, evaluators, streams).items()}
+    if trainer.world.rank:
+        return
+    _logger.info("scores of %s", loaded)
+    if args.json:
+        # As in the log, NaN and the infinities are strings.
+        say(json.dumps(json.loads(json.dumps(scores), parse_constant=str)))
+    else:
+        width = max((len(printable(key)) for key in scores), default=0)
+        say(*(f"{printable(key):{width}}  {short(value, 6)}" for key, value in scores.items()))
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a TOML file")
     parser.add_argument(
         "--from",
@@ -33,38 +59,21 @@ def evaluate(argv: Sequence[str]) -> None:
         "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
     )
     parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    args = parser.parse_args(argv)
 
-    trainer = treadle.load_config(args.config, args.set, out=args.out)
-    evaluators = [plugin for plugin in trainer.plugins.values() if isinstance(plugin, Evaluator)]
-    covered = {stream for evaluator in evaluators for stream in streams_of(evaluator, trainer)}
-    rest = [stream for stream in trainer.eval_data if stream not in covered]
-    if rest or not evaluators:
-        evaluators.append(trainer.extend(Evaluator(streams=rest), "treadle evaluate"))
-    with trainer.prepared():
-        if not trainer.hook.evaluate_load:
-            raise ConfigError(
-                f"{args.config}: no plugin can load a saved run: add [plugins.checkpoint], "
-                "from treadle-checkpoint"
-            )
-        if args.path is None and not trainer.out.is_dir():
-            raise ConfigError(f"there is no run in {trainer.out}: train first, or use --from")
-        loaded = trainer.hook.evaluate_load(trainer=trainer, path=args.path)
-        if loaded is None:
-            raise ConfigError(
-                f"there is no checkpoint in {trainer.out}: train first, or use --from"
-            )
-        scores = {k: _plain(v) for each in evaluators for k, v in each.evaluate(trainer).items()}
-    if trainer.world.rank:
-        return
-    _logger.info("scores of %s", loaded)
-    if args.json:
-        # As in the log, NaN and the infinities are strings.
-        say(json.dumps(json.loads(json.dumps(scores), parse_constant=str)))
-    else:
-        width = max((len(printable(key)) for key in scores), default=0)
-        say(*(f"{printable(key):{width}}  {short(value, 6)}" for key, value in scores.items()))
+
+def load_run(trainer: treadle.Trainer, args: argparse.Namespace) -> Path:
+    """In `prepared()`: load what the arguments name, and return its file."""
+    if not trainer.hook.evaluate_load:
+        raise ConfigError(
+            f"{args.config}: no plugin can load a saved run: add [plugins.checkpoint], "
+            "from treadle-checkpoint"
+        )
+    if args.path is None and not trainer.out.is_dir():
+        raise ConfigError(f"there is no run in {trainer.out}: train first, or use --from")
+    loaded = trainer.hook.evaluate_load(trainer=trainer, path=args.path)
+    if loaded is None:
+        raise ConfigError(f"there is no checkpoint in {trainer.out}: train first, or use --from")
+    return Path(loaded)
 
 
 def _plain(value: Any) -> Any:

@@ -1,15 +1,18 @@
 """`evaluate`: the model's reports on held-out data."""
 
+import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
-from itertools import islice
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle import ConfigError, Report, Trainer, Trigger, TriggerSpec, hookimpl, hookspec
-from treadle_monitoring._aggregations import Array
+from treadle_monitoring import _metrics
+from treadle_monitoring._aggregations import Array, How
 from treadle_monitoring._keys import Globs, check_globs, prefixed
 from treadle_monitoring._window import Aggregate, Selection, Summary, Window, on_host, snapshot
 
@@ -39,10 +42,11 @@ def evaluate_load(trainer: Trainer, path: Path | None) -> Path | None:
 class Evaluator:
     """Run the model over each stream of `eval_data`, and log "STREAM/main/loss" and the like.
 
-    `keys` and `aggregate` are as for `monitor`; their globs leave out the stream's name.
-    `metrics` names functions of a whole stream: each gets a mapping from key to all the values
-    reported under it, joined. `at_start` and `at_end` add an evaluation at iteration 0 and
-    at the one that spends the budget.
+    `keys` and `aggregate` are as for `monitor`; their globs leave out the stream's name, and a
+    list of ways gives a key several values. Each of `metrics` is an object with `update`, `compute`
+    and `reset`, a function of no arguments that makes one, or a function of a mapping from key to
+    all the values that a stream reported under it. `at_start` and `at_end` add an evaluation at
+    iteration 0 and at the one that spends the budget.
     """
 
     hookspecs = (evaluate_weights, evaluate_started, evaluate_finished, evaluate_load)
@@ -53,8 +57,8 @@ class Evaluator:
         *,
         streams: str | Sequence[str] | None = None,
         keys: Globs | None = None,
-        aggregate: Aggregate = "mean",
-        metrics: Mapping[str, Callable[[Mapping[str, Array]], Any]] | None = None,
+        aggregate: Aggregate | Sequence[How] | Mapping[str, How | Sequence[How]] = "mean",
+        metrics: Mapping[str, Callable[..., Any] | _metrics.Metric] | None = None,
         max_batches: int | None = None,
         at_start: bool = False,
         at_end: bool = False,
@@ -64,12 +68,16 @@ class Evaluator:
             raise ConfigError(f"max_batches is a whole number, 1 or more, not {max_batches!r}")
         self.trigger = Trigger(trigger, reads_row=False)
         self._streams = [streams] if isinstance(streams, str) else streams
-        self._selection, self._metrics = Selection(keys, aggregate), dict(metrics or {})
+        self._selections = _selections(keys, aggregate)
+        self._metrics: dict[str, Any] = dict(metrics or {})
         self._max_batches, self._prefix = max_batches, prefix
         self._at_start, self._at_end = at_start, at_end
         for name, metric in self._metrics.items():
-            if not callable(metric):
-                raise ConfigError(f"the metric {name!r} must be a function, not {metric!r}")
+            if not (callable(metric) or _metrics.is_metric(metric)):
+                raise ConfigError(
+                    f"the metric {name!r} must be a function, or have update, compute and reset; "
+                    f"it is {metric!r}"
+                )
 
     def _streams_of(self, trainer: Trainer) -> list[str]:
         """The names of the streams that it evaluates."""
@@ -83,18 +91,13 @@ class Evaluator:
                 'there is nothing to evaluate: give the Trainer eval_data={"validation": data}'
             )
         for stream in self._streams_of(trainer):
-            if stream not in trainer.eval_data:
-                raise ConfigError.unknown("stream", stream, trainer.eval_data)
-            data = trainer.eval_data[stream]
-            iterable = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
-            if not iterable or isinstance(data, Iterator):
-                raise ConfigError(
-                    f"eval_data[{stream!r}] is a {type(data).__name__}, which cannot be iterated "
-                    "again and again. Pass a list, or an object whose __iter__ starts afresh."
-                )
+            check_stream(trainer, stream)
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
+        if self._metrics:
+            with trainer.isolated():
+                _ = self._objects  # so that a mistake shows before the first step
         if self._at_start and trainer.iteration == 0:
             trainer.log.record(self.evaluate(trainer))
 
@@ -105,40 +108,47 @@ class Evaluator:
 
     def evaluate(self, trainer: Trainer) -> dict[str, Any]:
         """Every stream's values by log key. All ranks call it, in a run or in `prepared()`."""
+        return self._evaluate(trainer, self._streams_of(trainer), self._max_batches)
+
+    def _evaluate(self, trainer: Trainer, streams: list[str], limit: int | None) -> dict[str, Any]:
         values: dict[str, Any] = {}
         seen: set[str] = set()
-        with ExitStack() as stack:
-            # First the weights, since a change of mode may fold them or derive others from them.
-            for block in trainer.hook.evaluate_weights(trainer=trainer):
-                stack.enter_context(block)
-            stack.enter_context(trainer.isolated())
-            try:
-                trainer.hook.evaluate_started(trainer=trainer)
-                for stream in self._streams_of(trainer):
-                    summary = self._score(trainer, stream)
-                    seen |= summary.seen
-                    values |= {f"{stream}/{key}": value for key, value in summary.values.items()}
-            finally:
-                trainer.hook.evaluate_finished(trainer=trainer)
-        check_globs(self._selection.globs, seen, sure=True)
+        with evaluation(trainer):
+            for stream in streams:
+                summary = self._score(trainer, stream, limit)
+                seen |= summary.seen
+                values |= {f"{stream}/{key}": value for key, value in summary.values.items()}
+        check_globs(self._selections[""].globs, seen, sure=True)
         return {prefixed(self._prefix, key): value for key, value in values.items()}
 
-    def _score(self, trainer: Trainer, stream: str) -> Summary:
+    @functools.cached_property
+    def _objects(self) -> dict[str, Any]:
+        """The metrics that are objects. Making one may draw random numbers, so isolate it."""
+        made = {name: _metrics.made(name, given) for name, given in self._metrics.items()}
+        return {name: metric for name, metric in made.items() if metric is not None}
+
+    def _score(self, trainer: Trainer, stream: str, limit: int | None) -> Summary:
+        world, data = trainer.world, trainer.eval_data[stream]
+        functions = {k: v for k, v in self._metrics.items() if k not in self._objects}
+        feeder = _metrics.Feeder(self._objects, world, data)
+        one_pass = functools.partial(self._pass, trainer, stream, limit, feeder, bool(functions))
         try:
-            window, kept = self._pass(trainer, stream)
+            windows, kept, scores = one_pass()
         except Exception:
             if trainer.stop_signal is None:
                 raise
             # The signal killed the loader's workers. New ones let this iteration end and be saved.
-            window, kept = self._pass(trainer, stream)
-        scores: dict[str, Any] = {}
-        if self._metrics:
-            whole = _Whole([each for part in trainer.world.gather(kept) for each in part])
+            windows, kept, scores = one_pass()
+        if functions:
+            whole = _Whole([each for part in world.gather(kept) for each in part])
             if whole.observations:
-                scores = {name: metric(whole) for name, metric in self._metrics.items()}
-            for observation in kept:
+                scores |= {name: function(whole) for name, function in functions.items()}
+            for observation, window in product(kept, windows.values()):
                 window.add({k: v for k, v in observation.items() if k not in whole.per_example})
-        summary = window.read(trainer.world)
+        summary = windows.pop("").read(world)
+        for way, window in windows.items():
+            values = window.read(world).values.items()
+            scores |= {f"{key}/{way}": value for key, value in values if key in summary.values}
         if not summary.steps:
             raise ConfigError(f"eval_data[{stream!r}] is empty: it has no batches")
         if not (summary.seen or scores):
@@ -148,24 +158,84 @@ class Evaluator:
             )
         if clashes := scores.keys() & summary.values.keys():
             raise ConfigError(f"the metric {min(clashes)!r} is also a reported key: rename it")
-        summary.seen.update(key for observation in kept for key in observation)
+        summary.seen.update(key for observation in (*kept, scores) for key in observation)
         return summary._replace(values=summary.values | scores)
 
-    def _pass(self, trainer: Trainer, stream: str) -> tuple[Window, list[Observation]]:
-        """This rank's batches: in a window or, for metrics, each one kept on the host."""
-        window, kept, start = Window(self._selection), [], len(stream) + 1
-        with trainer.isolated():  # so that no stream, and no second try, depends on an earlier one
-            for batch in islice(trainer.eval_data[stream], self._max_batches):
-                reports = {k[start:]: v for k, v in trainer.observe(batch, stream).items()}
-                if self._metrics:
+    def _pass(
+        self, trainer: Trainer, stream: str, limit: int | None, feeder: _metrics.Feeder, keep: bool
+    ) -> tuple[dict[str, Window], list[Observation], dict[str, Any]]:
+        """This rank's batches, in windows or with `keep` each on the host, and whole scores."""
+        windows = {way: Window(selection) for way, selection in self._selections.items()}
+        kept, start = [], len(stream) + 1
+        # So that no stream, and no second try, depends on an earlier one.
+        with trainer.isolated(), trainer.updater.evaluating(stream) as own:
+            for number, batch in enumerate(islice(trainer.eval_data[stream], limit)):
+                with feeder.batch(number, batch):
+                    reports = {k[start:]: v for k, v in trainer.observe(batch, stream).items()}
+                if keep:
                     kept.append({k: Report(*map(_kept, v)) for k, v in reports.items()})
-                else:
+                for window in () if keep else windows.values():
                     window.add(reports)
-        return window, kept
+            scores = feeder.scores()
+        return windows, kept, {**own, **scores}
 
 
-def streams_of(evaluator: Evaluator, trainer: Trainer) -> list[str]:
-    return evaluator._streams_of(trainer)  # noqa: SLF001
+@contextmanager
+def evaluation(trainer: Trainer) -> Iterator[None]:
+    """A block in which the model is as it is to be scored."""
+    with ExitStack() as stack:
+        # First the weights, since a change of mode may fold them or derive others from them.
+        for block in trainer.hook.evaluate_weights(trainer=trainer):
+            stack.enter_context(block)
+        stack.enter_context(trainer.isolated())
+        try:
+            trainer.hook.evaluate_started(trainer=trainer)
+            yield
+        finally:
+            trainer.hook.evaluate_finished(trainer=trainer)
+
+
+def check_stream(trainer: Trainer, stream: str) -> None:
+    if stream not in trainer.eval_data:
+        raise ConfigError.unknown("stream", stream, trainer.eval_data)
+    data = trainer.eval_data[stream]
+    if not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")) or isinstance(
+        data, Iterator
+    ):
+        raise ConfigError(
+            f"eval_data[{stream!r}] is a {type(data).__name__}, which cannot be iterated "
+            "again and again. Pass a list, or an object whose __iter__ starts afresh."
+        )
+
+
+def score_all(trainer: Trainer, evaluators: list[Evaluator], streams: list[str]) -> dict[str, Any]:
+    """These streams' values. One that no evaluator names is scored whole, in the way of each."""
+    named = [(each, each._streams_of(trainer)) for each in evaluators]  # noqa: SLF001
+    rest = [stream for stream in streams if not any(stream in own for _, own in named)]
+    scores: dict[str, Any] = {}
+    for each, own in named:
+        if chosen := [stream for stream in own if stream in streams]:
+            scores |= each._evaluate(trainer, chosen, each._max_batches)  # noqa: SLF001
+    unprefixed = not all(each._prefix for each in evaluators)  # noqa: SLF001
+    for each in [*evaluators, *([] if unprefixed else [Evaluator()])] if rest else ():
+        scores |= each._evaluate(trainer, rest, None)  # noqa: SLF001
+    return scores
+
+
+def _selections(keys: Globs | None, aggregate: Any) -> dict[str, Selection]:
+    """Of a list of ways, the first gives a key its own value, and another gives KEY/WAY."""
+    first: dict[str, Any] = {}
+    more: dict[Any, list[str]] = collections.defaultdict(list)
+    for glob, ways in (aggregate if isinstance(aggregate, Mapping) else {"*": aggregate}).items():
+        first[glob], *others = ways if isinstance(ways, list | tuple) and ways else [ways]
+        for way in others:
+            more[way] += [glob] if isinstance(aggregate, Mapping) else _listed(keys or "*")
+    own = {"": Selection(keys, first if isinstance(aggregate, Mapping) else first["*"])}
+    return own | {getattr(way, "__name__", way): Selection(more[way], way) for way in more}
+
+
+def _listed(globs: Globs) -> Sequence[str]:
+    return [globs] if isinstance(globs, str) else globs
 
 
 def _kept(value: Any) -> Any:

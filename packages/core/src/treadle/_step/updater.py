@@ -87,6 +87,22 @@ class Updater:
         """Report one batch's values, with no update. `trainer.isolated()` sets the mode."""
         raise self._lacks("evaluate")
 
+    def predict(self, batch: Any) -> Any:
+        """The model's outputs for a batch, labelled or not: an array, or a dict or tuple of them.
+
+        Each has a row for each example. A list, such as one of texts, has an item for each.
+        """
+        raise self._lacks("predict")
+
+    def evaluating(
+        self, stream: str, *, predicting: bool = False
+    ) -> AbstractContextManager[Mapping[str, Any]]:
+        """A block around one pass of `evaluate`, or of `predict`, over a stream of `eval_data`.
+
+        Once it has closed, the mapping that it gave holds the updater's own scores of the stream.
+        """
+        return nullcontext({})
+
     def parameters(self) -> dict[str, Any]:
         """The trainable parameters by name, detached; a shared one appears once."""
         raise self._lacks("parameters")

@@ -1,0 +1,155 @@
+"""`treadle predict`: a saved run's outputs for a stream, in the data's order."""
+
+import argparse
+import copy
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import treadle
+from treadle import ConfigError, SerialIterator, Trainer, TreadleError, World, arrays, files
+from treadle_monitoring import _commands, _outputs, _shares
+from treadle_monitoring._evaluator import Evaluator, check_stream, evaluation
+from treadle_monitoring._keys import warn
+from treadle_monitoring._outputs import WRITERS, Columns
+
+_STOCK_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
+
+
+def predict(argv: Sequence[str]) -> None:
+    """Write a saved run's outputs for one stream of its eval_data, an example a row."""
+    parser = argparse.ArgumentParser(prog="treadle predict", description=predict.__doc__)
+    _commands.add_run_arguments(parser)
+    parser.add_argument("--stream", metavar="NAME", help="needed if eval_data has several")
+    parser.add_argument(
+        "--output", type=Path, required=True, metavar="FILE", help="an .npz, .csv or .jsonl file"
+    )
+    args = parser.parse_args(argv)
+    output: Path = args.output
+    if (write := WRITERS.get(output.suffix.lower())) is None or output.is_dir():
+        raise ConfigError(f"--output names an .npz, .csv or .jsonl file, not {output}")
+
+    trainer = treadle.load_config(args.config, args.set, out=args.out)
+    if output.resolve() in (trainer.log.path.resolve(), args.path and args.path.resolve()):
+        raise ConfigError(f"--output would overwrite {output}, which is the run's own")
+    if args.stream is None and len(trainer.eval_data) != 1:
+        there = ", ".join(trainer.eval_data) or "the Trainer has no eval_data"
+        raise ConfigError(f"name a stream of eval_data with --stream: {there}")
+    stream = args.stream or next(iter(trainer.eval_data))
+    trainer.extend(_Predicting(stream), "treadle predict")
+    with trainer.prepared():
+        loaded = _commands.load_run(trainer, args)
+        with evaluation(trainer), trainer.updater.evaluating(stream, predicting=True):
+            batches = _Batches(trainer, stream)
+            if trainer.world.rank:
+                for _ in batches:
+                    pass
+                return
+            try:
+                with files.staged(output) as file:
+                    write(file, batches, output.parent)
+            except OSError as error:
+                raise TreadleError(f"{error}: {output} was not written") from error
+    logging.getLogger("treadle").info(
+        "wrote the outputs of %s for %d examples to %s", loaded, batches.examples, output
+    )
+
+
+class _Predicting(Evaluator):
+    """It declares the hooks that load a run and swap in its weights, and never evaluates."""
+
+    def __init__(self, stream: str) -> None:
+        super().__init__()
+        self._stream = stream
+
+    @treadle.hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        check_stream(trainer, self._stream)
+        if not trainer.updater.implements("predict"):
+            name = type(trainer.updater).__name__
+            raise ConfigError(f"the updater {name} has no predict(batch): define it")
+
+
+class _Batches:
+    """The outputs of all ranks, a step at a time."""
+
+    def __init__(self, trainer: Trainer, stream: str) -> None:
+        self._trainer, self._name, self.examples = trainer, f"eval_data[{stream!r}]", 0
+        self._given = trainer.eval_data[stream]
+        self._interleaved = _shares.is_interleaved(self._given)
+        self._names: list[str] | None = None
+        self._warned = False
+
+    def __iter__(self) -> Iterator[Columns]:
+        world, data = self._trainer.world, _in_order(self._given, self._name)
+        for mine in chain(map(self._predicted, data), repeat(None)):
+            if (
+                batch := mine and mine[1] if world.size == 1 else self._joined(world, mine)
+            ) is None:
+                break
+            if list(batch) != (names := self._names or list(batch)):
+                raise ConfigError(f"predict() gave {names} for one batch, and then {list(batch)}")
+            self._names, self.examples = names, self.examples + len(batch[names[0]])
+            yield batch
+        if not self.examples:
+            raise ConfigError(f"{self._name} is empty: it has no batches")
+
+    def _predicted(self, batch: Any) -> tuple[int, Columns]:
+        trainer = self._trainer
+        mark = _shares.checksum(batch) if trainer.world.size > 1 and not self._interleaved else 0
+        outputs = _outputs.columns(trainer.updater.predict(batch))
+        lengths = {name: len(column) for name, column in outputs.items()}
+        if len(set(lengths.values())) != 1:
+            raise ConfigError(f"predict() must give each example one row, and gave {lengths}")
+        rows, examples = max(lengths.values()), arrays.length(batch)
+        if rows != examples and any(arrays.fields(batch)):
+            message = f"predict() gave {rows} rows for a batch of {examples} examples"
+            if trainer.world.size > 1 and self._interleaved:
+                raise ConfigError(f"{message}, so the ranks' cannot be ordered: use one process")
+            if not self._warned:
+                warn(f"{message}, so the file's rows are not the examples")
+            self._warned = True
+        return mark, outputs
+
+    def _joined(self, world: World, mine: tuple[int, Columns] | None) -> Columns | None:
+        ranks = _shares.gather(world, mine)
+        if not (parts := [each[1] for each in ranks if each]):
+            return None
+        if self._interleaved:
+            return {name: _interleave([part[name] for part in parts]) for name in parts[0]}
+        if len({each and each[0] for each in ranks}) > 1:
+            raise ConfigError(
+                f"the ranks read different batches of {self._name}, and Treadle cannot tell their "
+                "order: use a SerialIterator or a DistributedSampler, or one process"
+            )
+        return parts[0]  # type: ignore[no-any-return]
+
+
+def _interleave(columns: list[Any]) -> Any:
+    rows = [each[i] for i in range(len(columns[0])) for each in columns if i < len(each)]
+    alike = all(isinstance(c, np.ndarray) and c.shape[1:] == columns[0].shape[1:] for c in columns)
+    return np.stack(rows) if alike else rows
+
+
+def _in_order(data: Any, name: str) -> Any:
+    """The same data, with no example shuffled, dropped or repeated."""
+    if isinstance(data, SerialIterator):
+        data = copy.copy(data)
+        data.shuffle = data.drop_last = False
+        return data
+    sampler = getattr(data, "sampler", None)
+    shuffles = type(sampler).__name__.endswith("RandomSampler")
+    if not (shuffles or getattr(data, "drop_last", False) or _shares.is_interleaved(data)):
+        return data
+    if type(data).__name__ != "DataLoader" or type(sampler).__name__ not in _STOCK_SAMPLERS:
+        raise ConfigError(
+            f"{name} shuffles, drops or shares out examples in a way of its own: use a plain "
+            "DataLoader or a SerialIterator"
+        )
+    share = getattr(sampler, "rank", 0), len(data.dataset), getattr(sampler, "num_replicas", 1)
+    kept = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "pin_memory")
+    return type(data)(data.dataset, sampler=range(*share), **{k: getattr(data, k) for k in kept})
