@@ -7,8 +7,10 @@ import jax
 from jax.extend import core
 
 from treadle import Graph, Node
-from treadle_jax._jaxprs import Atom, ancestors, name_of, scopes, variables
+from treadle_jax._calls import marking_calls
+from treadle_jax._jaxprs import Atom, ancestors, name_of, variables
 from treadle_jax._marks import jaxpr_of, marking
+from treadle_jax._scopes import Place
 from treadle_jax._trace import Trace
 from treadle_jax._trees import Tree, field_names, subtrees
 
@@ -22,8 +24,9 @@ def trace(function: Callable[..., Any], params: Any, /, *args: Any) -> Graph:
 
     def run(*flat: Any) -> Any:
         leaves, args = jax.tree.unflatten(structure, flat)
-        with marking(None):
-            return function(tree.whole(leaves), *args)
+        whole = tree.whole(leaves)
+        with marking(None), marking_calls(dict(subtrees(whole, "main"))):
+            return function(whole, *args)
 
     closed = jaxpr_of(run, flat)
     traced = Trace("main", closed, {"main": tree}, field_names(args), len(tree.leaves))
@@ -54,10 +57,11 @@ class _Builder:
         for traced in dict.fromkeys(traced for traced, _ in roots):
             atoms = [atom for owner, atom in roots if owner is traced]
             _, needed = ancestors(traced.jaxpr, atoms)
+            self._classes |= {path: type(m).__name__ for path, m in traced.scopes.modules.items()}
             places = {v: self.parameter(n, v) for v, n in traced.parameters.items() if v in needed}
             places |= {v: self._add("input", n, v) for v, n in traced.batch.items() if v in needed}
             for atom, place in zip(
-                atoms, self._walk(traced, traced.jaxpr, atoms, places, []), strict=True
+                atoms, self._walk(traced, traced.jaxpr, atoms, places, [], ()), strict=True
             ):
                 found[traced, id(atom)] = place
         notes = [f"Each {name} is one operation: its body is not shown." for name in self._closed]
@@ -95,32 +99,39 @@ class _Builder:
         return places[atom]
 
     def _walk(
-        self, traced: Trace, jaxpr: Any, roots: Sequence[Atom], places: _Places, outer: list[str]
+        self,
+        traced: Trace,
+        jaxpr: Any,
+        roots: Sequence[Atom],
+        places: _Places,
+        outer: list[str],
+        at: Place,
     ) -> list[int]:
         eqns, needed = ancestors(jaxpr, roots)
         for eqn in eqns:
-            names = outer + scopes(eqn)
+            names = outer + traced.scopes.names((*at, eqn))
             results = [var for var in eqn.outvars if var in needed]
             if eqn.primitive in (core.primitives.scan_p, core.primitives.remat_p):
-                made = self._body(traced, eqn, results, places, names)
+                made = self._body(traced, (*at, eqn), results, places, names)
             else:
                 inputs = [self._place(var, places) for var in variables(eqn.invars)]
-                made = self._apply(name_of(eqn), inputs, results, traced.path(names))
+                made = self._apply(name_of(eqn), inputs, results, traced.scopes.path(names))
                 if eqn.primitive in (core.primitives.cond_p, core.primitives.while_p):
                     self._closed.add(name_of(eqn))
             places |= zip(results, made, strict=True)
         return [self._place(root, places) for root in roots]
 
     def _body(
-        self, traced: Trace, eqn: Any, results: list[core.Var], places: _Places, names: list[str]
+        self, traced: Trace, at: Place, results: list[core.Var], places: _Places, names: list[str]
     ) -> list[int]:
         """Draw the body of a checkpoint or, once, of a scan, which slices and stacks around it."""
+        eqn: Any = at[-1]
         body: Any = next(core.jaxprs_in_params(eqn.params))
         if is_scan := eqn.primitive is core.primitives.scan_p:
             self._scans += 1
             names = [*names, f"scan_{self._scans}" if self._scans > 1 else "scan"]
-            self._classes[traced.path(names)] = f"scan of {eqn.params['length']} steps"
-        scope, ends = traced.path(names), dict(zip(eqn.outvars, body.outvars, strict=True))
+            self._classes[traced.scopes.path(names)] = f"scan of {eqn.params['length']} steps"
+        scope, ends = traced.scopes.path(names), dict(zip(eqn.outvars, body.outvars, strict=True))
         # A carried value can reach a result only in a later step, so all are drawn.
         carried = [var for var, end in ends.items() if is_scan and var.aval.ndim == end.aval.ndim]
         roots = [ends[var] for var in (*results, *carried)]
@@ -131,7 +142,7 @@ class _Builder:
                 inside[var] = self._place(given, places)
                 if given.aval.ndim > var.aval.ndim:
                     [inside[var]] = self._apply("slice", [inside[var]], [var], scope)
-        made = self._walk(traced, body, roots, inside, names)
+        made = self._walk(traced, body, roots, inside, names, at)
         if not is_scan:
             return made
         last = self._apply("next step", made[len(results) :], carried, scope) if carried else []

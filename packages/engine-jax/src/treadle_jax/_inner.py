@@ -20,7 +20,7 @@ class _Call:
 
 
 def inner_values(trace: Trace) -> list[tuple[Tag, Atom]]:
-    """Every tagged value, and what each named scope takes from outside and hands on."""
+    """Every marked value, and what each named scope takes from outside and hands on."""
     eqns = trace.jaxpr.eqns
     last_use = {x: i for i, eqn in enumerate(eqns) if eqn.outvars for x in variables(eqn.invars)}
     last_use |= dict.fromkeys(variables(trace.outputs[:1]), len(eqns))
@@ -28,9 +28,14 @@ def inner_values(trace: Trace) -> list[tuple[Tag, Atom]]:
     flowing = set(trace.batch)
     found: list[tuple[Tag, Atom]] = []
     calls: list[_Call] = []
+    around = [trace.scopes.names((eqn,)) for eqn in eqns]
+    # A module and a scope of one path would be pooled. A scope is what the user asked for.
+    named = {path for names in around for path in _levels(trace, names)[1:]}
 
     def close(at: int) -> None:
         call = calls.pop()
+        if call.path in trace.scopes.modules and call.path not in named:
+            return
         outputs = [var for var in call.made if last_use.get(var, -1) >= at]
         inputs = [var for var in call.taken if var not in call.made]
         for role, values in (("input", inputs), ("output", outputs)):
@@ -38,16 +43,16 @@ def inner_values(trace: Trace) -> list[tuple[Tag, Atom]]:
             for number, var in enumerate(values):
                 found.append((Tag(call.path, role, f"{role}_{number}" if number else role), var))
 
-    for at, eqn in enumerate(eqns):
-        scope = trace.scope(eqn)
+    for at, (eqn, names) in enumerate(zip(eqns, around, strict=True)):
         if eqn.primitive is mark_p:
-            if (mark := eqn.params["mark"]).path is None:
-                found.append((Tag(scope, "tagged", mark.name), eqn.invars[0]))
+            tag = trace.scopes.tag(eqn, names)
+            if tag and (tag.role == "tagged" or tag.path not in named):
+                found.append((tag, eqn.invars[0]))
             continue
-        while calls and not f"{scope}/".startswith(f"{calls[-1].path}/"):
+        levels = _levels(trace, names)
+        while [call.path for call in calls] != levels[: len(calls)]:
             close(at)
-        parts = scope.split("/")
-        calls += [_Call("/".join(parts[: depth + 1])) for depth in range(len(calls), len(parts))]
+        calls += map(_Call, levels[len(calls) :])
         for call in calls:
             call.taken |= dict.fromkeys(variables(eqn.invars))
             call.made |= dict.fromkeys(eqn.outvars)
@@ -56,3 +61,12 @@ def inner_values(trace: Trace) -> list[tuple[Tag, Atom]]:
     while calls:
         close(len(eqns))
     return found
+
+
+def _levels(trace: Trace, names: list[str]) -> list[str]:
+    """The paths of the whole loss and of the named scopes around an operation, outermost first."""
+    levels = [trace.scopes.path(names[:1]).partition("/")[0]]
+    for at, name in enumerate(names):
+        parts = [] if name.startswith("/") else name.split("/")
+        levels += [trace.scopes.path([*names[:at], *parts[: n + 1]]) for n in range(len(parts))]
+    return list(dict.fromkeys(levels))

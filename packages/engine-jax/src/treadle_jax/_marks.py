@@ -6,7 +6,7 @@ finds its way out of the `vmap`, `grad` and `jit` calls inside a loss.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -25,15 +25,33 @@ _NUMERIC = (jax.Array, np.ndarray, np.generic, int, float)
 _mode = jax.make_user_context(None)  # type: ignore[no-untyped-call]
 
 
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of a module, and what was known of the module when it was made."""
+
+    scope: str  # the named scope around it, which no other call has
+    module: Any = field(repr=False)
+    path: str | None  # if it is itself a part of the parameters
+    within: str | None  # its path in the module that called it
+    weights: tuple[str, ...]  # the paths of its arrays in it
+
+
 @dataclass(frozen=True)
 class Mark:
-    """A report, whose operands are its value and maybe its weight, or with no `path`, a tag."""
+    """A report, whose operands are its value and maybe its weight, or with no `path`, a tag.
+
+    With a `call`, it is that call's beginning, and its operands are the module's arrays.
+    """
 
     name: str
     path: str | None = None
+    role: str = "tagged"
+    call: Call | None = None
 
 
 def _batched(operands: Sequence[Any], axes: Sequence[int | None], *, mark: Mark) -> Any:
+    if mark.call:
+        return mark_p.bind(*operands, mark=mark), []
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     value, *weight = (
         jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
@@ -57,6 +75,7 @@ mark_p.def_abstract_eval(lambda *operands, mark: [])
 mlir.register_lowering(mark_p, lambda context, *operands, mark: [])
 batching.primitive_batchers[mark_p] = _batched
 ad.primitive_jvps[mark_p] = lambda primals, tangents, mark: (mark_p.bind(*primals, mark=mark), [])
+ad.primitive_transposes[mark_p] = lambda _, *operands, mark: [None] * len(operands)
 
 
 @contextmanager

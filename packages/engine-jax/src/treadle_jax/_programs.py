@@ -114,14 +114,10 @@ class Programs:
         traced = self._tracer(*given)
         if traced not in self._inner:
             self._inner[traced] = inner_values(traced)
-        for tag, block in [hidden for hidden in traced.hidden if wants(hidden[0])]:
-            traced.hidden.remove((tag, block))
-            warnings.warn(
-                f"the value tagged {tag.name!r} is inside a JAX {block}, where it cannot be "
-                "watched: return it from there, and tag it outside",
-                TreadleWarning,
-                stacklevel=2,
-            )
+        hidden = traced.scopes.hidden
+        if wanted := [each for each in hidden if wants(each[0])]:
+            hidden[:] = [each for each in hidden if each not in wanted]
+            _warn_of_hidden(wanted)
         tags = {place: tag for place, (tag, _) in enumerate(self._inner[traced]) if wants(tag)}
         values = self._picker(traced, tuple(tags), *given) if tags else []
         return list(zip(tags.values(), values, strict=True))
@@ -153,6 +149,18 @@ class Programs:
     def _step(self, own: Leaves, moments: Leaves, *rest: Any) -> Any:
         traced, values, state, gradients = self._gradients(own, *rest)
         return traced, values, state, *self._optimizer.apply(own, moments, gradients)
+
+
+def _warn_of_hidden(hidden: list[tuple[Tag, str]]) -> None:
+    tagged = {f"the value tagged {t.name!r}": block for t, block in hidden if t.role == "tagged"}
+    modules = [(f"the module {t.path}", block) for t, block in hidden if t.role != "tagged"]
+    for what, block in [*tagged.items(), *modules[:1]]:
+        warnings.warn(
+            f"{what} is inside a JAX {block}, where it cannot be watched: return the value from "
+            "there, and tag it outside",
+            TreadleWarning,
+            stacklevel=3,
+        )
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from treadle import ConfigError, Tag, report
+from treadle import ConfigError, report
 from treadle_jax._batches import unboxed
-from treadle_jax._jaxprs import Atom, function_of, scopes
+from treadle_jax._calls import marking_calls
+from treadle_jax._jaxprs import Atom, function_of
 from treadle_jax._marks import jaxpr_of, mark_p, marking, marks_inside
 from treadle_jax._packing import Leaves
+from treadle_jax._scopes import Scopes
 from treadle_jax._trees import Tree, field_names, subtrees
 
 Loss = Callable[..., Any]
@@ -43,7 +45,7 @@ class Trace:
         first_field: int,
     ) -> None:
         """The jaxpr takes the parameters first, and the batch's `fields` from `first_field` on."""
-        self.name, self._groups, self._closed = name, set(params), closed
+        self.name, self._closed = name, closed
         self.jaxpr = closed.jaxpr
         names = [key for group, tree in params.items() for key in tree.keys(f"{group}/")]
         self.parameters = dict(zip(self.jaxpr.invars, names, strict=False))
@@ -52,8 +54,7 @@ class Trace:
         self.outputs: list[Atom] = self.jaxpr.outvars[:1]
         self.state: list[Atom] = self.jaxpr.outvars[1:]
         self.reports: list[Reported] = []
-        #: Tags in a loop or a branch, from which no value can be taken, and the operation's name.
-        self.hidden: list[tuple[Tag, str]] = []
+        self.scopes = Scopes(name, set(params), self.jaxpr, self.parameters)
         for eqn in self.jaxpr.eqns:
             if eqn.primitive is mark_p and (mark := eqn.params["mark"]).path is not None:
                 at = len(self.outputs)
@@ -66,15 +67,6 @@ class Trace:
                         f"{mark.name!r} is reported inside a JAX {eqn.primitive.name}, from which "
                         "values cannot be taken: return it from there, and report it outside"
                     )
-                self.hidden.append((Tag(self.scope(eqn), "tagged", mark.name), eqn.primitive.name))
-
-    def path(self, names: list[str]) -> str:
-        """Nested scopes as a path, which begins with the name of a pytree."""
-        whole = names and names[0].partition("/")[0] in self._groups
-        return "/".join(names if whole else [self.name, *names])
-
-    def scope(self, eqn: core.JaxprEqn) -> str:
-        return self.path(scopes(eqn))
 
     def compute(self, wanted: Sequence[Atom], arguments: Any) -> list[jax.Array]:
         """These values of the trace, for other arguments of the same shapes."""
@@ -92,8 +84,9 @@ def trace_loss(
         groups, state_leaves, batch, key = jax.tree.unflatten(structure, flat)
         batch = unboxed(batch)
         trees = {n: tree.whole(x) for (n, tree), x in zip(params.items(), groups, strict=True)}
-        paths = {id(node): path for n, tree in trees.items() for path, node in subtrees(tree, n)}
-        with marking(lambda observer: paths.get(id(observer), "main")):
+        modules = {path: node for n, tree in trees.items() for path, node in subtrees(tree, n)}
+        paths = {id(node): path for path, node in modules.items()}
+        with marking(lambda observer: paths.get(id(observer), "main")), marking_calls(modules):
             if state is None:
                 return [_checked_loss(name, loss(trees, batch, key))]
             result = loss(trees, state.whole(state_leaves), batch, key)
