@@ -3,7 +3,8 @@
 import bisect
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treadle import ConfigError, Graph, Node, arrays
-from treadle_torch._internals import leaf_of, next_node_number, node_number, result_of
+from treadle_torch._internals import (
+    differentiating,
+    leaf_of,
+    next_node_number,
+    node_number,
+    result_of,
+    without_checkpoints,
+)
 from treadle_torch._modules import Place, named_parameters, walk
 from treadle_torch._taps import argument_names, following
 from treadle_torch._tensors import dtype_name
@@ -30,6 +38,8 @@ class Trace:
         self._spans: list[tuple[str, list[Tensor]]] = [("", [])]
         self._named: dict[int, tuple[str, Any]] = {}  # each is held, so that its id stays its own
         self.first_field = ""  # of the batch, that any module was given
+        #: The parameters that a node gave gradients by a backward pass of its own, by `id`.
+        self.inside: dict[Any, dict[int, Tensor]] = {}
 
     def name_inputs(self, batch: Any) -> None:
         self._named |= {id(array): (name, array) for name, array in arrays.fields(batch)}
@@ -39,7 +49,18 @@ class Trace:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        running = [""]
+        running, hooks, heard = [""], ExitStack(), set[int]()
+
+        def listen(module: nn.Module) -> None:
+            # A reentrant checkpoint records nothing until the backward pass reaches it.
+            for parameter in nn.Module.parameters(module, recurse=False):
+                if (
+                    parameter.requires_grad
+                    and not is_lazy(parameter)
+                    and id(parameter) not in heard
+                ):
+                    heard.add(id(parameter))
+                    hooks.enter_context(parameter.register_hook(partial(self._reached, parameter)))  # type: ignore[no-untyped-call]
 
         def begin(scope: str, inputs: list[Tensor]) -> None:
             self._starts.append(next_node_number())
@@ -58,9 +79,16 @@ class Trace:
         def leave(place: Place, output: Any) -> None:
             del running[max(1, len(running) - 1) :]
             begin(running[-1], [])
+            listen(place.module)  # a lazy one has its parameters by now
 
-        with following(self.places, enter, leave):
+        with hooks, following(self.places, enter, leave):
+            for place in self.places:
+                listen(place.module)
             yield
+
+    def _reached(self, parameter: Tensor, gradient: Tensor) -> None:
+        if (function := differentiating()) is not None:
+            self.inside.setdefault(function, {})[id(parameter)] = parameter
 
     def span_of(self, function: Any) -> int:
         return bisect.bisect_right(self._starts, node_number(function)) - 1
@@ -82,7 +110,12 @@ def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)]
     devices = {p.device for p in module.parameters() if p.is_cuda}
     try:
-        with torch.random.fork_rng(devices), torch.enable_grad(), record.recording():
+        with (
+            torch.random.fork_rng(devices),
+            torch.enable_grad(),
+            without_checkpoints(),
+            record.recording(),
+        ):
             result = module(*args, **kwargs)
         outputs = [x for _, x in arrays.fields(result) if getattr(x, "requires_grad", False)]
         named = named_parameters(roots)
@@ -133,6 +166,7 @@ def build(
         span = trace.span_of(function)
         inputs = [leaf(x) for x in trace.inputs(span)] if takers[span] is function else []
         inputs += [value(edge) for edge in function.next_functions if edge[0] is not None]
+        inputs += [leaf(p) for p in reversed(trace.inside.get(function, {}).values())]
         add(function, Node("operation", _name(function), tuple(inputs), scope=trace.scope(span)))
 
     found = tuple(value(edge) for edge in roots)
@@ -207,4 +241,6 @@ def _notes(functions: list[Any], trace: Trace) -> tuple[str, ...]:
     if regions or any(function.name().startswith(_COMPILED) for function in functions):
         which = f" ({', '.join(regions)})" if regions else ""
         notes.append(f"A compiled region{which} is opaque: what happens inside is not shown.")
+    if any(function in trace.inside for function in functions):
+        notes.append("A reentrant checkpoint is one operation: what happens inside is not shown.")
     return tuple(notes)

@@ -3,10 +3,13 @@
 These may change in any release, hence the upper bound. Each has a test of its own.
 """
 
-from collections.abc import Sized
+import inspect
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
@@ -46,6 +49,26 @@ def result_of(node: Any, output: int) -> tuple[tuple[int, ...] | None, torch.dty
     """The shape and dtype of one result of a node's operation. A nested tensor has no shape."""
     made = node._input_metadata[output]
     return None if made.is_nested_tensor else tuple(made.shape), made.dtype
+
+
+def differentiating() -> Any:
+    """The outermost custom function's node whose backward pass this thread is in, or None."""
+    found, frame = None, inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname.startswith("BackwardCFunction.apply"):
+            found = frame.f_locals["self"]
+    return found
+
+
+@contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """A block in which a reentrant `checkpoint` just calls its function."""
+    function: Any = torch.utils.checkpoint.CheckpointFunction
+    function.apply = staticmethod(lambda run, keep_random_state, *args: run(*args))
+    try:
+        yield
+    finally:
+        del function.apply
 
 
 def sparse_parts(value: Tensor) -> tuple[Tensor, Tensor]:
