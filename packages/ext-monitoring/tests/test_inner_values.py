@@ -7,7 +7,14 @@ from monitoring_parts import Echo, Line, fit, points, run, together
 
 import treadle
 from treadle import ConfigError, SerialIterator, Tag, Trainer
-from treadle_monitoring import Evaluator, Probe, Statistics, Timing, VariableFilter
+from treadle_monitoring import (
+    Evaluator,
+    Probe,
+    Statistics,
+    Timing,
+    TrainingDataMonitoring,
+    VariableFilter,
+)
 
 TAGS = {
     "in": Tag("main/a", "input", "x", "forward", {}),
@@ -174,3 +181,36 @@ def test_timing_puts_each_wait_where_it_happened(tmp_path, caplog):
     assert row["time/examples_per_second"] == pytest.approx(10 / row["time/total"])
     assert 10 < row["time/peak_memory_mib"] < 100_000
     assert "plugins/slow" in caplog.text
+
+
+@pytest.mark.parametrize(("size", "place"), [(1, 1), (2, -1)])
+def test_a_monitor_aggregates_what_is_measured_once_a_step(tmp_path, size, place):
+    norm, guess = "total_gradient_norm", "probe/main/guess/max"
+
+    def make(rank):
+        plugins = [
+            TrainingDataMonitoring(
+                [norm, "probe/*"], "5 iterations", "a", aggregate={guess: "sum"}
+            ),
+            TrainingDataMonitoring("*"),  # without a prefix, it takes only reports
+            Statistics("1 iteration"),
+            Probe(name="guess", statistics=["max", "shape"], trigger="2 iterations"),
+        ]
+        trainer = fit(tmp_path, budget="5 iterations")
+        for number, plugin in enumerate(plugins[::place]):
+            trainer.extend(plugin, f"plugin-{number}")
+        return trainer
+
+    trainers, errors = together(size, make)
+    assert errors == [None] * size
+    log = trainers[0].log
+    assert log[2]["probe/main/guess/shape"] == [4]
+    assert {key: value for key, value in log[5].items() if key.startswith("a/")} == {
+        f"a/{norm}": pytest.approx(np.mean([row[norm] for row in log])),
+        f"a/{guess}": pytest.approx(log[2][guess] + log[4][guess]),
+    }
+
+
+def test_a_measured_key_needs_a_prefix_for_its_aggregate(tmp_path):
+    with pytest.raises(ConfigError, match="give it a prefix"):
+        fit(tmp_path, Statistics("1 iteration"), TrainingDataMonitoring("total_step_norm")).run()

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from treadle import Report, Trainer, Trigger, TriggerSpec, hookimpl
-from treadle_monitoring._keys import Globs, check_globs, prefixed, warn_at_end
+from treadle import ConfigError, Report, Trainer, Trigger, TriggerSpec, hookimpl
+from treadle_monitoring._keys import Globs, Keys, check_globs, prefixed, warn_at_end
 from treadle_monitoring._window import Aggregate, Selection, Window
 
 
@@ -15,6 +15,7 @@ class TrainingDataMonitoring:
     `keys` are globs, and "!glob" leaves keys out. `aggregate` is one way for all keys or a table
     of glob to way: "mean" (weighted), "sum", "last", "min", "max", "std", "perplexity",
     "concatenate", or a function of the values and their weights. `prefix` gives "prefix/main/loss".
+    With a `prefix`, `keys` may also name what `statistics` and `probe` measure.
     """
 
     def __init__(
@@ -29,9 +30,13 @@ class TrainingDataMonitoring:
         selection = Selection(keys, aggregate)
         self._window, self._unmatched = Window(selection), selection.globs
         self._has_own = selection.has_own
+        self._named = Keys(keys).wanted
+        self._measured: dict[str, Report] = {}
 
     @hookimpl
     def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
+        if self._measured:
+            observation, self._measured = {**self._measured, **observation}, {}
         self._window.add(observation)
         if self._unmatched and trainer.iteration == 1:
             seen = {key for keys in trainer.world.gather(list(observation)) for key in keys}
@@ -41,6 +46,18 @@ class TrainingDataMonitoring:
             self._window.clear()
         elif trainer.is_last:  # left open, in case the budget is raised
             self._write(trainer)
+
+    def _take(self, trainer: Trainer, values: Mapping[str, Any]) -> None:
+        if not self._prefix:  # the aggregate would need the key that the value itself has
+            for key in values.keys() & set(self._named) - trainer.observation.keys():
+                raise ConfigError(
+                    f"{key!r} is in the log already, so {trainer.name_of(self)!r} needs another "
+                    'name for its aggregate: give it a prefix, such as "average"'
+                )
+        elif self._named and trainer.world.rank == 0:  # every rank has measured the same
+            self._measured |= {
+                key: Report(value, 1) for key, value in values.items() if not key.endswith("/shape")
+            }
 
     def _write(self, trainer: Trainer) -> None:
         with trainer.isolated() if self._has_own else nullcontext():  # it may draw a bootstrap
@@ -56,3 +73,11 @@ class TrainingDataMonitoring:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._window.load_state_dict(state)
+
+
+def record_measured(trainer: Trainer, values: Mapping[str, Any]) -> None:
+    """In `after_step`: log one step's values, and show them to the monitors."""
+    trainer.log.record(values)
+    for plugin in trainer.plugins.values():
+        if isinstance(plugin, TrainingDataMonitoring):
+            plugin._take(trainer, values)  # noqa: SLF001

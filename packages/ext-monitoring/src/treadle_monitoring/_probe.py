@@ -17,9 +17,11 @@ from treadle_monitoring._moments import (
     pool,
     real_batches,
 )
+from treadle_monitoring._monitor import record_measured
 
 _logger = logging.getLogger("treadle")
 _MAX_LISTED = 40
+_KNOWN = (*STATISTICS, "shape")
 
 
 class Probe:
@@ -27,7 +29,8 @@ class Probe:
 
     Give a `VariableFilter`, any function of a `treadle.Tag`, or the filter's options `modules`,
     `roles`, `name` and `method`. Keys look like "probe/main/predictor/0/output/mean".
-    Among the `statistics`, "zeros" is a share and "nonfinite" a count.
+    Among the `statistics`, "zeros" is a share, "nonfinite" a count, and "shape" that of the step's
+    first such value.
     """
 
     def __init__(
@@ -50,10 +53,10 @@ class Probe:
         self._filter = filter or VariableFilter(modules, roles=roles, name=name, method=method)
         self._statistics = [statistics] if isinstance(statistics, str) else list(statistics)
         if not self._statistics:
-            raise ConfigError(f"statistics needs one or more of {', '.join(STATISTICS)}")
+            raise ConfigError(f"statistics needs one or more of {', '.join(_KNOWN)}")
         for statistic in self._statistics:
-            if statistic not in STATISTICS:
-                raise ConfigError.unknown("statistic", statistic, STATISTICS)
+            if statistic not in _KNOWN:
+                raise ConfigError.unknown("statistic", statistic, _KNOWN)
         self._watch: ExitStack | None = None
         self._found: list[tuple[Tag, Any]] = []
         self._offered: dict[Tag, bool] = {}  # whether the filter takes each
@@ -87,14 +90,20 @@ class Probe:
 
     def _record(self, trainer: Trainer, found: list[tuple[Tag, Any]], batch: Any) -> None:
         counts = bool(real_batches(trainer, batch))
-        mine: dict[str, list[Moments]] = {}
+        pooled = [name for name in self._statistics if name != "shape"]
+        mine: dict[str, list[tuple[list[int], Moments]]] = {}
         for tag, value in found:
             # All ranks hold the same parameters.
             if (trainer.world.rank == 0 if tag.role in PARAMETERS else counts) and is_real(value):
-                mine.setdefault(_label(tag), []).append(measure(value, self._statistics))
+                shape = list(getattr(value, "shape", ()))
+                mine.setdefault(_label(tag), []).append((shape, measure(value, pooled)))
+        row: dict[str, Any] = {}
         for label, parts in gather_lists(trainer.world, mine).items():
-            values = pool(parts, self._statistics).items()
-            trainer.log.record({prefixed(self._prefix, f"{label}/{k}"): v for k, v in values})
+            values: dict[str, Any] = pool((moments for _, moments in parts), pooled)
+            if "shape" in self._statistics:
+                values["shape"] = parts[0][0]
+            row |= {prefixed(self._prefix, f"{label}/{k}"): v for k, v in values.items()}
+        record_measured(trainer, row)
 
     def _check(self, trainer: Trainer, offered: Mapping[Tag, bool]) -> None:
         self._has_matched = any(trainer.world.gather(any(offered.values())))

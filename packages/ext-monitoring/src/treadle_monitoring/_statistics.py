@@ -8,6 +8,7 @@ from typing import Any
 from treadle import ConfigError, Trainer, Trigger, TriggerSpec, arrays, hookimpl
 from treadle_monitoring._keys import Globs, Keys, check_globs, prefixed
 from treadle_monitoring._moments import gather_lists, is_real, measure, numbers, pool, real_batches
+from treadle_monitoring._monitor import record_measured
 
 _logger = logging.getLogger("treadle")
 _OF_FIELDS = ("mean", "std", "min", "max", "nonfinite")
@@ -78,7 +79,7 @@ class Statistics:
             return
         values = self._values | (self._compare(trainer) if self._before else {})
         self._forget()
-        trainer.log.record({prefixed(self._prefix, key): value for key, value in values.items()})
+        record_measured(trainer, {prefixed(self._prefix, k): value for k, value in values.items()})
 
     def _compare(self, trainer: Trainer) -> dict[str, float]:
         after = trainer.updater.parameters()
