@@ -40,7 +40,7 @@ def run(function, data=range(4), state=None, plugins=(), budget="3 epochs"):
 
 
 def assert_resumes(make=lambda: np.sum, data=lambda: range(4), plugins=list):
-    """From inside an epoch and from its end, and again from a state of the resumed run. It returns the last state."""
+    """From inside an epoch and from its end, twice over. It returns what had changed at last."""
 
     def go(state=None):
         treadle.seed(0)
