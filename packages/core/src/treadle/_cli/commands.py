@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from treadle import _discovery
+from treadle._config.extends import Merged
 from treadle._config.loading import import_from, load_config
 from treadle._config.options import at, in_words, options_of, resolve
 from treadle._errors import ConfigError, logger, printable
@@ -52,7 +53,11 @@ def run(argv: Sequence[str]) -> int:
 
 def check(argv: Sequence[str]) -> None:
     """Build everything without training, and show which plugin runs when."""
-    args = _parser("check", check.__doc__).parse_args(argv)
+    parser = _parser("check", check.__doc__)
+    parser.add_argument("--merged", action="store_true", help="only print the merged config")
+    if (args := parser.parse_args(argv)).merged:
+        print("\n".join(map(printable, Merged(Path(args.config), args.set).lines())))
+        return
     trainer = load_config(args.config, args.set, out=args.out)
     with at(args.config), trainer.prepared():
         if trainer.world.rank == 0:

@@ -18,7 +18,7 @@ from treadle._state import generators
 from treadle._training.trainer import Trainer
 from treadle.files._paths import out_folder
 
-_KEYS = ("seed", "budget", "out", "experiment", "plugins")
+_KEYS = ("seed", "budget", "out", "experiment", "plugins", "extends")
 _folders: list[str] = []  # of the configs loaded before
 
 
@@ -29,18 +29,16 @@ def load_config(
     out: str | os.PathLike[str] | None = None,
 ) -> Trainer:
     """The trainer that `treadle run PATH --set OVERRIDE... --out OUT` would run."""
-    from treadle._config import toml  # compiles patterns that `import treadle` doesn't need
+    from treadle._config import extends  # compiles patterns that `import treadle` doesn't need
 
-    path = Path(path)
-    with at(path):
-        settings = toml.read(path)
-        written = set(settings["plugins"]) if isinstance(settings.get("plugins"), dict) else set()
-        changed = [toml.override(settings, change) for change in overrides]
+    merged = extends.Merged(path := Path(path), overrides)
+    settings, written, base = merged.settings, merged.plugins, merged.folder
 
-        def base(key: str) -> Path:
-            typed = any(f"{key}.".startswith(f"{each}.") for each in changed)
-            return Path.cwd() if typed else path.absolute().parent
+    def below(owner: str) -> Base:
+        """An option's default, which has no key, is relative to the file that names its code."""
+        return lambda key: base(key) if key else merged.home(owner)
 
+    with merged.blamed():
         _check_layout(settings)
         off = [name for name, table in settings.get("plugins", {}).items() if table is False]
         for name in off:
@@ -52,14 +50,20 @@ def load_config(
             if not out and "out" in settings:
                 out_folder(str(settings["out"]))  # a URL gets a message of its own
                 folder = convert(settings["out"], Path, lambda _: base("out"))
-        import_from(path.absolute().parent)
+        sources, others = merged.module_folders()
+        for home in reversed([*sources, *others]):
+            import_from(home)
         if "seed" in settings:  # a module may draw its data as it is imported
             with at("seed"):
                 generators.seed(settings["seed"])
         # Plugins are checked first, as the factory may take minutes to load its data.
         tables = copy.deepcopy(settings)
-        makers = {key: _maker(key, table, base) for key, table in tables.get("plugins", {}).items()}
-        trainer = _build(tables["experiment"], settings.get("seed"), base)
+        makers = {
+            name: _maker(name, table, below(f"plugins.{name}.use"))
+            for name, table in tables.get("plugins", {}).items()
+        }
+        trainer = _build(tables["experiment"], settings.get("seed"), below("experiment.factory"))
+        extends.refuse_twins(sources)
         trainer.budget = budget or trainer.budget
         trainer.out = folder or base("out") / trainer.out
         trainer.settings = settings | ({"out": str(out)} if out else {})

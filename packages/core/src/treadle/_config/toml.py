@@ -1,8 +1,10 @@
 """A config file's text as a table, with the command line's changes."""
 
+import json
 import re
 import tomllib
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,3 +89,25 @@ def override(table: dict[str, Any], change: str) -> str:
             raise ConfigError(f"--set {key}: {name} is not a table")
     table[parts[-1]] = value
     return ".".join(parts)
+
+
+def leaves(table: dict[str, Any], *path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in table.items():
+        nested = isinstance(value, dict) and value
+        yield from leaves(value, *path, name) if nested else [((*path, name), value)]
+
+
+def spelt_key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else spelt(name)
+
+
+def spelt(value: Any) -> str:
+    """`value` as TOML, on one line that a terminal takes as text."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{spelt_key(k)} = {spelt(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(spelt, value))}]"
+    if isinstance(value, str | bool):
+        text = json.dumps(value, ensure_ascii=False)
+        return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+    return str(value)
