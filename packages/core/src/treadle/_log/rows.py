@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from treadle import arrays
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, warn
 from treadle._log import file as disk
+from treadle._log.own_files import OwnFiles
 from treadle._log.writer import Writer
 from treadle._position import Position
 
@@ -24,6 +25,7 @@ class Log:
     _out: Callable[[], Path]
     _writers: set[str | None]  # the plugins that have recorded
     _file: Writer | None
+    _own: OwnFiles
 
     def __init__(self, trainer: Any) -> None:
         self.__dict__ = vars(trainer.log)  # a trainer has one log, and this is a view of it
@@ -39,6 +41,7 @@ class Log:
         self._open: dict[str, Any] = {}
         self._closed: int | None = None  # the turn whose row takes no more
         self._writers.clear()
+        self._own = OwnFiles()
         self._going_on = False  # in a before_training that is not the first
 
     @property
@@ -68,6 +71,23 @@ class Log:
             self._at.claim("log key", key)
             self._open[key] = value if type(value) is float else _plain(key, value, 0)
             self._writers.add(self._at.plugin)
+
+    def file(self, name: str) -> TextIO:
+        """A text file of a plugin's own, open for appending, which a resume cuts back like the log.
+
+        Every call with one name gives the same file. The run saves its length and closes it.
+        Only rank 0's writes are kept. For bytes, write to its `buffer`.
+
+        Args:
+            name: Its path in the run's folder. A file that an earlier run left is moved aside.
+
+        Example:
+            >>> class Notes:
+            ...     @hookimpl
+            ...     def after_epoch(self, trainer):
+            ...         print("finished epoch", trainer.epoch, file=trainer.log.file("notes.txt"))
+        """
+        return self._own.get(name)
 
     def best(self, key: str, kind: str) -> tuple[float | None, int]:
         """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
@@ -125,6 +145,7 @@ class Rows(Log):
         self._open = self._open if self._at.updated else {}
         self._closed, self._going_on = None, iteration > 0
         source, self._source = self._source, None
+        self._own.begin(out, source, writes=world.rank == 0)
         if world.rank > 0:
             return
         found = disk.find(source or out, self.run_id)
@@ -186,6 +207,7 @@ class Rows(Log):
         return dict(self._newest)
 
     def close(self) -> None:
+        self._own.close()
         if self._file is not None:
             self._file.close()
         self._file = None
@@ -194,7 +216,7 @@ class Rows(Log):
         self.check()  # a checkpoint must never outlast the rows that it follows
         best = {key: list(values) for key, values in self._best.items()}
         state: dict[str, Any] = {"run": self.run_id, "last": dict(self.last), "best": best}
-        state |= {"row": self._newest, "rows": self._count}
+        state |= {"row": self._newest, "rows": self._count, "files": self._own.state_dict()}
         return state | {"early": dict(self._early)} if self._early else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -202,6 +224,7 @@ class Rows(Log):
         self._best = {key: list(values) for key, values in state["best"].items()}
         self._early = dict(state.get("early", {}))
         self._count, self._loaded = state.get("rows"), True
+        self._own.marks = dict(state.get("files", {}))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}
