@@ -39,6 +39,11 @@ def before_epoch(trainer: Trainer) -> None:
 
 
 @hookspec
+def transform_batch(trainer: Trainer, batch: Any) -> Any:
+    """Return the batch to train on, or None to leave it. Each accumulated batch comes by itself."""
+
+
+@hookspec
 def before_step(trainer: Trainer, batch: Any) -> None:
     """Set hyperparameters, switch `config`."""
 

@@ -5,9 +5,11 @@ from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
 
+from pluggy import HookImpl
+
 from treadle._errors import logger
 from treadle._plugins.specs import CORE
-from treadle._step.reports import examples_in
+from treadle._step.reports import context, examples_in
 from treadle._training.parts import Parts
 from treadle._training.ranks import Ranks
 from treadle._training.stop import heed
@@ -20,7 +22,7 @@ class Loop:
         """Each batch to train on. The caller makes the update before it asks for the next."""
         parts, position, ranks, hook = self._parts, self._position, self._ranks, self._hook
         trainer, feed, log, stop = parts.trainer, parts.feed, parts.log, parts.stop
-        collector = parts.collector
+        collector, transforms = parts.collector, trainer.hook.transform_batch.get_hookimpls()[::-1]
         observation: dict[str, Any]
         with log.training():
             while stop.reason is None and not position.spent():
@@ -32,7 +34,7 @@ class Loop:
                     self._begin_epoch()
                 if not self._fetch():
                     continue
-                batch = collector.batch
+                batch = self._transform_batch(transforms) if transforms else collector.batch
                 hook.before_step(trainer=trainer, batch=batch)
                 yield batch  # the update, inside which come transform_gradients and before_update
                 self._advance()
@@ -101,6 +103,22 @@ class Loop:
             if ranks and self._position.iteration == 0:
                 ranks.compare(self._feed.data, batch, parts.isolated)
         return True
+
+    def _transform_batch(self, transforms: list[HookImpl]) -> Any:
+        """Pass each of the step's batches through the plugins, which each get the last's result."""
+        collector, several = self._parts.collector, self._parts.updater.batches_per_step > 1
+        batches = collector.batch if several else [collector.batch]
+        for place, batch in enumerate(batches):
+            for each in transforms:
+                collector.weight = examples_in(batch)
+                given = {"trainer": self._parts.trainer, "batch": batch}
+                if (new := each.function(*map(given.get, each.argnames))) is not None:
+                    if batch is context.filler:
+                        context.filler = new
+                    batch = batches[place] = new
+        collector.batch = batches if several else batches[0]
+        collector.weight = sum(map(examples_in, batches))
+        return collector.batch
 
     def _advance(self) -> None:
         at = self._position
