@@ -1,34 +1,41 @@
 """Runs a plugin through what Treadle promises of every plugin."""
 
-import copy
-import enum
-import fnmatch
 import itertools
 import math
-import os
+import shutil
 import signal
-import sys
 import tempfile
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from fractions import Fraction
-from pathlib import Path, PurePath
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import treadle
-from treadle import hookimpl
 from treadle._errors import warn
 from treadle._plugins.triggers import durations_of
 from treadle._state.generators import Generators
-from treadle.testing._tiny import tiny_trainer
+from treadle.testing._drivers import Driver, Neighbour, Planted
+from treadle.testing._outcomes import close, equal, leaves, outcome, surroundings
+from treadle.testing._portable import PortableArray, PortableUpdater, portable_engine
+from treadle.testing._tiny import tiny_trainer, trainer_of
 
 Factory = Callable[[], Any]
+Maker = Callable[..., treadle.Trainer]
 _RUN = {"iteration": 12, "epoch": 3}
+# The step of the last checkpoint, or 0 for none, and the later step at which the run dies.
+_KILLS, _ERRORS = ((0, 2), (1, 5), (4, 9), (9, 12)), ((2, 6), (8, 11))
 _MEANT = "If it is meant to change training, pass observer=False."
-_PLAIN = (type(None), int, float, complex, str, bytes, enum.Enum, Fraction, PurePath)
+_PORTABLE = "Use treadle.arrays, and only the operators and methods that all engines' arrays have."
+_RESUMABLE = (
+    "Put all that the plugin remembers in state_dict and load_state_dict, change none of it after "
+    "should_stop, and don't reset it, or its files, in before_training. Keep copies of the "
+    "updater's arrays, which the next step overwrites."
+)
+_REPEATED = (
+    "The steps after a checkpoint are taken again, and a killed process closes no file. To append "
+    "to a file, use trainer.log.file(name), which a resume cuts back."
+)
 
 
 def check_plugin(
@@ -37,135 +44,127 @@ def check_plugin(
     observer: bool = True,
     beside: Iterable[Factory] = (),
     ignore: Iterable[str] = (),
+    engine: str | None = None,
 ) -> None:
     """Raise AssertionError unless the plugins that `factory()` makes keep Treadle's promises.
 
-    Each run is `tiny_trainer()`'s 12 steps, so give the plugin a trigger that fires within those.
-    `observer=False` is for a plugin that is meant to change training. `beside` makes plugins that
-    it needs. `ignore` has globs for log keys, state entries and files that differ by nature.
+    Each run has 12 steps, so give the plugin a trigger that fires within those.
+
+    Args:
+        factory: Makes a new plugin at each call.
+        observer: False for a plugin that is meant to change training.
+        beside: Factories of other plugins that it needs.
+        ignore: Globs for log keys, state entries and files that differ by nature.
+        engine: "numpy", "torch" or "jax", to train on that engine. By default the runs are
+            `tiny_trainer()`'s, and some have arrays that can do only what all engines' can.
+
+    Example:
+        >>> check_plugin(lambda: treadle.FinishAfter("7 iterations"))
     """
+    make = tiny_trainer if engine is None else _on_engine(engine)
     with Generators().kept(), tempfile.TemporaryDirectory() as folder:
-        check = _Check(factory, list(beside), list(ignore), observer, Path(folder))
-        check.sets_up()
+        check = _Check(factory, list(beside), list(ignore), observer, Path(folder), make)
+        if engine is None:
+            check.sets_up()
+        else:
+            with _blaming(f"On the engine {engine!r}"):
+                check.sets_up()
         check.cleans_up()
         check.repeats()
         if observer:
             check.changes_nothing()
         check.takes_any_place()
         check.resumes()
+        check.survives_crashes()
+        if engine is None:
+            check.takes_any_array()
 
 
-class _Planted(Exception):
-    pass
+def _on_engine(name: str) -> Maker:
+    points = metadata.entry_points(group="treadle.testing")
+    if name not in points.names:
+        error = treadle.ConfigError.unknown("engine", name, sorted(points.names))
+        raise treadle.ConfigError(f"{error} If it comes from another package, install that.")
+    make_updater = points[name].load()
+
+    def make(**options: Any) -> treadle.Trainer:
+        updater = make_updater()
+        template = next(iter(updater.parameters().values()))
+        return trainer_of(updater, lambda data: treadle.arrays.like(data, template), **options)
+
+    return make
 
 
-class _Neighbour:
-    """Writes in every phase, so that a plugin which reads in the same phase shows it."""
-
-    def __init__(self, drives: bool) -> None:
-        self._drives = drives
-
-    @hookimpl
-    def before_step(self, trainer: treadle.Trainer) -> None:
-        if self._drives:
-            trainer.updater.set_hyperparameter("lr", 0.05 / (1 + trainer.iteration))
-
-    @hookimpl
-    def after_step(self, trainer: treadle.Trainer) -> None:
-        treadle.report({"neighbour/reported": float(trainer.iteration)})
-
-    @hookimpl
-    def on_report(self, trainer: treadle.Trainer) -> None:
-        trainer.log.record({"neighbour/recorded": trainer.iteration})
-
-    @hookimpl
-    def after_epoch(self, trainer: treadle.Trainer) -> None:
-        trainer.log.record({"neighbour/epoch": trainer.epoch})
+@contextmanager
+def _blaming(when: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, treadle.TreadleError):
+            raise
+        where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+        raise AssertionError(f"{when}: {error!r}{where}. {_PORTABLE}") from error
 
 
-class _Driver:
-    """Stops, restores or breaks a run."""
+def _run(trainer: treadle.Trainer) -> None:
+    """A run takes a signal as a request to stop, but it was meant for the whole check."""
+    try:
+        trainer.run()
+    finally:
+        if trainer.stop_signal is not None:
+            if trainer.stop_signal != signal.SIGINT:
+                signal.raise_signal(trainer.stop_signal)
+            raise KeyboardInterrupt from None
 
-    def __init__(self, stop: int = 0, state: Any = None, fail: tuple[str, int] = ("", 0)) -> None:
-        self._stop, self._fail, self.state = stop, fail, state
 
-    def _may_fail(self, hook: str, trainer: treadle.Trainer) -> None:
-        if self._fail == (hook, trainer.iteration):
-            raise _Planted
-
-    @hookimpl
-    def setup(self, trainer: treadle.Trainer) -> None:
-        self._may_fail("setup", trainer)
-
-    @hookimpl
-    def restore(self, trainer: treadle.Trainer) -> None:
-        if self.state is not None:
-            trainer.load_state_dict(self.state)
-
-    @hookimpl
-    def before_update(self, trainer: treadle.Trainer) -> None:
-        self._may_fail("before_update", trainer)
-
-    @hookimpl
-    def should_stop(self, trainer: treadle.Trainer) -> str | None:
-        return "the check stops here" if trainer.iteration == self._stop else None
-
-    @hookimpl
-    def after_iteration(self, trainer: treadle.Trainer) -> None:
-        if trainer.iteration == self._stop:
-            self.state = copy.deepcopy(_saveable_state(trainer))
+def _outcome(trainer: treadle.Trainer) -> dict[str, Any]:
+    _run(trainer)
+    return outcome(trainer)
 
 
 class _Check:
     def __init__(
-        self, factory: Factory, beside: list[Factory], ignore: list[str], observer: bool, root: Path
+        self,
+        factory: Factory,
+        beside: list[Factory],
+        ignore: list[str],
+        observer: bool,
+        root: Path,
+        make: Maker,
     ) -> None:
         self._factory, self._beside, self._observer = factory, beside, observer
-        self._ignore = ["elapsed", *ignore]
+        self._make, self._ignore = make, ["elapsed", *ignore]
         self._folders = (root / str(number) for number in itertools.count())
         self._reference: dict[str, Any] = {}
 
     def _trainer(
         self,
-        driver: _Driver | None = None,
+        driver: Driver | None = None,
         out: Path | None = None,
         place: slice = slice(None),
         seed: int = 0,
     ) -> treadle.Trainer:
         treadle.seed(seed)
         others = [(make(), f"beside-{number}") for number, make in enumerate(self._beside)]
-        plugins = [(self._factory(), None), *others, (_Neighbour(self._observer), None)]
-        trainer = tiny_trainer(out=out or next(self._folders), plugins=[driver or _Driver()])
+        plugins = [(self._factory(), None), *others, (Neighbour(self._observer), None)]
+        trainer = self._make(out=out or next(self._folders), plugins=[driver or Driver()])
         for plugin, name in plugins[place]:
             trainer.extend(plugin, name)
         return trainer
 
-    def _run(self, trainer: treadle.Trainer) -> dict[str, Any]:
-        trainer.run()
-        state = _saveable_state(trainer)
-        files = (path for path in trainer.out.rglob("*") if path.is_file())
-        return {
-            "files": {
-                path.relative_to(trainer.out).as_posix(): path.read_bytes() for path in files
-            },
-            "log": {row["iteration"]: row for row in trainer.log},
-            "weights": state["updater"],
-            "random state": state["random"],
-            "state": state["plugins"],
-            "iterations": trainer.iteration,
-        }
-
-    def _compare(self, found: Mapping[str, Any], when: str, fix: str, *parts: str) -> None:
+    def _compare(
+        self, found: Mapping[str, Any], when: str, fix: str, *parts: str, same: Any = equal
+    ) -> None:
         # Only files that two unbroken runs write alike are compared: the rest hold times or ids.
         files = self._reference["files"]
         found = {**found, "files": {k: v for k, v in found["files"].items() if k in files}}
         for part in parts or self._reference:
             one, other = (
-                dict(_leaves(r[part], part, self._ignore)) for r in (found, self._reference)
+                dict(leaves(r[part], part, self._ignore)) for r in (found, self._reference)
             )
             for path in {**other, **one}:
                 a, b = one.get(path, "absent"), other.get(path, "absent")
-                if not _equal(a, b):
+                if not same(a, b):
                     raise AssertionError(f"{when}, {path} is {a!r:.200} and not {b!r:.200}. {fix}")
 
     def sets_up(self) -> None:
@@ -181,14 +180,14 @@ class _Check:
         if lengths and all(each.amount > _RUN.get(each.unit, math.inf) for each in lengths):
             warn(f"the trigger ({plugin.trigger}) does not fire in 12 steps, so it goes unchecked")
         try:
-            self._reference = self._run(self._trainer())
+            self._reference = _outcome(self._trainer())
         except treadle.ConfigError as error:
             if "'neighbour' both write the hyperparameter" not in str(error):
                 raise
             raise AssertionError(f"The plugin sets the rate. {_MEANT}") from None
 
     def repeats(self) -> None:
-        again, files = self._run(self._trainer()), self._reference.pop("files")
+        again, files = _outcome(self._trainer()), self._reference.pop("files")
         self._reference["files"] = dict(sorted(files.items() & again["files"].items()))
         self._compare(
             again,
@@ -198,10 +197,10 @@ class _Check:
         )
 
     def changes_nothing(self) -> None:
-        bare = self._run(self._trainer(place=slice(1, None)))
+        bare = _outcome(self._trainer(place=slice(1, None)))
         if bare["iterations"] != self._reference["iterations"]:  # it may stop the run
-            stop = _Driver(stop=self._reference["iterations"])
-            bare = self._run(self._trainer(stop, place=slice(1, None)))
+            stop = Driver(stop=self._reference["iterations"])
+            bare = _outcome(self._trainer(stop, place=slice(1, None)))
         self._compare(
             bare,
             "Without the plugin",
@@ -213,22 +212,59 @@ class _Check:
 
     def takes_any_place(self) -> None:
         self._compare(
-            self._run(self._trainer(place=slice(None, None, -1))),
+            _outcome(self._trainer(place=slice(None, None, -1))),
             "With the plugin listed last instead of first",
             "It reads what another plugin writes in the same phase: read that in a later hook.",
         )
 
+    def _resumed(self, state: Any, out: Path) -> dict[str, Any]:
+        return _outcome(self._trainer(Driver(state=state), out, seed=int(state is not None)))
+
+    def _stopped_and_resumed(self, *steps: int) -> dict[str, Any]:
+        state, out = None, next(self._folders)
+        for step in steps:
+            driver = Driver(stop=step, state=state)
+            _run(self._trainer(driver, out, seed=int(state is not None)))
+            state = driver.states.get(step, state)  # the plugin may have stopped it sooner
+        return self._resumed(state, out)
+
     def resumes(self) -> None:
-        for step in range(1, self._reference["iterations"]):
-            first = self._trainer(stop := _Driver(stop=step))
-            first.run()
-            self._compare(
-                self._run(self._trainer(_Driver(state=stop.state), first.out, seed=1)),
-                f"Stopped after step {step} and resumed",
-                "Put all that the plugin remembers in state_dict and load_state_dict, change none "
-                "of it after should_stop, and don't reset it, or its files, in before_training. "
-                "Keep copies of the updater's arrays, which the next step overwrites.",
-            )
+        steps = range(1, self._reference["iterations"])
+        try:
+            when = "Stopped and resumed after every step"
+            self._compare(self._stopped_and_resumed(*steps), when, _RESUMABLE)
+            return
+        except AssertionError as error:
+            fault = error
+        for step in steps:  # it takes twice the runs, so it is only for finding the first
+            when = f"Stopped after step {step} and resumed"
+            self._compare(self._stopped_and_resumed(step), when, _RESUMABLE)
+        raise fault
+
+    def survives_crashes(self) -> None:
+        last = self._reference["iterations"]
+        kills = [(saved, min(died, last)) for saved, died in _KILLS if saved < last]
+        driver = Driver(save={saved for saved, _ in kills}, kill={died for _, died in kills})
+        _run(whole := self._trainer(driver))
+        for saved, died in kills:
+            shutil.rmtree(whole.out)
+            shutil.copytree(driver.remains[died], whole.out, symlinks=True)
+            how = f"resumed from step {saved}" if saved else "begun again, with no checkpoint"
+            when = f"Killed after step {died} and {how}"
+            self._compare(self._resumed(driver.states[saved], whole.out), when, _REPEATED)
+        for saved, died in ((saved, died) for saved, died in _ERRORS if died < last):
+            first = self._trainer(driver := Driver(save=[saved], fail=("before_update", died)))
+            with suppress(Planted):
+                _run(first)
+            when = f"After an error in step {died + 1}, and resumed from step {saved}"
+            self._compare(self._resumed(driver.states[saved], first.out), when, _REPEATED)
+
+    def takes_any_array(self) -> None:
+        when = "On arrays that are not NumPy's"
+        self._make = lambda **options: trainer_of(PortableUpdater(), PortableArray, **options)
+        with portable_engine(), _blaming(when):
+            found = self._stopped_and_resumed(max(self._reference["iterations"] // 2, 1))
+            self._compare(found, when, _PORTABLE, "log", "weights", same=close)
 
     def cleans_up(self) -> None:
         failures = [("", 0), ("setup", 0), *(("before_update", step) for step in range(12))]
@@ -236,17 +272,17 @@ class _Check:
             when = {"": "a whole run", "setup": "an error before its setup"}.get(
                 hook, f"an error in step {step + 1}"
             )
-            before = _surroundings()
-            trainer = self._trainer(_Driver(fail=(hook, step)))
+            before = surroundings()
+            trainer = self._trainer(Driver(fail=(hook, step)))
             try:
-                trainer.run()
-            except _Planted as error:
+                _run(trainer)
+            except Planted as error:
                 if failed := error.__notes__[1:]:
                     raise AssertionError(
                         f"After {when}: {failed[0]}. on_error and finalize must work whichever "
                         "hooks have run before them."
                     ) from None
-            after = _surroundings()
+            after = surroundings()
             left = [name for name in after if not after[name] <= before[name]]
             if vars(trainer.updater).get("_watchers"):
                 left.append("an open watch()")
@@ -255,45 +291,3 @@ class _Check:
                     f"After {when}, the plugin left behind {' and '.join(left)}. Close and put "
                     "back in finalize, which is always called."
                 )
-
-
-def _saveable_state(trainer: treadle.Trainer) -> dict[str, Any]:
-    state = trainer.state_dict()
-    for path, value in _leaves(state["plugins"], "state"):
-        if not (isinstance(value, _PLAIN) or treadle.arrays.is_array(value)):
-            raise AssertionError(
-                f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. Have "
-                "state_dict return numbers, strings, arrays, lists and dicts."
-            )
-    return state
-
-
-def _surroundings() -> dict[str, set[Any]]:
-    config = treadle.config
-    files = os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()
-    return {
-        "a changed treadle.config": {(config.train, config.keep_graph_on_report)},
-        "a running thread": set(threading.enumerate()),
-        "an open file": {*range(len(files))},
-        "a replaced stdout or stderr": {id(sys.stdout), id(sys.stderr)},
-        "a signal handler": {(n, signal.getsignal(n)) for n in signal.valid_signals()},
-        "another working directory": {os.getcwd()},
-    }
-
-
-def _leaves(tree: Any, path: str, ignore: Iterable[str] = ()) -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, set | frozenset):
-        tree = sorted(tree, key=repr)
-    if isinstance(tree, Mapping | list | tuple | deque):
-        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            if not any(fnmatch.fnmatchcase(str(key), pattern) for pattern in ignore):
-                yield from _leaves(item, f"{path}[{key!r}]", ignore)
-    else:
-        yield path, tree
-
-
-def _equal(one: Any, other: Any) -> bool:
-    if treadle.arrays.is_array(one) or treadle.arrays.is_array(other):
-        a, b = treadle.arrays.to_host(one), treadle.arrays.to_host(other)
-        return a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-    return bool(one == other or (one != one and other != other))

@@ -1,7 +1,7 @@
 """A whole training run that needs no engine."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -103,15 +103,24 @@ def tiny_trainer(
 
     It can be a config's factory: `factory = "treadle.testing:tiny_trainer"`.
     """
+    return trainer_of(TinyUpdater(), np.asarray, budget, out=out, plugins=plugins)
+
+
+def trainer_of(
+    updater: treadle.Updater,
+    convert: Callable[[Any], Any],
+    budget: Any = "3 epochs",
+    **options: Any,
+) -> treadle.Trainer:
+    """`tiny_trainer` with another updater, and the arrays that `convert` makes of its data."""
     x = np.random.default_rng(0).normal(size=(19, 3))
     y = x @ [1.0, 2.0, -1.0] + 0.5
     return treadle.Trainer(
-        TinyUpdater(),
-        treadle.SerialIterator((x[:14], y[:14]), 4, shuffle=True),
+        updater,
+        treadle.SerialIterator((convert(x[:14]), convert(y[:14])), 4, shuffle=True),
         budget,
-        out=out,
-        eval_data={"validation": treadle.SerialIterator((x[14:], y[14:]), 3)},
-        plugins=plugins,
+        eval_data={"validation": treadle.SerialIterator((convert(x[14:]), convert(y[14:])), 3)},
+        **options,
     )
 
 
