@@ -102,6 +102,12 @@ def ext_checkpoint():
     assert "main/weight" in treadle("inspect", max(Path("result").glob("*/*.safetensors")))
 
 
+def ext_mirror():
+    plugins = f'[plugins.checkpoint]\n[plugins.mirror]\nurl = "{Path("copy").absolute().as_uri()}"'
+    train(plugins, "--set=budget=1 epoch")
+    assert "resuming at iteration 4" in train(plugins, "--out=elsewhere")
+
+
 def ext_schedule():
     from treadle.testing import TinyUpdater
 

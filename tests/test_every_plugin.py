@@ -1,5 +1,6 @@
 """Every plugin of Treadle's own passes `check_plugin`."""
 
+import itertools
 import subprocess
 import sys
 import tomllib
@@ -53,6 +54,7 @@ CASES = {
     ],
     "average-weights": [({"decay": 0.5, "out_name": "average.npz"}, MONITORED)],
     "mpi": [({}, {})],
+    "mirror": [({}, {"beside": [factory("checkpoint", **OFTEN), factory("monitor", **OFTEN)]})],
 }
 
 
@@ -65,9 +67,15 @@ def test_every_plugin_has_a_case():
     assert set(CASES) == OURS
 
 
-@pytest.mark.parametrize("name", sorted(OURS - {"mpi"}))
+@pytest.mark.parametrize("name", sorted(OURS - {"mpi", "mirror"}))
 def test_the_plugin_keeps_treadles_promises(name):
     check(name)
+
+
+def test_mirror_keeps_treadles_promises(tmp_path):
+    urls = ((tmp_path / str(number)).as_uri() for number in itertools.count())  # one for each run
+    for options, how in CASES["mirror"]:
+        check_plugin(lambda options=options: factory("mirror", url=next(urls), **options)(), **how)
 
 
 def test_mpi_keeps_treadles_promises():
