@@ -44,6 +44,7 @@ CASES = {
     "statistics": [(OFTEN, {})],
     "nan-guard": [({}, {}), ({"skip": True}, {})],
     "timing": [(OFTEN, {"ignore": ["time/*"]})],
+    "watchdog": [({}, {})],
     "print": [({}, MONITORED)],
     "progress": [({}, MONITORED)],
     "plot": [({"keys": "main/loss"}, MONITORED)],

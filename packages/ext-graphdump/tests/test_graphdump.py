@@ -419,6 +419,14 @@ def test_two_dumpers_leave_the_flag_as_it_was(tmp_path):
     assert (tmp_path / "cg.dot").read_bytes() == (tmp_path / "b.dot").read_bytes()
 
 
+def test_a_graph_that_cannot_be_written_does_not_end_the_run(tmp_path):
+    (tmp_path / "cg.dot").mkdir()
+    trainer = trainer_of(tmp_path, DumpGraph("main/loss"))
+    with pytest.warns(treadle.TreadleWarning, match="cannot write the graph"):
+        trainer.run()
+    assert trainer.iteration == 3
+
+
 def test_two_dumpers_cannot_share_a_file(tmp_path):
     with pytest.raises(ConfigError, match="'plugin0' and 'plugin1' would write the same file"):
         trainer_of(tmp_path, DumpGraph("main/loss"), DumpGraph("main/loss", "cg.gv")).run()

@@ -1,11 +1,20 @@
 """The `dump-graph` plugin."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
-from treadle import ConfigError, Report, Trainer, hookimpl, using_config
+from treadle import (
+    ConfigError,
+    Report,
+    Trainer,
+    TreadleError,
+    TreadleWarning,
+    hookimpl,
+    using_config,
+)
 from treadle_graphdump._drawing import FlowDrawing, graph_of, warn_of_unused, without_collection
 from treadle_graphdump._flow import Flow
 from treadle_graphdump._options import Options, Rankdir, Styles, Timeout
@@ -99,6 +108,11 @@ class DumpGraph:
         ]
         used = {node.name for node in flow.parameters}
         unused = [name for name in trainable if name not in used]
-        FlowDrawing(flow, self._options, unused).save(trainer.out / self._out_name)
+        try:
+            FlowDrawing(flow, self._options, unused).save(trainer.out / self._out_name)
+        except TreadleError as error:
+            if not isinstance(error.__cause__, OSError):
+                raise
+            warnings.warn(f"{error}. The run goes on.", TreadleWarning, stacklevel=1)
         if self._warn_unused:
             warn_of_unused(unused, self._roots)

@@ -11,6 +11,7 @@ from treadle_monitoring._progress import Progress
 from treadle_monitoring._statistics import Statistics
 from treadle_monitoring._tensorboard import TensorBoard
 from treadle_monitoring._timing import Timing
+from treadle_monitoring._watchdog import Watchdog
 
 __all__ = [
     "Evaluator",
@@ -25,4 +26,5 @@ __all__ = [
     "Timing",
     "TrainingDataMonitoring",
     "VariableFilter",
+    "Watchdog",
 ]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
-from treadle import ConfigError, Trainer, TreadleError, Trigger, TriggerSpec, hookimpl, printable
+from treadle import ConfigError, Trainer, Trigger, TriggerSpec, hookimpl, printable
 from treadle.files import staged
 from treadle_monitoring._curves import Curve, Curves, legend, panels
 from treadle_monitoring._extras import require_extra
-from treadle_monitoring._keys import POSITION, Globs, Keys, warn_at_end
+from treadle_monitoring._keys import POSITION, Globs, Keys, warn, warn_at_end
 
 _PANELS, _MAX_PANELS = 9, 60
 
@@ -100,7 +100,8 @@ class Plot:
                 with staged(path) as file:
                     figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
             except OSError as error:
-                raise TreadleError(f"cannot write {path}: {error.strerror}") from error
+                self._stale = True  # so it is tried again
+                warn(f"cannot write {path}: {error.strerror}. The run goes on.")
 
     def _figure(self) -> Any:
         from matplotlib.figure import Figure  # not pyplot, whose state is the user's

@@ -6,6 +6,7 @@ import html
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,8 @@ class Screen:
 
     def draw(self, bars: Sequence[Bar], values: Values) -> None:
         if (line := _plain(bars, values)) != self._line:
-            print(line, file=sys.stderr, flush=True)
+            with suppress(OSError):
+                print(line, file=sys.stderr, flush=True)
         self._line = line
 
     def close(self) -> None:

@@ -8,14 +8,15 @@ import re
 import struct
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from treadle import Trainer, TreadleError, hookimpl
+from treadle import Trainer, hookimpl
 from treadle.files import move_aside
 from treadle_monitoring._curves import scalars
 from treadle_monitoring._extras import require_extra
-from treadle_monitoring._keys import Globs, Keys, folder_of, warn_at_end
+from treadle_monitoring._keys import Globs, Keys, folder_of, warn, warn_at_end
 
 _OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.treadle\.(\w+)")
 _HEADER, _FOOTER = 12, 4  # a record's length and two checksums
@@ -58,7 +59,7 @@ class TensorBoard:
             stamp = max([int(time.time()), *(int(files[path][1]) + 1 for path in ours)])
             self._file = (folder / f"events.out.tfevents.{stamp:010}.treadle.{run}").open("xb")
         except OSError as error:
-            raise TreadleError(f"cannot write in {folder}: {error.strerror}") from error
+            return self._give_up(folder, error)
         self._write(file_version="brain.Event:2")
         # A TensorBoard that has been running forgets what it read beyond this point. It ignores a
         # run's first START, so a fresh run writes one too.
@@ -80,16 +81,20 @@ class TensorBoard:
 
     @hookimpl
     def finalize(self, trainer: Trainer) -> None:
+        self._close()
+
+    def _close(self) -> None:
         file, self._file = self._file, None
         if file is not None:
-            file.close()
+            with suppress(OSError):  # every event was flushed, or its failure told
+                file.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}
 
     def _write_row(self, row: Mapping[str, Any], when: float) -> None:
         values = [
-            {"tag": f"{key}/{place}" if place else key, "simple_value": float(value)}
+            {"tag": _tag(f"{key}/{place}" if place else key), "simple_value": float(value)}
             for key, place, value in scalars(row, self._keys)
         ]
         if values:
@@ -99,13 +104,23 @@ class TensorBoard:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        assert self._file is not None
+        if self._file is None:
+            return
         event = Event(**{"wall_time": time.time(), **fields})
         try:
             RecordWriter(self._file).write(event.SerializeToString())
             self._file.flush()
         except OSError as error:
-            raise TreadleError(f"cannot write {self._file.name}: {error.strerror}") from error
+            self._give_up(self._file.name, error)
+
+    def _give_up(self, path: object, error: OSError) -> None:
+        self._close()
+        warn(f"cannot write {path}: {error.strerror}. The run goes on; a resume adds the events.")
+
+
+def _tag(key: str) -> str:
+    """A key made from a file's name may not be UTF-8, which a tag must be."""
+    return key.encode(errors="backslashreplace").decode()
 
 
 def _cut(path: Path, iteration: int) -> int:

@@ -1,6 +1,7 @@
 """Values and durations as short text."""
 
 import sys
+from contextlib import suppress
 from typing import Any, TextIO
 
 from treadle import printable
@@ -31,4 +32,5 @@ def is_terminal(stream: TextIO | None) -> bool:
 def say(*lines: str) -> None:
     """Print, with escapes for what the stream's encoding lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    with suppress(OSError):  # a stand-in for the stream, such as a user's tee, may fail
+        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -23,7 +23,7 @@ def dropping_failed_output() -> Iterator[None]:
             file = getattr(buffer, "raw", buffer)
             if type(file) is io.FileIO and "write" not in vars(file):
                 vars(file)["write"] = _guarded(file)
-                undo.callback(vars(file).pop, "write")
+                undo.callback(vars(file).pop, "write", None)
                 undo.callback(_flush, stream)
         yield
 
