@@ -2,10 +2,12 @@
 
 import ctypes
 import json
+import math
 import multiprocessing
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 from monitoring_parts import Echo
@@ -32,6 +34,17 @@ class Pair(treadle.World):
         return sum(self.gather(array))
 
 
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """The watchdog's clock stands still until a stall begins, however slow the machine is."""
+    began = forking.RawValue("d", math.inf)
+    stopped = SimpleNamespace(
+        **vars(time) | {"monotonic": lambda: max(time.monotonic() - began.value, 0)}
+    )
+    monkeypatch.setattr(_watchdog, "time", stopped)
+    monkeypatch.setattr(Stalling, "began", began, raising=False)
+
+
 def sleep_for_good():
     time.sleep(600)
 
@@ -44,6 +57,7 @@ class Stalling(Echo):
 
     def reach(self, place):
         if place == self.place and self.trainer.iteration == 2:
+            self.began.value = min(self.began.value, time.monotonic())
             self.stall()
 
     def batches(self):
@@ -128,14 +142,21 @@ def test_code_that_is_stuck_with_the_gil_is_ended_too(tmp_path, capfd, monkeypat
 
 def test_a_run_may_take_longer_than_the_timeout_and_nothing_fires_after_it(tmp_path, monkeypatch):
     class Slow(Echo):
+        """Each step takes 0.3 of the watchdog's seconds, and it looks about once a step."""
+
+        now = 0.0
+
         def update(self, batch):
-            time.sleep(0.01)
+            self.now += 0.3
+            time.sleep(0.1)
 
     def work():
-        Trainer(Slow(), [{}], "3 seconds", out=tmp_path, plugins=[Watchdog("2 seconds")]).run()
-        time.sleep(3)
+        _watchdog.time.monotonic = lambda: slow.now
+        Trainer(slow, [{}], "12 epochs", out=tmp_path, plugins=[Watchdog("1 second")]).run()
+        time.sleep(4)
 
-    monkeypatch.setattr(_watchdog, "_BACKSTOP", 0.5)
+    slow = Slow()
+    monkeypatch.setattr(_watchdog, "_BACKSTOP", 2.5)
     (process := forking.Process(target=work)).start()
     process.join()
     assert process.exitcode == 0 and not (tmp_path / "watchdog").exists()

@@ -98,7 +98,7 @@ def arguments_for(
         if name not in table and option.default is option.empty:
             raise ConfigError(f"{where}.{name} is missing: give {in_words(option.annotation)}")
         if isinstance(option.default, Path) and Path in _members(option.annotation):
-            arguments.setdefault(name, base("") / option.default.expanduser())
+            arguments.setdefault(name, base("") / expand(str(option.default)))
     return arguments
 
 
