@@ -41,6 +41,7 @@ class Augmented(Jittered):
 
 
 class Counted(Jittered):
+    treadle_ignore = ("reads",)
     reads = 0
 
     def __getitem__(self, index):

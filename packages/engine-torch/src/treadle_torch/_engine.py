@@ -55,11 +55,17 @@ class TorchEngine(treadle.Engine):
             if not same and (backend := torch.get_device_module(kind)).is_available():
                 backend.set_rng_state(state[kind].clone())
 
-    def begin_pass(self, data: Iterable[Any], number: int, world: treadle.World) -> None:
-        _loaders.set_epoch(data, number)
-
     def resuming(self, data: Iterable[Any]) -> None:
         _loaders.resume(data)
+
+    def restart_workers(self, data: Iterable[Any]) -> None:
+        _loaders.restart_workers(data)
+
+    def why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
+        return _loaders.why_replay(data, inner)
+
+    def loader_traits(self, data: Iterable[Any]) -> set[str] | None:
+        return _loaders.traits(data)
 
     def sample_of(self, data: Iterable[Any]) -> Any:
         return _loaders.sample_of(data)

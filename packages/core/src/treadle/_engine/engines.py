@@ -51,10 +51,28 @@ class Engine:
         """Pass `number` (from 0) over the training data, whoever's it is, is about to open."""
 
     def resuming(self, data: Iterable[Any]) -> None:
-        """The training data is about to be resumed: warn if that cannot be exact.
+        """The training data, or an iterable in it, is about to be resumed: warn if inexactly.
 
-        Whatever this draws from the random generators is put back.
+        Whatever this, or one of the next three methods, draws from the generators is put back.
         """
+
+    def restart_workers(self, data: Iterable[Any]) -> None:
+        """A resume is past the first pass: start any workers that would be left from that."""
+
+    def why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
+        """Why loading this loader's state in the middle of a pass would not be exact, or None.
+
+        Unless it is `inner`, it is iterated under the random state in which its pass began.
+        """
+        return None
+
+    def loader_traits(self, data: Iterable[Any]) -> set[str] | None:
+        """None, unless this is one of the framework's loaders. Then, those that hold:
+
+        "planned": a pass's order is fixed when it opens. "estimated": the length may be wrong.
+        "stateful": it has a state of its own, about which `why_replay` is asked.
+        """
+        return None
 
     def sample_of(self, data: Iterable[Any]) -> Any:
         """Examples by which ranks can tell that a shuffling loader's data is the same, or None."""

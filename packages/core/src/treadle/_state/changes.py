@@ -52,6 +52,12 @@ class Changes:
         self.reading = False  # what fills up while the data is read is a cache
         self._filled: dict[str, object] = {}  # each cache, as reading the data left it
         self._not_caches: set[str] = set()
+        #: Data may act on a loaded state only at its next pass, and give its old one until then.
+        #: So this has, by key, the digest of what it gives and the state that stands for.
+        self.loaded: dict[str, tuple[Any, Any]] = {}
+        for found in search.watched if search.data else ():
+            if found.state and kinds.starts_afresh(found.value):  # a replay finds its place
+                found.state = None
 
     def note_arrays(self, others: Collection[int] = ()) -> None:
         """Note how the arrays are that the search has found since the last call, but for those."""
@@ -120,10 +126,15 @@ class Changes:
         for found in self.search.watched:
             if found.state and id(found.value) not in self.covered:
                 try:
-                    taken[found.path + _STATE] = self.packed(found.state.get(), strict=True)
+                    taken[found.path + _STATE] = self._declared(found)
                 except Exception as error:  # the run did without this state before it was found
                     self.lost[found.path] = f"its own state fails: {error}"
         return taken
+
+    def _declared(self, found: Any) -> Any:
+        tree = self.packed(found.state.get(), strict=True)
+        gives, loaded = self.loaded.get(found.path, (None, None))
+        return loaded if gives is not None and gives == values.digest(tree) else tree
 
     def rewind(self, taken: Mapping[str, Any]) -> dict[str, Any]:
         """`put`, with every other change undone."""
@@ -261,6 +272,9 @@ class Changes:
             if own is None:
                 raise LookupError(key)
             own.set(self.unpacked(values.copied(tree)))
+            if self.search.data:
+                gives = values.digest(self.packed(own.get(), strict=True))
+                self.loaded[key.removesuffix(_STATE)] = (gives, values.copied(tree))
         elif key.endswith(_CONTENT):
             found = self.search.by_path[key.removesuffix(_CONTENT)]
             if found.kind == "array":

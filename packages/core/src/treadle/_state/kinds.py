@@ -47,6 +47,21 @@ def is_handle(value: object) -> bool:
     return closes or isinstance(value, io.IOBase | np.memmap)
 
 
+def is_named(value: object, package: str, name: str) -> bool:
+    """Whether it is an instance of that class of a library, which need not be installed."""
+    named = (cls for cls in type(value).__mro__ if cls.__name__ == name)
+    return any(cls.__module__.partition(".")[0] == package for cls in named)
+
+
+def is_hugging_face_stream(value: object) -> bool:
+    return is_named(value, "datasets", "IterableDataset")
+
+
+def starts_afresh(value: object) -> bool:
+    """Whether its state is only a place in a pass, and loading it would move the next pass."""
+    return is_hugging_face_stream(value) or is_named(value, "torchdata", "StatefulDataLoader")
+
+
 def origin(value: Any) -> str:
     """Who wrote a class or function: "python", "framework" (or Treadle), "library" or "user"."""
     name = value.__module__

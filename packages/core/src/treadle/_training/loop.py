@@ -39,7 +39,7 @@ class Loop:
                 yield batch  # the update, inside which come transform_gradients and before_update
                 self._advance()
                 hook.after_step(trainer=trainer, batch=batch)
-                if not position.index or position.unsettled:
+                if not position.index or feed.reads_ahead:
                     self._find_end_of_epoch()
                 collector.observation, ends_epoch = None, not position.index
                 hook.on_report(trainer=trainer, observation=observation)
@@ -81,8 +81,7 @@ class Loop:
         at.updated = self._feed.failed = False
 
     def _begin_epoch(self) -> None:
-        self._feed.begun = True
-        self._feed.measure()
+        self._feed.begin_epoch()
         if self._ranks:
             self._ranks.begin_together()
 
@@ -130,7 +129,7 @@ class Loop:
     def _find_end_of_epoch(self) -> None:
         self._read(self._settle)
         ranks, feed = self._ranks, self._feed
-        if ranks and self._position.length is None and ranks.end_together(feed.failed):
+        if ranks and feed.reads_ahead and ranks.end_together(feed.failed):
             feed.end_with_the_others()
 
     def _read(self, read: Callable[..., Any], *args: Any) -> Any:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle._data.feed import checksum
 from treadle._data.iterator import SerialIterator
+from treadle._data.trail import checksum
 from treadle._engine.engines import engines
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, logger, warn
