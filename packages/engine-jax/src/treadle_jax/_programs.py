@@ -13,6 +13,7 @@ from treadle import ConfigError, Tag, TreadleWarning
 from treadle_jax._engine import is_key, widened
 from treadle_jax._inner import inner_values
 from treadle_jax._jaxprs import Atom, ancestors
+from treadle_jax._marks import Mark
 from treadle_jax._packing import Leaves
 from treadle_jax._trace import Loss, Trace, trace_loss
 from treadle_jax._trees import Tree
@@ -24,19 +25,19 @@ class Optimizer:
     def __init__(self, transform: Any, params: Tree, clip_norm: float | None) -> None:
         self._transform, self.params, self._clip_norm = transform, params, clip_norm
         tree = params.changing(params.leaves)
-        state = transform.init(tree)
         try:
-            _, later = jax.eval_shape(transform.update, tree, state, tree)
-        except TypeError as error:
-            if "required keyword-only" not in str(error):
-                raise
-            raise ConfigError(
-                f"this optimizer needs more than gradients and parameters ({error}), and a step "
-                "gives it only those: choose a first-order one, such as optax.adam"
-            ) from None
+            state = transform.init(tree)
+            _, later = jax.eval_shape(self._update, tree, state, tree)
+        except Exception as error:
+            raise _unusable(error) from error
         # Some widen a part of their state at the first step, which would then compile twice.
         state = jax.tree.map(lambda x, y: x if is_key(x) else jnp.asarray(x, y.dtype), state, later)
         self.state = Tree(state, "state")
+
+    def _update(self, gradients: Any, state: Any, params: Any) -> Any:
+        # Lookahead holds two copies of the parameters, and takes the gradients of one.
+        paired = isinstance(gradients, optax.LookaheadParams)
+        return self._transform.update(gradients.fast if paired else gradients, state, params)
 
     def apply(self, own: Leaves, moments: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
         """The new buffers of the parameters and of the optimizer's state."""
@@ -46,11 +47,24 @@ class Optimizer:
             gradients = [(gradient * scale).astype(gradient.dtype) for gradient in gradients]
         params, state = self.params, self.state
         tree = params.changing(params.layout.unpack(own))
-        updates, new = self._transform.update(
+        updates, new = self._update(
             params.changing(gradients), state.whole(state.layout.unpack(moments)), tree
         )
         leaves = jax.tree.leaves(optax.apply_updates(tree, updates))
         return params.layout.pack(leaves), state.layout.pack(state.leaves_of(new))
+
+
+def _unusable(error: Exception) -> ConfigError:
+    if "required keyword-only" in str(error):
+        return ConfigError(
+            f"this optimizer needs more than gradients and parameters ({error}), and a step "
+            "gives it only those: choose a first-order one, such as optax.adam"
+        )
+    return ConfigError(
+        f"this optimizer cannot update these parameters ({type(error).__name__}: {error}). A step "
+        "calls update(gradients, state, params); optax.lookahead needs optax.LookaheadParams. For "
+        "any other call, write the step yourself, in a loop over trainer.steps()."
+    )
 
 
 class Programs:
@@ -97,10 +111,16 @@ class Programs:
             )
         return self._traces[signature]
 
-    def _forward(self, *given: Any) -> tuple[Trace, Leaves]:
+    def _forward(self, *given: Any) -> tuple[Trace, Leaves, dict[str, Leaves]]:
+        """The loss and the reports, and by name what is tagged for an evaluation's metrics."""
         arguments = self._arguments(*given)
         traced = self._trace(arguments)
-        return traced, traced.compute(traced.outputs, arguments)
+        marks = [eqn for eqn in traced.jaxpr.eqns if _is_scored(eqn.params.get("mark"))]
+        values = traced.compute([*traced.outputs, *(eqn.invars[0] for eqn in marks)], arguments)
+        scored: dict[str, Leaves] = {}
+        for eqn, value in zip(marks, values[len(traced.outputs) :], strict=True):
+            scored.setdefault(eqn.params["mark"].name, []).append(value)
+        return traced, values[: len(traced.outputs)], scored
 
     def _pick(self, traced: Trace, places: tuple[int, ...], *given: Any) -> Leaves:
         wanted = [self._inner[traced][place][1] for place in places]
@@ -149,6 +169,10 @@ class Programs:
     def _step(self, own: Leaves, moments: Leaves, *rest: Any) -> Any:
         traced, values, state, gradients = self._gradients(own, *rest)
         return traced, values, state, *self._optimizer.apply(own, moments, gradients)
+
+
+def _is_scored(mark: Any) -> bool:
+    return mark in (Mark("output"), Mark("target"))
 
 
 def _warn_of_hidden(hidden: list[tuple[Tag, str]]) -> None:

@@ -37,7 +37,7 @@ class JaxUpdater(treadle.Updater):
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_params", "_optimizers", "_built", "_state", "_seed_key", "_key"),
         *("_count", "_whole", "_programs", "_gradients", "_filters", "_kept", "_converts"),
-        "_hyperparameters",
+        *("_hyperparameters", "_attempts"),
     )
 
     def __init__(
@@ -78,6 +78,7 @@ class JaxUpdater(treadle.Updater):
         self._filters: list[Callable[[Tag], bool]] = []
         self._kept: tuple[Any, dict[str, tuple[Trace, Atom]]] = (None, {})
         self._converts = False
+        self._attempts = 0  # steps, skipped ones too
 
     # For users.
 
@@ -106,6 +107,7 @@ class JaxUpdater(treadle.Updater):
         if (optimizer := self._optimizers.get(name)) is None:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
         programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
+        self._attempts += 1
         if not self._whole:
             return self._split_step(programs, optimizer, batch)
         own, moments, state = optimizer.params, optimizer.state, self._state
@@ -126,13 +128,11 @@ class JaxUpdater(treadle.Updater):
         own = self._params[name].buffers
         weight = self._step_options.weigh(batch)
         if weight != 0:
-            traced, values = self._run(programs, programs.forward, batch, own, self._state.buffers)
+            state = self._state.buffers
+            traced, values, scored = self._run(programs, programs.forward, batch, own, state)
             self._report(traced, values, weight)
-            with treadle.intercept() as listeners:
-                if listeners.tag:
-                    scored = functools.partial(programs.inner, _is_scored)
-                    for tag, value in self._run(programs, scored, batch, own, self._state.buffers):
-                        treadle.tag(value, tag.name)
+            for tag, leaves in scored.items():
+                treadle.tag(leaves[0] if len(leaves) == 1 else tuple(leaves), tag)
         self._count += self._count >= _ISOLATED
 
     # A step's parts.
@@ -220,6 +220,17 @@ class JaxUpdater(treadle.Updater):
                 sources.setdefault(f"{path}/{name}".lstrip("/"), (traced, traced.outputs[value]))
 
     # The seam.
+
+    @contextmanager
+    def stepping(self, batch: Any) -> Iterator[Callable[[], Any]]:
+        attempts, count = self._attempts, self._count
+
+        def progress() -> str:
+            if self._attempts > attempts:
+                return "updated"
+            return "untouched" if self._count == count else "begun"
+
+        yield progress
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -373,10 +384,6 @@ class JaxUpdater(treadle.Updater):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_programs": {}, "_kept": (None, {})}
-
-
-def _is_scored(tag: Tag) -> bool:
-    return tag.role == "tagged" and tag.name in ("output", "target")
 
 
 def _arrays(trees: list[tuple[str, Tree]]) -> dict[str, jax.Array]:

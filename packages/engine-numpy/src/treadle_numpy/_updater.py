@@ -29,6 +29,7 @@ from ._graph import graph_of
 from ._model import Model
 from ._module import Classifier, Module, load
 from ._optimizer import Optimizer
+from ._own_loop import standing_in
 from ._parameter import Parameter, is_sized, reseed, seed_of
 from ._rules import joint_norm
 from ._stale import check_fresh
@@ -67,7 +68,7 @@ class NumpyUpdater(Updater):
 
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_optimizers", "_model", "_batch", "_drawn_batch", "_stepping"),
-        *("_averagers", "_proven", "_changed"),
+        *("_averagers", "_proven", "_changed", "_attempts", "_plain", "_in_place"),
     )
 
     def __init__(
@@ -99,6 +100,10 @@ class NumpyUpdater(Updater):
         self._drawn_batch: Any = None  # kept past its step, to name the graph's inputs
         self._stepping: dict[str, Parameter] | None = None
         self._averagers: dict[str, _replicas.Averager] = {}
+        self._attempts = 0  # updates, skipped ones too
+        # What a hand-written loop leaves may count towards its next update, so it is saved.
+        self._left: dict[str, Array] = {}
+        self._in_place, self._plain = self._left, False
         self._proven: set[str] = set()  # optimizers whose loss has reached a parameter
         self._changed: dict[int, tuple[int, str]] = {}  # in this update, while any is unproven
 
@@ -123,7 +128,7 @@ class NumpyUpdater(Updater):
         """
         if name not in self._optimizers:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
-        model = self._model.current()
+        model, self._plain = self._model.current(), False
         for p in model.parameters.values():
             p.grad = None
         alone = self.batches_per_step == 1 and self._weight is None and not self._averagers
@@ -133,12 +138,20 @@ class NumpyUpdater(Updater):
             )
         else:
             total = self._accumulate(name, loss, retain_graph)
-        parameters = model.under(name if name in model.modules else "")
+        return self._apply(name, None if alone else total)
+
+    def _apply(self, name: str, total: float | None, chosen: set[int] | None = None) -> bool:
+        """Step on gradients that are sums of that total weight, or with None, their mean."""
+        model, self._attempts = self._model.current(), self._attempts + 1
+        parameters = model.under(name if name in model.modules and chosen is None else "")
+        if chosen is not None:
+            parameters = {path: p for path, p in parameters.items() if id(p) in chosen}
         if self._averagers:
+            assert total is not None
             total = self._averagers[name].average(model, parameters, total)
-        elif not alone and total:
+        elif total:
             _scale(parameters, 1 / total)
-        if not alone and not total:
+        if total == 0:
             return False
         self._stepping = parameters
         try:
@@ -150,11 +163,46 @@ class NumpyUpdater(Updater):
             norm = joint_norm(p.grad for p in parameters.values() if p.grad is not None)
             if norm > limit:
                 _scale(parameters, limit / norm)
-        self._optimizers[name].update(parameters)
+        optimizer = self._optimizers[name]
+        type(optimizer).update(optimizer, parameters)  # not a hand-written loop's stand-in
         if model.updating and len(self._proven) < len(self._optimizers):
             order, moved = next_order(), parameters.items()
             self._changed |= {id(p.data): (order, n) for n, p in moved if p.grad is not None}
         return True
+
+    @contextmanager
+    def stepping(self, batch: Any) -> Iterator[Callable[[], Any]]:
+        model, attempts, order = self._model.current(), self._attempts, next_order()
+
+        def progress() -> str:
+            if self._attempts > attempts:
+                return "updated"
+            return "untouched" if next_order() == order - 1 else "begun"
+
+        for path, gradient in self._left.items() if self._left is not self._in_place else ():
+            model.parameters[path].grad = gradient
+        self._drawn_batch, self._plain = batch if config.keep_graph_on_report else None, True
+        outer, state.model, model.updating, self._batch = state.model, model, True, batch
+        try:
+            with standing_in(self._optimizers, self._plain_update):
+                yield progress
+        finally:
+            state.model, model.updating, self._batch = outer, False, None
+            self._changed.clear()
+        left = model.parameters.items() if self._plain else ()
+        self._left = self._in_place = {path: p.grad for path, p in left if p.grad is not None}
+
+    def _plain_update(self, name: str, given: Module | Mapping[str, Parameter]) -> None:
+        """`optimizer.update(given)` in a hand-written loop, whose gradients are a batch's mean."""
+        chosen = given.parameters() if isinstance(given, Module) else given
+        if unknown := [path for path, p in chosen.items() if not self._model.path_of(p)]:
+            raise ConfigError(f"{unknown[0]} is in none of the modules that the updater was given")
+        total = None
+        if self._averagers:
+            weigh, parts = self._step_options.weigh, self.micro_batches(self._batch)
+            total = sum(n and (n if (w := weigh(part)) is None else w) for part, n in parts)
+            _scale(chosen, total)
+        self._apply(name, total, set(map(id, chosen.values())))
 
     def _accumulate(self, name: str, loss: Any, retain_graph: bool) -> float:
         """Leave the sum of the weighted gradients, and return the sum of the weights."""

@@ -131,5 +131,5 @@ def other_attributes(value: object) -> dict[str, Any]:
     if isinstance(value, Dataset | Sampler):
         return dict(own)
     if isinstance(value, LRScheduler | torch.amp.GradScaler):  # their states are their attributes
-        return {f"#{name}": each for name, each in own.items()}
+        return {f"#{name}": each for name, each in own.items() if name not in _OTHERS_OWN}
     return {k: v for k, v in own.items() if k not in _OTHERS_OWN and not k.endswith("_hooks")}

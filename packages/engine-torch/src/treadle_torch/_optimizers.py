@@ -17,7 +17,7 @@ from treadle_torch._search import load_in_place
 from treadle_torch._tensors import beside, packed, unpacked
 
 _KERNELS = ("foreach", "fused", "capturable")  # they suit a device, and a run may move
-_OURS = ("kind", "built", "scheduler", "scaler", "added_groups", "gradients")
+_OURS = ("kind", "built", "scheduler", "scaler", "added_groups", "gradients", "plain_gradients")
 
 
 class Drive:
@@ -33,18 +33,28 @@ class Drive:
                 "an optimizer is an instance such as torch.optim.Adam(model.parameters()), "
                 f"not a {type(optimizer).__name__}"
             )
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure and closure.default is closure.empty:
-            raise ConfigError(
-                f"{type(optimizer).__name__} needs a closure: choose another optimizer, or "
-                "subclass treadle.Updater and call its step yourself"
-            )
         self.optimizer, self.scaler = optimizer, scaler
         self.schedule = None if scheduler is None else Schedule(scheduler, optimizer, unit)
         self.accumulating = self.has_stepped = False
+        self.attempts, self.applying = 0, False  # updates begun, and whether one is under way
+        #: Whether gradients are left for the user's own code to zero, and so are state.
+        self.keeps_gradients = False
         self._own_zeroing = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._initial = [numbers(group) for group in optimizer.param_groups]
         self._built = len(self._initial)  # the groups that a resume gets from the factory again
+
+    def check_needs_no_closure(self) -> None:
+        closure = inspect.signature(type(self.optimizer).step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise ConfigError(
+                f"{type(self.optimizer).__name__} needs a closure: choose another optimizer, or "
+                "call its step yourself, in a loop over trainer.steps() with a plain TorchUpdater"
+            )
+
+    def stepped(self) -> None:
+        self.has_stepped = True
+        if self.schedule and not self.schedule.by_epoch:
+            self.schedule.step()
 
     def parameters(self) -> list[Tensor]:
         return [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -112,7 +122,8 @@ class Drive:
         later = map(numbers, self.optimizer.param_groups[len(self._initial) :])
         if added := [*self._initial, *later][self._built :]:
             state["added_groups"] = added
-        if self.accumulating:  # a step of the user's own holds them from one iteration to the next
+        if self.accumulating or self.keeps_gradients:  # they may count towards the next update
+            state |= {} if self.accumulating else {"plain_gradients": True}
             found = (p for p in self.parameters() if p.grad is not None)
             state["gradients"] = {names[id(p)]: packed(p.grad) for p in found}
         return state
@@ -173,8 +184,9 @@ class Drive:
             self.schedule.load_state_dict(saved["scheduler"], saved["built"])
         if self.scaler is not None and saved.get("scaler"):
             self.scaler.load_state_dict(saved["scaler"])
-        self.accumulating = "gradients" in saved
-        if self.accumulating:
+        self.keeps_gradients = "plain_gradients" in saved
+        self.accumulating = "gradients" in saved and not self.keeps_gradients
+        if "gradients" in saved:
             self.zero_grad()
             for name, value in saved["gradients"].items():
                 parameters[name].grad = beside(unpacked(value), parameters[name])

@@ -156,26 +156,41 @@ def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
 def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight: float) -> float:
     """Make each gradient the weighted mean over ranks, and return the sum of their weights.
 
-    A gradient that no rank has stays None.
+    A gradient that no rank has stays None, and one that is sparse wherever it is stays sparse.
     """
     total = weight
     for group in _by_kind([p for p in parameters if p.requires_grad]):
         grads = [p.grad if weight else None for p in group]
         sizes = [p.numel() for p in group]
         dtype = torch.promote_types(group[0].dtype, torch.float32)
-        flat = group[0].new_zeros(sum(sizes) + len(group) + 1, dtype=dtype)
-        *parts, tail = torch.split(flat, [*sizes, len(group) + 1])
+        flat = group[0].new_zeros(sum(sizes) + 2 * len(group) + 1, dtype=dtype)
+        *parts, tail = torch.split(flat, [*sizes, 2 * len(group) + 1])
         for part, grad in zip(parts, grads, strict=True):
             if grad is not None:
                 part.copy_(dense(grad).reshape(-1)).mul_(weight)
-        tail.copy_(torch.tensor([*(grad is not None for grad in grads), weight]))
+        full = [grad is not None and not grad.is_sparse for grad in grads]
+        tail.copy_(torch.tensor([*(grad is not None for grad in grads), *full, weight]))
         if isinstance(world, TorchWorld):
             with exchanging():
                 dist.all_reduce(flat, group=world.group_for(flat))
         else:
             flat.copy_(as_tensor(world.sum(arrays.to_host(flat))))
-        *users, total = tail.real.tolist()
-        for parameter, part, used in zip(group, parts, users, strict=True):
-            mean = part.div_(total).view(parameter.shape) if used else None
-            parameter.grad = None if mean is None else torch.empty_like(parameter).copy_(mean)
+        *counts, total = tail.real.tolist()
+        for place, (parameter, part) in enumerate(zip(group, parts, strict=True)):
+            if not counts[place]:
+                parameter.grad = None
+                continue
+            mean = torch.empty_like(parameter).copy_(part.div_(total).view(parameter.shape))
+            any_full = counts[len(group) + place]
+            parameter.grad = mean if any_full else _sparse(world, mean, grads[place])
     return total
+
+
+def _sparse(world: treadle.World, mean: Tensor, own: Tensor | None) -> Tensor:
+    """`mean` at the places that any rank's gradient lists, which are those that a step moves."""
+    listed = world.gather(None if own is None else arrays.to_host(own.coalesce().indices()))
+    places = torch.cat([as_tensor(each) for each in listed if each is not None], 1)
+    places = torch.unique(places, dim=1).to(mean.device)
+    return torch.sparse_coo_tensor(
+        places, mean[tuple(places)], mean.shape, is_coalesced=True, check_invariants=False
+    )

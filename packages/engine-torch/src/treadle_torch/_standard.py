@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -166,7 +166,8 @@ class StandardUpdater(TorchUpdater):
                     total = pending() / world.size
                 if weight or not examples:  # a filler's loss is a real batch's
                     share = weight and weight / total
-                    self._backward(drive, loss if share == 1 else loss * share)
+                    with nullcontext() if share else _no_sparse_rows(drive.parameters()):
+                        self._backward(drive, loss if share == 1 else loss * share)
                 elif last:  # a mean over nothing is NaN, but the others are waiting
                     self._backward(drive, replica.nothing(loss))
         drive.accumulating = False
@@ -184,6 +185,19 @@ class StandardUpdater(TorchUpdater):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_replica": None}
+
+
+@contextmanager
+def _no_sparse_rows(parameters: list[Tensor]) -> Iterator[None]:
+    """A sparse optimizer would move the rows that a filler lists, though their gradient is zero."""
+
+    def emptied(gradient: Tensor) -> Tensor:
+        return torch.zeros_like(gradient) if gradient.is_sparse else gradient
+
+    with ExitStack() as hooks:
+        for parameter in (each for each in parameters if each.requires_grad):
+            hooks.enter_context(parameter.register_hook(emptied))  # type: ignore[no-untyped-call]
+        yield
 
 
 def _is_scalar(value: Any) -> bool:

@@ -38,6 +38,17 @@ def beside(value: Tensor, parameter: Tensor) -> Tensor:
     return value.to(parameter.device)
 
 
+def clip_norm(parameters: list[Tensor], limit: float) -> None:
+    """`clip_grad_norm_`, which cannot measure a sparse gradient, but can scale its values."""
+    holders = list(parameters)
+    for place, parameter in enumerate(parameters):
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            holders[place] = torch.empty_like(values := parameter.grad.values())
+            holders[place].grad = values
+    torch.nn.utils.clip_grad_norm_(holders, limit)
+
+
 def packed(value: Any) -> Any:
     """A sparse tensor as its parts, since the order of its entries decides how sums round."""
     if not (isinstance(value, Tensor) and value.is_sparse):

@@ -27,6 +27,7 @@ from treadle_torch import (
 )
 from treadle_torch._checks import checked_loss, logger
 from treadle_torch._optimizers import Drive
+from treadle_torch._own_loop import OwnLoop, Progress, averaging
 from treadle_torch._parts import Parts
 from treadle_torch._relay import Relay, lasting
 
@@ -39,13 +40,14 @@ _NO_BATCH = ...  # outside `update`
 class TorchUpdater(treadle.Updater):
     """The base for a step of your own: define `update(batch)`, and call `step(name, loss)` in it.
 
+    As it is, it serves a hand-written loop over `trainer.steps()`.
     A key of `modules` begins the paths of that module's parts. `schedulers` has the keys of the
     `optimizers` that have one. The other options are `StandardUpdater`'s.
     """
 
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_roots", "_drives", "_parts", "_at_hand", "_trace", "_relay", "_world"),
-        *("_buffers", "_batch", "_said_opaque", "_said_padded"),
+        *("_buffers", "_batch", "_said_opaque", "_said_padded", "_own_loop"),
     )
 
     def __init__(
@@ -83,6 +85,9 @@ class TorchUpdater(treadle.Updater):
             )
             for name, optimizer in optimizers.items()
         }
+        for drive in self._drives.values() if self._makes_the_step() else ():
+            drive.check_needs_no_closure()
+        self._own_loop = OwnLoop(self._drives, self._ready, self.step)
         self._parts = Parts(self._roots, self._drives)
         _devices.make_current(self._device)
         if device is not None:
@@ -103,6 +108,9 @@ class TorchUpdater(treadle.Updater):
             cls.update = _surrounded(update)  # type: ignore[method-assign, assignment]
         if evaluate := vars(cls).get("evaluate"):
             cls.evaluate = _relayed(evaluate)  # type: ignore[method-assign, assignment]
+
+    def _makes_the_step(self) -> bool:
+        return self.implements("update")
 
     @property
     def device(self) -> torch.device:
@@ -203,7 +211,7 @@ class TorchUpdater(treadle.Updater):
             inputs = [p for p in drive.parameters() if p.requires_grad]
         if not drive.accumulating:
             drive.zero_grad()
-            drive.accumulating = True
+            drive.accumulating, drive.keeps_gradients = True, False
         at_risk = self._relay and (held or self.batches_per_step > 1)
         new = [p for p in drive.parameters() if p.grad is None] if at_risk else ()
         (drive.scaler.scale(loss) if drive.scaler else loss).backward(inputs=inputs)  # type: ignore[no-untyped-call]
@@ -212,25 +220,50 @@ class TorchUpdater(treadle.Updater):
 
     def _apply(self, drive: Drive) -> bool:
         optimizer, scaler = drive.optimizer, drive.scaler
-        drive.accumulating, self._at_hand = False, drive
+        drive.accumulating = False
         if not drive.has_stepped:
             drive.check_gradients()
         if scaler:
             scaler.unscale_(optimizer)
+        drive.attempts, drive.applying = drive.attempts + 1, True
         try:
             # An overflow is how the scaler finds its scale, so it is not for plugins to see.
-            if (scaler and drive.overflowed()) or not self.gradient_hooks():
+            if (scaler and drive.overflowed()) or not self._ready(drive):
                 return False
-            if (limit := self._step_options.clip_norm) is not None:
-                nn.utils.clip_grad_norm_(drive.parameters(), limit)
             optimizer.step()
         finally:
+            drive.applying = False
             if scaler:  # after an error too, or it would refuse to unscale again
                 scaler.update()
-        drive.has_stepped = True
-        if drive.schedule and not drive.schedule.by_epoch:
-            drive.schedule.step()
+        drive.stepped()
         return True
+
+    def _ready(self, drive: Drive) -> bool:
+        """The gradient hooks and clipping. False means: skip the update."""
+        self._at_hand = drive
+        if not self.gradient_hooks():
+            return False
+        if (limit := self._step_options.clip_norm) is not None:
+            _tensors.clip_norm(drive.parameters(), limit)
+        return True
+
+    @contextmanager
+    def stepping(self, batch: Any) -> Iterator[Callable[[], Progress]]:
+        with ExitStack() as stack:
+            self._batch, self._trace = batch, None
+            stack.callback(vars(self).update, _batch=_NO_BATCH, _at_hand=None)
+            if config.keep_graph_on_report or self._relay or self._world.size > 1:
+                stack.enter_context(self._unusual_step(batch))
+            yield self._take_plain_steps(stack)
+
+    def _take_plain_steps(self, stack: ExitStack) -> Callable[[], Progress]:
+        if self._world.size > 1:
+            stack.enter_context(averaging(self._world, self._roots, self._drives, self._share))
+        return stack.enter_context(self._own_loop.body())
+
+    def _share(self) -> float:
+        """How much this rank's gradients count in a plain backward pass."""
+        return sum(self._weights())
 
     # The run.
 
@@ -358,7 +391,8 @@ class TorchUpdater(treadle.Updater):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._parts.load_state_dict(state)
-        held = any("gradients" in each for each in state.get("optimizers", {}).values())
+        saved = state.get("optimizers", {}).values()
+        held = any("gradients" in each and "plain_gradients" not in each for each in saved)
         if held and self.trainer and self.trainer.world.rank == 1:
             logger.warning("the resume is not exact: only rank 0's open gradients were saved")
         if "optimizers" in state and self.trainer and self.trainer.world.rank == 0:

@@ -69,9 +69,7 @@ class _Predicting(Evaluator):
     @treadle.hookimpl
     def setup(self, trainer: Trainer) -> None:
         check_stream(trainer, self._stream)
-        if not trainer.updater.implements("predict"):
-            name = type(trainer.updater).__name__
-            raise ConfigError(f"the updater {name} has no predict(batch): define it")
+        trainer.require("predict")
 
 
 class _Batches:

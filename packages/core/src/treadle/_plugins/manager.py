@@ -1,6 +1,8 @@
 """A trainer's plugins, registered with a pluggy manager of its own, which calls them."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from types import ModuleType
 from typing import Any
@@ -87,10 +89,15 @@ class Plugins:
         return function if self.seconds is None else functools.partial(self._time, key, function)
 
     def _time(self, key: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """Add up the seconds spent in a function, without those of timed functions inside it."""
+        with self.timing(key):
+            return function(*args, **kwargs)
+
+    @contextmanager
+    def timing(self, key: str) -> Iterator[None]:
+        """Add up the seconds spent in a block, without those of timed blocks inside it."""
         seconds, outer, self._inner, start = self.seconds or {}, self._inner, 0.0, perf_counter()
         try:
-            return function(*args, **kwargs)
+            yield
         finally:
             spent = perf_counter() - start
             seconds[key] = seconds.get(key, 0.0) + spent - self._inner

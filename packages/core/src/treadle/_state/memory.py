@@ -44,6 +44,7 @@ class Memory:
         self._early: dict[str, Any] = {}  # what `before_training` set, and nothing has since
         self._standing: dict[str, Any] | None = None  # the state, while a resume begins
         self._said: set[str] = set()
+        self.kept = 0  # it rises when the open isolated blocks are to leave the model as it is
         self._large: set[str] = set()  # arrays past the room that an isolated block has changed
 
     @property
@@ -138,7 +139,7 @@ class Memory:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """A block after which the model and the data are as they were."""
-        roots, sides = self._roots(), []
+        roots, sides, kept = self._roots(), [], self.kept
         for start, data in ((roots.model(), False), ({"data": roots.data}, True)):
             search = Search(roots.skip, data=data, modules=True)
             search.add(start)
@@ -153,6 +154,7 @@ class Memory:
             with Generators(held.copy).kept():
                 yield
         finally:
+            sides = sides if self.kept == kept else [side for side in sides if side.search.data]
             for change in (each for side in sides for each in side.undo(self._is_to_be_put_back)):
                 if change.found.kind == "array" and change.found.copy is None:
                     self._large.add(change.found.path)
@@ -224,17 +226,19 @@ def _atoms(side: Changes) -> dict[str, Any]:
     return {key: values.digest(value) for key, value in taken if kinds.is_atom(value)}
 
 
-def shared(state: dict[str, Any], world: World) -> dict[str, Any]:
+def shared(state: dict[str, Any], world: World, side: str = "updater") -> dict[str, Any]:
     """A rank's state, less the changes to the model that rank 0 has too, such as a teacher's."""
     if world.size == 1:
         return state
-    mine = {key: values.digest(tree) for key, tree in state.get("updater", {}).items()}
+    mine = {key: values.digest(tree) for key, tree in state.get(side, {}).items()}
     first = world.broadcast(mine)
     same = [key for key in mine if first.get(key) == mine[key]] if world.rank else []
-    return state | {"updater": state["updater"] | dict.fromkeys(same, _AS_FIRST)} if same else state
+    return state | {side: state[side] | dict.fromkeys(same, _AS_FIRST)} if same else state
 
 
-def unshared(state: Mapping[str, Any], first: Mapping[str, Any]) -> Mapping[str, Any]:
-    own = state.get("updater", {}).items()
-    same = {key: first["updater"][key] for key, tree in own if values.untagged(tree)[0] == "first"}
-    return {**state, "updater": {**state["updater"], **same}} if same else state
+def unshared(
+    state: Mapping[str, Any], first: Mapping[str, Any], side: str = "updater"
+) -> Mapping[str, Any]:
+    own = state.get(side, {}).items()
+    same = {key: first[side][key] for key, tree in own if values.untagged(tree)[0] == "first"}
+    return {**state, side: {**state[side], **same}} if same else state

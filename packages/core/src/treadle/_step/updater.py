@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from treadle import arrays
 from treadle._engine.graph import Graph
@@ -16,6 +16,7 @@ from treadle._step.reports import context, examples_in, switched
 if TYPE_CHECKING:  # for the annotations of `attach` and `trainer` alone
     from treadle._training.trainer import Trainer
 
+Progress = Literal["untouched", "begun", "updated"]
 _ROLES = {"weight": "weight", "kernel": "weight", "w": "weight", "bias": "bias", "b": "bias"}
 
 
@@ -61,7 +62,7 @@ class Updater:
     batches_per_step: int = 1
     trainer: Trainer | None = None
     #: Attributes that are neither saved nor put back. Any class or instance may have this.
-    treadle_ignore: Sequence[str] = ("trainer", "_watchers", "_paths", "_taps")
+    treadle_ignore: Sequence[str] = ("trainer", "_watchers", "_paths", "_taps", "update")
     _watchers: tuple[_Watcher, ...] = ()
     _paths: Mapping[int, tuple[str, Any]] = {}
 
@@ -162,11 +163,33 @@ class Updater:
         return {}
 
     def attach(self, trainer: Trainer) -> None:
-        """A run begins. It comes before any hook, so an engine may set `trainer.world` here."""
+        """A run begins. It comes before any hook, so it may set `trainer.world` or add a plugin."""
         self.trainer = trainer
 
     def begin(self) -> None:
         """`world` is set and state restored, and no plugin has looked: make the ranks agree."""
+
+    @contextmanager
+    def stepping(self, batch: Any) -> Iterator[Callable[[], Progress]]:
+        """A block around the body of a loop over `trainer.steps()`, in the place of `update`.
+
+        It gives a function that says how far the body has come, which is asked after a `break`.
+        This one sees only calls of `update`. Without that method, every body counts as an update.
+        """
+        progress: Progress = "untouched" if self.implements("update") else "updated"
+        update, own = self.update, vars(self).get("update")
+
+        def noted(batch: Any) -> None:
+            nonlocal progress
+            progress = "begun"
+            update(batch)
+            progress = "updated"
+
+        vars(self)["update"] = noted
+        try:
+            yield lambda: progress
+        finally:
+            vars(self).update(update=own) if own else vars(self).pop("update")
 
     def end_epoch(self) -> None:
         """An epoch is over, and its last row complete."""
@@ -246,6 +269,11 @@ class Updater:
             yield part, examples
         if collector:
             collector.weight = total
+
+    def keep_changes(self) -> None:
+        """In an evaluation that is part of the training: do not put the model back afterwards."""
+        if self.trainer is not None:
+            _parts_of(self.trainer).memory.kept += 1
 
     @property
     def has_gradient_hooks(self) -> bool:

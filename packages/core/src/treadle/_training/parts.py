@@ -17,6 +17,7 @@ from treadle._log.rows import Rows
 from treadle._plugins.manager import Plugins
 from treadle._position import Position
 from treadle._state.memory import Memory, Roots
+from treadle._state.variables import Variables
 from treadle._step.reports import Collector, config, context, switched
 from treadle._step.tally import Tally
 from treadle._step.updater import Updater
@@ -35,12 +36,14 @@ class Parts:
         self.position = position = Position()
         self.memory = Memory(self._roots)
         self.random = self.memory.random
+        self.variables = Variables()
         self.feed = Feed(data, epoch_length, position, self.memory)
         self.collector = Collector(position, self._path_of, self._audit)
         self.tally = Tally()
         self.log = Rows(position, partial(getattr, trainer, "out"))
         self.plugins, self.stop = Plugins(position), Stop(self._alone)
         self.active = self.restored = self.saw_gradients = False
+        self.half_done = False  # a hand-written loop has been left in the middle of an iteration
         self.skip: bool | None = None  # whether to skip the update, inside the gradient hooks
         self.unpickled_random: dict[str, Any] | None = None
 

@@ -48,6 +48,8 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
         _begin(parts)
         with closing(Loop(parts).steps()) as batches:
             yield batches
+        if parts.half_done:  # as after an error, nothing may be saved
+            return
         at.turn = parts.collector.observation = None
         if parts.stop.signal is not None:
             parts.feed.suspend()
@@ -66,13 +68,13 @@ def prepared(parts: Parts) -> Iterator[None]:
     plugins, trainer = parts.plugins, parts.trainer
     parts.stop.request = parts.stop.reason = parts.stop.signal = None
     parts.position.claims.clear()
-    hook, errors = plugins.hook, []
-    parts.active = True
+    _, errors, parts.half_done = plugins.hook, [], False
     try:
         parts.updater.attach(trainer)
+        parts.active = True
         if parts.world.size == 1 and not launcher():  # else a rank's share is not yet known
             parts.feed.measure(may_be_empty=True)
-        hook.setup(trainer=trainer)
+        plugins.hook.setup(trainer=trainer)
         with switched(context, world=parts.world, report=parts.collector.add, isolation=0):
             _check(parts)
             yield

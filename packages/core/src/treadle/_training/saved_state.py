@@ -33,6 +33,8 @@ def save(parts: Parts) -> dict[str, Any]:
             and not (world.rank and getattr(plugin, "replicated", False))
         },
     }
+    if loop := parts.variables.state_dict():
+        own["loop"] = shared(loop, world, "changed")
     return own | {
         "iteration": at.iteration,
         "elapsed": at.elapsed,
@@ -65,6 +67,7 @@ def load(parts: Parts, state: Mapping[str, Any]) -> None:
     )
     if "changed" in own:  # the first release's states have none
         parts.memory.load_state_dict(unshared(own["changed"], state["changed"]))
+    parts.variables.pending = dict(unshared(own.get("loop", {}), state.get("loop", {}), "changed"))
     parts.feed.load_state_dict(own["data"])
     parts.log.load_state_dict(state["log"])
     at.iteration, at.elapsed = state["iteration"], state["elapsed"]

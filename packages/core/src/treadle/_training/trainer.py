@@ -1,7 +1,8 @@
 """The trainer: what a run consists of, and what users and plugins may ask of it."""
 
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from fractions import Fraction
 from operator import attrgetter
@@ -17,12 +18,12 @@ from treadle._errors import ConfigError, TreadleError
 from treadle._log.rows import Log
 from treadle._step.reports import Collector, Report, context, switched
 from treadle._step.updater import Updater
-from treadle._training import run, saved_state
+from treadle._training import own_loop, run, saved_state
 from treadle._training.parts import Parts
 
 P = TypeVar("P")
 _NEEDS = (
-    *("evaluate", "graph", "state_dict", "watch", "timings"),
+    *("evaluate", "predict", "graph", "state_dict", "watch", "timings"),
     *("parameters", "gradients", "hyperparameters"),
     *("set_parameters", "set_gradients", "set_hyperparameter"),
 )
@@ -69,10 +70,10 @@ class Trainer:
         epoch_length: int | None = None,
         plugins: Iterable[Any] = (),
     ) -> None:
-        if not isinstance(updater, Updater) or not updater.implements("update"):
+        if not isinstance(updater, Updater):
             raise ConfigError(
-                "a Trainer's first argument is an instance of a treadle.Updater subclass with an "
-                f"update method, such as an engine's StandardUpdater, not {type(updater).__name__}"
+                "a Trainer's first argument is an instance of treadle.Updater or a subclass, "
+                f"such as an engine's StandardUpdater, not {type(updater).__name__}"
             )
         if type(count := updater.batches_per_step) is not int or count < 1:
             raise ConfigError(
@@ -134,10 +135,36 @@ class Trainer:
 
         `restart` first moves what is in `out` to a numbered folder beside it.
         """
+        if not self.updater.implements("update"):
+            raise ConfigError(
+                f"the updater {type(self.updater).__name__} has no update method: define it, use "
+                "an engine's StandardUpdater, or write the loop yourself with trainer.steps()"
+            )
         with run.steps(self._parts, restart) as batches:
             update = self._plugins.timed("update", self.updater.update)
             for batch in batches:
                 update(batch)
+
+    def steps(
+        self, *, restart: bool = False, ignore: Collection[str] = ()
+    ) -> AbstractContextManager[Iterator[Any]]:
+        """`run`, with your own code as the loop's body.
+
+        What the loop changes in its own variables, such as a counter or a scheduler, is saved.
+
+        Args:
+            restart: As for `run`.
+            ignore: Names of variables that are neither saved nor restored.
+
+        Example:
+            >>> trainer, total = Trainer(Updater(), [1, 2, 3], "2 epochs"), 0
+            >>> with trainer.steps() as steps:
+            ...     for batch in steps:
+            ...         total += batch
+            >>> total
+            12
+        """
+        return own_loop.steps(self._parts, restart, ignore, sys._getframe(1))  # noqa: SLF001
 
     # Position.
 
