@@ -1,4 +1,12 @@
+import os
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def unsynced(monkeypatch):
+    """No power is cut here, and syncing is slow on a busy disk."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture

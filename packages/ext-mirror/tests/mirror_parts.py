@@ -10,7 +10,7 @@ from treadle_mirror import Mirror
 
 
 class Record:
-    """Logs the weights, and attaches a file at every fourth step. `tag` tells branches apart."""
+    """Logs the weights, writes a file of its own, and attaches a file at every fourth step."""
 
     def __init__(self, tag):
         self.tag = tag
@@ -18,6 +18,7 @@ class Record:
     @hookimpl
     def on_report(self, trainer):
         trainer.log.record({"w": trainer.updater.parameters()["main/weight"], "tag": self.tag})
+        trainer.log.file("notes/tags.txt").write(self.tag)
         if trainer.iteration % 4 == 0:
             with treadle.files.staged(trainer.out / f"media/a b-{trainer.iteration}.txt") as file:
                 file.write(self.tag.encode())
@@ -53,7 +54,9 @@ def outcome(trainer):
 
 
 def tags(trainer):
-    return "".join(row["tag"] for row in trainer.log)
+    found = "".join(row["tag"] for row in trainer.log)
+    assert (trainer.out / "notes/tags.txt").read_text() == found
+    return found
 
 
 def path(folder, iteration, series="checkpoint"):

@@ -87,7 +87,7 @@ def test_a_damaged_log_is_reported_and_does_not_cost_the_run(a, b, store):
     run(a, 4, store, tag="a")
     (store / "log.jsonl").write_text((a / "log.jsonl").read_text().replace('"a"', '"x"', 1))
     with pytest.warns(TreadleWarning, match="log.jsonl is missing or damaged"):
-        assert tags(run(b, 6, store, tag="b")) == "xaaabb"
+        assert "".join(row["tag"] for row in run(b, 6, store, tag="b").log) == "xaaabb"
 
 
 def test_an_old_machine_catches_up_with_what_another_has_trained(a, b, store):

@@ -1,5 +1,4 @@
 import itertools
-import os
 import shutil
 import threading
 import tracemalloc
@@ -15,8 +14,7 @@ from treadle_mirror import _ledger, _store, _uploader
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
+def quick_retries(monkeypatch):
     monkeypatch.setattr(_uploader, "_FIRST_PAUSE", 0.001)
 
 

@@ -7,6 +7,7 @@ create a number, so a writer finds out when another has taken over, on every kin
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from obstore.exceptions import AlreadyExistsError
@@ -50,16 +51,14 @@ class Ledger:
 
     def __init__(self, store: Store) -> None:
         self.store, self.id, self.closed = store, _out.new_id(), False
-        self._number, self._committed = max(self._numbers(), default=0), b""
-        self.record = self._read(self._number) if self._number else Record()
+        self._committed = b""
+        self._number, self.record = self._newest()
         self._aside = self.record.set_aside + 1
-        if not self._number:
-            names = store.names() + store.names(_out.CHECKPOINTS)
-            if any(map(_out.MIRRORED.fullmatch, names)):
-                raise ConfigError(
-                    f"{store.url} holds a run, but no record of it under mirror/. To go on with "
-                    "that run, copy it into out. Either way, give the mirror an empty url."
-                )
+        if not self._number and (_out.LOG in store.names() or store.names(_out.CHECKPOINTS)):
+            raise ConfigError(
+                f"{store.url} holds a run, but no record of it under mirror/. To go on with that "
+                "run, copy it into out. Either way, give the mirror an empty url."
+            )
 
     def check(self) -> list[int]:
         """Raise unless this process may write. Returns the numbers of the records."""
@@ -116,6 +115,13 @@ class Ledger:
         self.drop(old.checkpoints.values(), old.files, keep=True)
         self.record = Record(loose=old.loose, set_aside=old.set_aside)
 
+    def _newest(self) -> tuple[int, Record]:
+        for _ in range(10):
+            number = max(self._numbers(), default=0)
+            with suppress(FileNotFoundError):  # a live writer has replaced it since
+                return number, self._read(number) if number else Record()
+        raise Lost(f"another process is using the mirror at {self.store.url}")
+
     def _numbers(self) -> list[int]:
         found = (re.fullmatch(r"mirror/(\d+)\.json", name) for name in self.store.names("mirror"))
         return [int(match[1]) for match in found if match]
@@ -129,7 +135,7 @@ class Ledger:
             record = Record(**fields)
             record.checkpoints = {k: Saved(**v) for k, v in fields["checkpoints"].items()}
             names = [name for saved in record.checkpoints.values() for name in saved.files]
-            if not all(map(_out.MIRRORED.fullmatch, [*names, *record.files, *record.loose])):
+            if not all(map(_out.ALLOWED.fullmatch, [*names, *record.files, *record.loose])):
                 raise ValueError("it names a file that is no part of a run")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ConfigError(

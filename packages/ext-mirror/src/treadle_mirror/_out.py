@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,12 +16,9 @@ from treadle import files
 
 CHECKPOINTS, LOG, RUN, REWINDS = "checkpoints", "log.jsonl", "run.json", "rewinds.jsonl"
 _STARTS = ".mirror"
-_PART = r"/[^./\x00-\x1f][^/\x00-\x1f]*"  # not hidden, as a file that is being written is
-#: All that is ever uploaded or fetched.
-MIRRORED = re.compile(
-    rf"(?!.*\.set-aside-\d+$)(run\.json|(log|rewinds|provenance)\.jsonl"
-    rf"|checkpoints/[^/]+|(media|provenance)({_PART})+)"
-)
+_PART = r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*"  # not hidden, as a file that is being written is
+#: Any other name would leave `out`, or be taken for one of the mirror's own.
+ALLOWED = re.compile(rf"(?!mirror/|set-aside-\d+/|.*\.set-aside-\d+$){_PART}(/{_PART})*")
 
 
 @dataclass
@@ -60,11 +58,21 @@ def checkpoints(out: Path) -> list[Saved]:
     return sorted(filter(None, found), key=lambda each: -each.iteration)
 
 
-def others(out: Path) -> list[str]:
-    """The files that go with the log. Those that rows refer to come first."""
-    paths = [*out.glob("media/**/*"), *out.glob("provenance/**/*"), *sorted(out.glob("*.json*"))]
-    names = (path.relative_to(out).as_posix() for path in paths if path.is_file())
-    return list(filter(MIRRORED.fullmatch, names))
+def others(out: Path, own: Iterable[str] = ()) -> list[str]:
+    """The log, last, and the files that go with it, among them the plugins' `own`."""
+    paths = [*out.glob("media/**/*"), *out.glob("provenance/**/*")]
+    paths += [out / name for name in (*own, "provenance.jsonl", REWINDS) if name not in (RUN, LOG)]
+    names = (p.relative_to(out).as_posix() for p in (*paths, out / RUN, out / LOG) if p.is_file())
+    return list(dict.fromkeys(filter(ALLOWED.fullmatch, names)))
+
+
+def own_files(out: Path, saved: Saved) -> list[str]:
+    """Those that plugins write through `log.file`. A resume from this checkpoint needs them."""
+    with suppress(FileNotFoundError, KeyError):
+        with safetensors.safe_open(out / saved.name, "numpy") as file:
+            state = json.loads(file.get_tensor("tree").tobytes())
+        return list(state["dict"]["log"]["dict"]["files"]["dict"])
+    return []
 
 
 def iteration_of(name: str) -> int:

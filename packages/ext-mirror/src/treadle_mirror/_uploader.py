@@ -29,6 +29,7 @@ class Uploader:
         self._notes: queue.SimpleQueue[tuple[int, list[str]]] = queue.SimpleQueue()
         self._iteration, self._ending = now, False
         self._seen: dict[str, tuple[int, int, int]] = {}  # each file's stat when it last matched
+        self._own = set(ledger.record.files)  # and those of plugins that checkpoints name
         self._busy_since: float | None = None
         self._warned: float | None = None
         self._failure: str | None = None
@@ -131,6 +132,7 @@ class Uploader:
         batch = {}
         for saved in sorted(self._pending.values(), key=lambda each: -each.iteration):
             if saved.series not in batch:
+                self._own.update(_out.own_files(self._out, saved))
                 try:
                     opened = {
                         n: stack.enter_context((self._out / n).open("rb")) for n in saved.files
@@ -142,7 +144,7 @@ class Uploader:
 
     def _changed(self) -> dict[str, tuple[int, int, int]]:
         changed = {}
-        for name in _out.others(self._out):
+        for name in _out.others(self._out, sorted(self._own)):
             stat, crc = (self._out / name).stat(), self._ledger.record.files.get(name)
             stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
             if name not in self._seen and crc is not None and crc == _out.crc_of(self._out / name):
