@@ -89,12 +89,14 @@ def load_weights(trainer: Trainer, path: Path, base: Path | None = None) -> None
         trainer.updater.load_state_dict({"model": weights})
 
 
-def load_state(trainer: Trainer, contents: Contents, base: Path | None) -> None:
+def load_state(
+    trainer: Trainer, contents: Contents, base: Path | None, replay: bool = True
+) -> None:
     """`base` is where frozen weights may be found that the model doesn't have already."""
     state = _decoded(trainer, contents, contents.tree, base)
     with _fitting(contents.path, f"Build the model as it was, or {way_out(trainer, contents)}."):
         _check_model(trainer, state["updater"].get("model"))
-        trainer.load_state_dict(state)
+        trainer.load_state_dict(state, replay=replay)
 
 
 def warn(message: str) -> None:

@@ -33,6 +33,7 @@ class Checkpoint:
     init_from: the same, or a .safetensors or .npz file of weights, to take only those from.
     frozen: false stores only checksums of frozen parameters, also in instances that don't say.
     allow_changes: keys of [experiment] that may differ on a resume.
+    replay: false resumes at once, but not exactly, where data would have to be read again.
     """
 
     hookspecs = (checkpoint_saved,)
@@ -48,6 +49,7 @@ class Checkpoint:
         init_from: str | os.PathLike[str] | None = None,
         frozen: bool | None = None,
         allow_changes: Sequence[str] = (),
+        replay: bool = True,
     ) -> None:
         if keep != "all" and (type(keep) is not int or keep < 1):
             raise ConfigError(f'keep is a number of files, 1 or more, or "all", not {keep!r}')
@@ -70,6 +72,7 @@ class Checkpoint:
             sources={name: Path(path) for name, path in sources.items() if path is not None},
             frozen=frozen,
             allow_changes=tuple(allow_changes),
+            replay=replay,
         )
         self._leads = self._checked = False
         self._loaded: Path | None = None
@@ -121,7 +124,8 @@ class Checkpoint:
         if contents is not None:
             _changes.check_changes(trainer, contents, _allowed(savers))
             with _changes.noting_lost_edits(trainer, contents):
-                _loading.load_state(trainer, contents, base)
+                replay = all(saver.replay for saver in savers.values())
+                _loading.load_state(trainer, contents, base, replay)
             if trainer.world.rank == 0:  # a script shows only warnings, and this must not surprise
                 logger.warning("resuming at iteration %d from %s", trainer.iteration, contents.path)
             pretrained |= {e["key"]: e["sha256"] for e in contents.manifest["frozen"].values()}

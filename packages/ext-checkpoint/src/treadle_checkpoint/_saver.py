@@ -41,6 +41,7 @@ class Saver:
     sources: dict[str, Path]
     frozen: bool | None  # None: stored, unless another instance leaves them out
     allow_changes: tuple[str, ...]
+    replay: bool
     pretrained: dict[str, str] = field(default_factory=dict)  # digests of a fresh start's weights
     keeper: Keeper | None = None
 

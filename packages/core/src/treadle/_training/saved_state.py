@@ -45,7 +45,7 @@ def save(parts: Parts) -> dict[str, Any]:
     }
 
 
-def load(parts: Parts, state: Mapping[str, Any]) -> None:
+def load(parts: Parts, state: Mapping[str, Any], replay: bool) -> None:
     world, at, plugins = parts.world, parts.position, parts.plugins.named
     if at.turn is not None:
         raise TreadleError(
@@ -68,7 +68,8 @@ def load(parts: Parts, state: Mapping[str, Any]) -> None:
     if "changed" in own:  # the first release's states have none
         parts.memory.load_state_dict(unshared(own["changed"], state["changed"]))
     parts.variables.pending = dict(unshared(own.get("loop", {}), state.get("loop", {}), "changed"))
-    parts.feed.load_state_dict(own["data"])
+    parts.random.set(own["random"])  # so that the feed sees which of them the data's state sets
+    parts.feed.load_state_dict(own["data"], replay=replay)
     parts.log.load_state_dict(state["log"])
     at.iteration, at.elapsed = state["iteration"], state["elapsed"]
     at.elapsed_before = state["elapsed_before"]

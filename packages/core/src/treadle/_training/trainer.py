@@ -250,8 +250,9 @@ class Trainer:
         """All that a resume needs. Its arrays are valid until the next step. All ranks call it."""
         return saved_state.save(self._parts)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        saved_state.load(self._parts, state)
+    def load_state_dict(self, state: Mapping[str, Any], *, replay: bool = True) -> None:
+        """Go back to a state. Without `replay`, no data is read again, even if that is inexact."""
+        saved_state.load(self._parts, state, replay)
 
     def prepared(self) -> AbstractContextManager[None]:
         """A block between `setup` and `finalize`, for a command that doesn't train."""
