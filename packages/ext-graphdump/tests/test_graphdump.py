@@ -395,7 +395,7 @@ def test_a_resumed_run_neither_dumps_nor_keeps_a_graph(tmp_path):
     second = trainer_of(tmp_path, DumpGraph("main/loss"), budget="8 iterations")
     second.load_state_dict(first.state_dict())
     second.run()
-    assert second.updater.flags == [False] * 3
+    assert second.updater.flags[5:] == [False] * 3  # the first five came back with the state
     assert not list(tmp_path.glob("cg.*"))
 
 
@@ -521,3 +521,10 @@ def test_a_style_that_graphviz_does_not_know_draws_one_warning():
         picture = Picture(small().graph(), styles={"parameter": {"fillcolor": "glod"}})
     assert len(caught) == 1
     assert "weight" in picture.text
+
+
+def test_a_trigger_chooses_the_step_that_is_drawn(tmp_path):
+    plugin = DumpGraph("main/loss", picture=False, trigger={"at": "3 iterations"})
+    trainer = trainer_of(tmp_path, plugin, budget="4 iterations")
+    trainer.run()
+    assert trainer.updater.flags == [False, False, True, False] and (tmp_path / "cg.dot").exists()

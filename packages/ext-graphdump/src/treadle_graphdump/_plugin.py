@@ -12,6 +12,8 @@ from treadle import (
     Trainer,
     TreadleError,
     TreadleWarning,
+    Trigger,
+    TriggerSpec,
     hookimpl,
     using_config,
 )
@@ -32,6 +34,7 @@ class DumpGraph:
     styles: Graphviz attributes, by kind of node.
     size: the picture is folded until it is within this width and height, in pixels.
     timeout: how long `dot` may take over the trial layouts, and again over the picture.
+    trigger: draw these iterations instead of the first. Each drawing replaces the last.
     """
 
     observer = True
@@ -49,6 +52,7 @@ class DumpGraph:
         size: tuple[int, int] = (1920, 1080),
         timeout: Timeout = "20 seconds",
         warn_unused: bool = True,
+        trigger: TriggerSpec | None = None,
     ) -> None:
         roots = list(root) if isinstance(root, list | tuple) else [root]
         if not roots or not all(isinstance(key, str) and key for key in roots):
@@ -62,7 +66,8 @@ class DumpGraph:
             raise ConfigError(f'out_name is a file inside out, such as "cg.dot", not {out_name!r}')
         self._files = set(self._options.paths(self._out_name)) - {None}
         self._warn_unused = warn_unused
-        self._keeping = ExitStack()
+        self.trigger = Trigger(trigger or {"at": "1 iteration"}, reads_row=False)
+        self._keeping, self._due = ExitStack(), False
 
     @hookimpl
     def setup(self, trainer: Trainer) -> None:
@@ -79,12 +84,13 @@ class DumpGraph:
 
     @hookimpl
     def before_step(self, trainer: Trainer) -> None:
-        if trainer.iteration == 0:  # on every rank, so that all take the same path through a step
+        self._due = self.trigger.ahead(trainer)
+        if self._due:  # on every rank, so that all take the same path through a step
             self._keeping.enter_context(using_config("keep_graph_on_report", True))
 
     @hookimpl
     def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
-        if trainer.iteration == 1:
+        if self._due:
             self._keeping.close()
             if trainer.world.rank == 0:
                 self._dump(trainer, observation)
