@@ -49,6 +49,7 @@ class Evaluator:
     iteration 0 and at the one that spends the budget.
     """
 
+    observer = True
     hookspecs = (evaluate_weights, evaluate_started, evaluate_finished, evaluate_load)
 
     def __init__(

@@ -18,6 +18,8 @@ class TrainingDataMonitoring:
     With a `prefix`, `keys` may also name what `statistics` and `probe` measure.
     """
 
+    observer = True
+
     def __init__(
         self,
         keys: Globs | None = None,

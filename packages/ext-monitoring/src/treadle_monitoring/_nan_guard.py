@@ -2,29 +2,30 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from treadle import ConfigError, Report, Tag, Trainer, TreadleError, arrays, hookimpl
-from treadle.files import write_npz
-from treadle_monitoring._aggregations import Array
+from treadle import Report, Tag, Trainer, arrays, hookimpl
 from treadle_monitoring._filter import PARAMETERS
-from treadle_monitoring._keys import Globs, Keys, check_globs, folder_of
-from treadle_monitoring._moments import is_real, numbers, real_batches
+from treadle_monitoring._keys import Globs, Keys, check_globs
+from treadle_monitoring._moments import is_real, real_batches
+from treadle_monitoring._skip_steps import is_listed
+from treadle_monitoring._skipping import (
+    Buffers,
+    check_limits,
+    fields_of,
+    keep_batch,
+    named,
+    not_finite,
+)
+from treadle_monitoring._skipping import NotFiniteError as NotFiniteError
 from treadle_monitoring._text import short
 
 _logger = logging.getLogger("treadle")
-_MAX_NAMED = 5
-
-
-class NotFiniteError(TreadleError):
-    """A loss or a gradient is NaN or infinite."""
 
 
 @dataclass
@@ -33,7 +34,6 @@ class _Evidence:
 
     faults: list[str]
     causes: list[str]
-    fields: dict[str, Array]
     origin: str
 
 
@@ -55,17 +55,14 @@ class NanGuard:
         max_skips: int = 100,
         keep: int | Literal["all"] = 3,
     ) -> None:
-        if type(max_skips) is not int or max_skips < 1:
-            raise ConfigError(f"max_skips is a whole number, 1 or more, not {max_skips!r}")
-        if keep != "all" and (type(keep) is not int or keep < 0):
-            raise ConfigError(f'keep is a number of files, 0 or more, or "all", not {keep!r}')
+        check_limits(max_skips, keep)
         self._keys, self._unmatched = Keys(keys or "*loss*"), Keys(keys).wanted
         self._skip, self._max_skips = skip, max_skips
         self.observer = not skip
         self._keep = math.inf if keep == "all" else keep
         self._skipped = self._in_a_row = 0
         self._guarded: dict[str, bool] = {}
-        self._buffers: _Buffers | None = None
+        self._buffers: Buffers | None = None
         self._forget()
 
     def _forget(self) -> None:
@@ -77,7 +74,7 @@ class NanGuard:
     def setup(self, trainer: Trainer) -> None:
         if self._skip:
             trainer.require("gradients")
-            self._buffers = _Buffers() if trainer.updater.implements("state_dict") else None
+            self._buffers = Buffers() if trainer.updater.implements("state_dict") else None
 
     @hookimpl
     def before_step(self, trainer: Trainer, batch: Any) -> None:
@@ -124,9 +121,11 @@ class NanGuard:
         gradients: Mapping[str, Any],
     ) -> bool:
         """Whether the step is to be skipped. It raises if the run is to stop. A collective."""
+        if is_listed(trainer, step):  # skip-steps is there to get past just such a step
+            return False
         faults = self._faulty_reports(observation)
-        if bad := _not_finite(gradients):
-            faults.append(f"the gradient is not finite for {_named(list(bad))}")
+        if bad := not_finite(gradients):
+            faults.append(f"the gradient is not finite for {named(list(bad))}")
         world = trainer.world
         if not (world.sum(np.array([float(len(faults))]))[0] if world.size > 1 else faults):
             return False
@@ -159,24 +158,19 @@ class NanGuard:
 
     def _explain(self, trainer: Trainer, step: int, faults: list[str], last: bool) -> str:
         parts = real_batches(trainer, self._batch)
-        fields = {
-            f"{number}/{name}" if trainer.updater.batches_per_step > 1 else name: array
-            for number, part in enumerate(parts)
-            for name, array in arrays.fields(part)
-        }
+        fields = fields_of(trainer, parts)
         causes = [
             f"field {name!r} of the batch holds {count} non-finite value{'s' * (count > 1)}"
             + _first_row(fields[name], count)
-            for name, count in _not_finite(fields).items()
+            for name, count in not_finite(fields).items()
         ]
         if trainer.updater.implements("parameters") and (
-            bad := _not_finite(trainer.updater.parameters())
+            bad := not_finite(trainer.updater.parameters())
         ):
-            causes.append(f"the parameters are not finite in {_named(list(bad))}")
-        saved = {k: arrays.to_host(v) for k, v in fields.items() if is_real(v) or _is_text(v)}
+            causes.append(f"the parameters are not finite in {named(list(bad))}")
         # Only when the run ends here: the model is run in the middle of a step.
         origin = self._origin(trainer, parts) if last and faults and not causes else ""
-        ranks = trainer.world.gather(_Evidence(faults, causes, saved, origin))
+        ranks = trainer.world.gather(_Evidence(faults, causes, origin))
         lines = []
         for rank, seen in enumerate(ranks):
             if seen.faults or seen.causes:
@@ -185,12 +179,7 @@ class NanGuard:
         if not any(seen.causes for seen in ranks):
             lines.append("The batch's arrays and the parameters are finite.")
             lines += [seen.origin for seen in ranks if seen.origin][:1]
-        folder = folder_of(trainer, self)
-        for rank, seen in enumerate(ranks):
-            if seen.fields and trainer.world.rank == 0:
-                path = folder / f"batch-{step}{f'-rank-{rank}' * (len(ranks) > 1)}.npz"
-                lines.append(_keep(path, seen.fields))
-        return "\n".join(lines)
+        return "\n".join([*lines, *keep_batch(trainer, self, step, fields)])
 
     def _origin(self, trainer: Trainer, parts: list[Any]) -> str:
         """Where in the model it begins, if running the batch again shows the fault again."""
@@ -203,7 +192,7 @@ class NanGuard:
                 with trainer.updater.watch(lambda tag: tag.role not in PARAMETERS) as found:
                     reports = trainer.observe(part, "")
                 values = {key.removeprefix("/"): report.value for key, report in reports.items()}
-                if _not_finite({key: v for key, v in values.items() if key in self._keys}):
+                if not_finite({key: v for key, v in values.items() if key in self._keys}):
                     return _first_not_finite(found)
         return ""
 
@@ -229,60 +218,6 @@ class NanGuard:
         self._guarded = {key: key in self._keys for key in state["seen"]}
 
 
-class _Buffers:
-    """What a forward pass changes by itself, such as batch norm's running mean."""
-
-    def __init__(self) -> None:
-        self._count: int | None = None  # of parameters, which rises as lazy modules get sizes
-        self._known: set[str] = set()
-        self._values: dict[str, Any] = {}
-
-    def remember(self, trainer: Trainer) -> None:
-        updater = trainer.updater
-        parameters = updater.parameters() if updater.implements("parameters") else {}
-        settled = self._count == len(parameters)
-        if settled and not self._values:
-            return
-        model, names = updater.state_dict().get("model", {}), list(self._values)
-        if not settled or len(model) != len(self._known):
-            # A saved name is the end of a parameter's path, with the framework's own separator.
-            paths = [tuple(re.split("[./]", name)) for name in parameters]
-            ends = {path[start:] for path in paths for start in range(len(path))}
-            names = [name for name in model if tuple(re.split("[./]", name)) not in ends]
-            names = sorted(set(names).difference(updater.frozen()))
-            self._count, self._known = len(parameters) if trainer.iteration else None, set(model)
-        self._values = {name: arrays.copy(model[name]) for name in names}
-
-    def put_back(self, trainer: Trainer) -> None:
-        state = trainer.updater.state_dict()
-        model = state.get("model", {}) | self._values
-        if bad := _not_finite({k: v for k, v in model.items() if k not in self._known}):
-            raise NotFiniteError(
-                f"iteration {trainer.iteration} cannot be skipped: {_named(list(bad))} had no "
-                "finite value before it. Give lazy modules their sizes, or mend this batch."
-            )
-        if self._values:
-            trainer.updater.load_state_dict(state | {"model": model})
-
-
-def _not_finite(values: Mapping[str, Any]) -> dict[str, int]:
-    """How many elements are not finite, for the arrays that have any."""
-    # This runs at every step, so the count waits for a cheaper test to fail. A sum is finite only
-    # if all its terms are, but it may overflow.
-    real = {name: value for name, value in values.items() if is_real(value)}
-    sums = {name: arrays.reduce(v, "sum") for name, v in real.items() if type(v) is not np.ndarray}
-    suspects = [
-        name
-        for name, value in real.items()
-        if not (
-            math.isfinite(arrays.to_host(sums[name])) if name in sums else np.isfinite(value).all()
-        )
-    ]
-    counts = {name: arrays.reduce(real[name], "nonfinite") for name in suspects}
-    found = numbers(list(counts.values()))
-    return {name: int(count) for name, count in zip(counts, found, strict=True) if count}
-
-
 def _first_row(array: Any, count: int) -> str:
     places = np.argwhere(~np.isfinite(arrays.to_host(array)))
     return f" ({'the first ' * (count > 1)}in row {places[0, 0]})" if places.size else ""
@@ -291,29 +226,12 @@ def _first_row(array: Any, count: int) -> str:
 def _first_not_finite(found: list[tuple[Tag, Any]]) -> str:
     """Values come as they are made, so a module's output comes before that of its parent."""
     made = [(tag, value) for tag, value in found if tag.role != "input"]
-    bad = next((tag for tag, value in made if _not_finite({"": value})), None)
+    bad = next((tag for tag, value in made if not_finite({"": value})), None)
     if bad is None:
         return "On a rerun, its inner values are finite too: see the loss." if made else ""
     if bad.role == "tagged":
         return f"On a rerun, the first value that is not finite is {bad.name!r} in {bad.path}."
     kind = "" if bad.module is None else f" ({type(bad.module).__name__})"
     given = (value for tag, value in found if (tag.path, tag.role) == (bad.path, "input"))
-    spoilt = ", whose input is not finite either" if _not_finite({"": next(given, 0)}) else ""
+    spoilt = ", whose input is not finite either" if not_finite({"": next(given, 0)}) else ""
     return f"On a rerun, the first output that is not finite is of {bad.path}{kind}{spoilt}."
-
-
-def _is_text(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "SU"
-
-
-def _named(names: list[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMED} more" * (len(names) > _MAX_NAMED)
-    return ", ".join(names[:_MAX_NAMED]) + more
-
-
-def _keep(path: Path, fields: Mapping[str, Array]) -> str:
-    try:
-        write_npz(path, fields)
-    except OSError as error:  # it must not hide the fault itself
-        return f"The batch could not be kept in {path}: {error.strerror}."
-    return f"The batch is kept in {path}."

@@ -33,6 +33,8 @@ class Probe:
     first such value.
     """
 
+    observer = True
+
     def __init__(
         self,
         filter: Callable[[Tag], bool] | None = None,

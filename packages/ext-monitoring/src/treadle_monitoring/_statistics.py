@@ -21,6 +21,8 @@ class Statistics:
     ratio. `batches` adds each field's shape, mean, std, range and count of non-finite values.
     """
 
+    observer = True
+
     def __init__(
         self,
         trigger: TriggerSpec = "1 epoch",
