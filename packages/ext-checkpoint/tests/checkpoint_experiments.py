@@ -9,6 +9,7 @@ import numpy as np
 
 import treadle
 from treadle import SerialIterator, Trainer, hookimpl
+from treadle._cli import main
 from treadle.testing import TinyUpdater
 
 
@@ -173,3 +174,30 @@ def config(*plugins, seed="seed = 0", more="", **options):
         lines += [f"[plugins.{name}]", f'use = "checkpoint_experiments:{name}"']
     Path("train.toml").write_text("\n".join([*lines, more]))
     return "train.toml"
+
+
+class Mean:
+    """Logs the mean loss since its last row."""
+
+    def __init__(self, trigger: treadle.TriggerSpec = "1 epoch", key="mean"):
+        self.trigger, self.key, self.losses = treadle.Trigger(trigger), key, []
+
+    @hookimpl
+    def on_report(self, trainer, observation):
+        self.losses.append(observation["main/loss"].value)
+        if self.trigger(trainer):
+            trainer.log.record({self.key: float(np.mean(self.losses))})
+            self.losses = []
+
+    def state_dict(self):
+        return {"losses": list(self.losses)}
+
+    def load_state_dict(self, state):
+        self.losses = list(state["losses"])
+
+
+def command(capsys, *arguments):
+    """Its exit code, and what it printed on one line."""
+    capsys.readouterr()
+    code = main([str(each) for each in arguments])
+    return code, " ".join("".join(capsys.readouterr()).split())

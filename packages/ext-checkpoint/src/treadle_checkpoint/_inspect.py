@@ -33,14 +33,14 @@ def inspect(argv: Sequence[str]) -> int:
         return 1
     if changed := list(_found.changed(_format.read_tree(path), manifest)):
         print("\nChanged by the run")
-        _table(changed)
+        table(changed)
     print(f"\n{printable(path)} is sound: every checksum matches.")
     return 0
 
 
 def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
     print(printable(path))
-    _table(
+    table(
         [
             ("iteration", manifest["iteration"]),
             ("epoch", manifest["epoch"]),
@@ -54,7 +54,7 @@ def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
         ]
     )
     print("\nConfig" if manifest["settings"] else "\nNo config: the trainer was built in Python.")
-    _table((k, json.dumps(v, ensure_ascii=False)) for k, v in _changes.flat(manifest["settings"]))
+    table((k, json.dumps(v, ensure_ascii=False)) for k, v in _changes.flat(manifest["settings"]))
     print("\nTensors")
     rows = [
         (
@@ -66,7 +66,7 @@ def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
         for name, entry in manifest["tensors"].items()
         if name != _format.TREE
     ]
-    _table([*rows, *((name, "frozen", "checksum only", "") for name in manifest["frozen"])])
+    table([*rows, *((name, "frozen", "checksum only", "") for name in manifest["frozen"])])
 
 
 def _size(count: int) -> str:
@@ -74,7 +74,7 @@ def _size(count: int) -> str:
     return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _table(rows: Iterable[Sequence[object]]) -> None:
+def table(rows: Iterable[Sequence[object]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -1,11 +1,11 @@
 """What each plugin is seen to change, which tells a faulty observer from a plugin that steers."""
 
-import functools
 import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from treadle import Trainer
+from treadle_checkpoint import _elsewhere
 from treadle_checkpoint._verify import prints
 
 _GRADIENT_HOOKS = ("transform_gradients", "before_update")
@@ -28,11 +28,7 @@ class Watch:
 
     def __init__(self, trainer: Trainer, names: Collection[str], tell: Callable[[Effect], None]):
         self._trainer, self._tell, self._skips = trainer, tell, 0
-        for hook in _HOOKS:
-            for each in getattr(trainer.hook, hook).get_hookimpls():
-                if each.plugin_name in names:
-                    call = each.function
-                    each.function = functools.partial(self._call, each.plugin_name, hook, call)
+        _elsewhere.wrap_hooks(trainer, names, _HOOKS, self._call)
         skip = trainer.skip_update
 
         def counted() -> None:
@@ -41,9 +37,9 @@ class Watch:
 
         trainer.skip_update = counted  # type: ignore[method-assign]
 
-    def _call(self, plugin: str, hook: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, plugin: str, hook: str, call: Callable[[], Any]) -> Any:
         before = self._look(hook)
-        result = function(*args)
+        result = call()
         paths = prints.differing(before, self._look(hook))
         iteration = self._trainer.iteration + (hook in _HOOKS[1:5])
         # A forward pass that moves buffers may count its calls too, and so may reading the data.

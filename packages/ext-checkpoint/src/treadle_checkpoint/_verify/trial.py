@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import treadle
-from treadle import ConfigError, Report, Trainer, Trigger, arrays, hookimpl
+from treadle import ConfigError, Report, Trainer, Trigger, hookimpl
 from treadle_checkpoint import Checkpoint, _elsewhere, _folder, _rows
 from treadle_checkpoint._verify import effects, launching, prints
 from treadle_checkpoint._verify.jobs import Job, trace_of
@@ -39,7 +39,6 @@ class Scout:
         quick = all(trainer.world.gather(count is not None))
         batches = trainer.epoch_length or (count if quick else None)
         updater, budget = trainer.updater, trainer.budget
-        weights = filter(arrays.is_array, updater.state_dict().get("model", {}).values())
         facts = {
             "steps": batches and math.ceil(batches / updater.batches_per_step),
             "quick": quick and not self._given,
@@ -49,7 +48,7 @@ class Scout:
             and hasattr(trainer.data, "__next__"),
             "seeded": "seed" in trainer.settings,
             "streams": list(trainer.eval_data),
-            "jax": any(type(each).__module__.startswith("jax") for each in weights),
+            "jax": _elsewhere.is_jax(trainer),
             "start": trainer.iteration,
         }
         self._tell("done", self._facts | facts)
@@ -176,31 +175,32 @@ def _die(trainer: Trainer) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _using(trainer: Trainer, *hooks: str) -> set[str]:
-    return {n for hook in hooks for n in getattr(getattr(trainer.hook, hook, 0), "plugins", ())}
-
-
 def _roles(trainer: Trainer) -> dict[str, Any]:
     """Which plugins may be observers, and which of those say that they are."""
 
     roles = {}
     for name, plugin in trainer.plugins.items():
         said = getattr(plugin, "observer", None)
-        if said is True or (said is not False and name not in _using(trainer, *_STEERING)):
+        if said is True or (
+            said is not False and name not in _elsewhere.using(trainer, *_STEERING)
+        ):
             roles[name] = said is True
-    return {"observers": roles, "inside": sorted(_using(trainer, "before_step", "before_update"))}
+    return {
+        "observers": roles,
+        "inside": sorted(_elsewhere.using(trainer, "before_step", "before_update")),
+    }
 
 
 def _hasten(trainer: Trainer, job: Job) -> None:
     """Have the plugins act within these few iterations, and not by the clock."""
     for name, plugin in trainer.plugins.items():
         trigger = getattr(plugin, "trigger", None)
-        once = str(trigger).startswith("at ") and not getattr(plugin, "observer", False)
-        stops = name in _using(trainer, "should_stop")
-        if isinstance(trigger, Trigger) and not (once or stops):
-            with suppress(ConfigError, AttributeError):  # it follows the log, or cannot be set
-                Trigger(trigger, reads_row=False)
-                plugin.trigger = Trigger({"at": [(n, "iteration") for n in job.fire]})
+        if not isinstance(trigger, Trigger) or name in _elsewhere.using(trainer, "should_stop"):
+            continue
+        points = job.fire[:1] if _elsewhere.fires_once(trigger) else job.fire
+        with suppress(ConfigError, AttributeError):  # it follows the log, or cannot be set
+            Trigger(trigger, reads_row=False)
+            plugin.trigger = Trigger({"at": [(n, "iteration") for n in points]})
 
 
 def _run(job: Job, tell: Tell) -> None:

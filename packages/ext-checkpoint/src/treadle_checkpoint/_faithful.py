@@ -1,0 +1,94 @@
+"""Whether a replay was the run that it replays."""
+
+import math
+from collections.abc import Collection, Iterator
+
+import treadle
+from treadle import Trainer
+from treadle_checkpoint import _distances, _elsewhere, _format, _rows, _runs
+from treadle_checkpoint._elsewhere import listed
+from treadle_checkpoint._runs import Run
+
+_ROUNDING = 1e-3  # what a few steps make of another order of the same sums, at most
+
+
+def check(
+    trainer: Trainer, past: Run, start: int, incomparable: Collection[str], added: bool
+) -> tuple[bool, list[str]]:
+    """False if something is known to differ, and the verdict in words."""
+    end, prefixes = trainer.iteration, _runs.time_prefixes(past.settings)
+    allowed = _ROUNDING if added and _elsewhere.is_jax(trainer) else None
+    count, gaps, following = 0, [], None
+    logs = (_runs.rows_after(folder, start) for folder in (past.folder, trainer.out))
+    for iteration, then, now in _rows.paired(*logs):
+        keys = [
+            key
+            for key in then
+            if not (key in _rows.POSITION or key in incomparable or key.startswith(prefixes))
+            if not _rows.is_time(key) and (key in now or iteration > end)
+        ]
+        if keys and iteration > end:
+            following = iteration
+            break
+        count += bool(keys)
+        for _, key, (a, b) in _rows.partings(iteration, then, now, keys):
+            gaps.append(_gap(then[key], now[key]))
+            if allowed is None or gaps[-1] > allowed:
+                what = f"{key} was {a} in the original, and is {b} here"
+                return False, [
+                    f"NOT faithful: at iteration {iteration}, {what}.",
+                    *_why(trainer, past),
+                ]
+    matched = [f"{count} row{'s' * (count > 1)} of the original's log"] if count else []
+    if (weights := _weights(past, Run.at(trainer.out), end)) is not None:
+        gaps += [math.inf if each.relative is None else each.relative for each in weights]
+        if weights and (allowed is None or max(gaps) > allowed):
+            names = listed(each.name.removeprefix(_distances.WEIGHTS) for each in weights)
+            what = f"the weights differ from the original's checkpoint: {names}"
+            return False, [f"NOT faithful: at iteration {end}, {what}.", *_why(trainer, past)]
+        matched.append(f"its weights at iteration {end}" if count else "the original's weights")
+    lines = [f"Faithful: it matches {' and '.join(matched)}."]
+    if gaps:
+        lines = [
+            f"Faithful to rounding: it matches {' and '.join(matched)} within {max(gaps):.1g}. On "
+            "JAX, reading gradients or inner values changes the compiled step."
+        ]
+    if not matched:
+        fix = f" Its next row is at iteration {following}: replay up to that." * bool(following)
+        lines = [f"Not checked: the original has nothing to compare with in these iterations.{fix}"]
+    if incomparable:
+        why = "as their plugins have other options now, or follow the clock"
+        lines.append(f"Not compared, {why}: {listed(sorted(incomparable))}.")
+    return True, lines
+
+
+def _gap(a: object, b: object) -> float:
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return max((_gap(x, y) for x, y in zip(a, b, strict=True) if x != y), default=0.0)
+    if isinstance(a, float) and isinstance(b, float) and math.isfinite(a - b):
+        return abs(a - b) / max(abs(a), abs(b), 1e-6)
+    return math.inf
+
+
+def _weights(past: Run, replay: Run, iteration: int) -> list[_distances.Distance] | None:
+    """Those that differ, if both runs saved that iteration."""
+    saved = [
+        [e.path for e in run.checkpoints() if e.iteration == iteration] for run in (past, replay)
+    ]
+    if not all(saved):
+        return None
+    try:
+        found = _distances.distances(*(_format.read(paths[0]) for paths in saved))
+    except treadle.ConfigError:  # it is damaged, or the live run has pruned it
+        return None
+    return [each for each in found if each.name.startswith(_distances.WEIGHTS)]
+
+
+def _why(trainer: Trainer, past: Run) -> Iterator[str]:
+    changes = list(_runs.config_changes(past.settings, trainer.settings)) if past.settings else []
+    for key, then, now in changes[:10]:
+        yield f"  {key} was {then}, and is {now} here."
+    yield (
+        "An added plugin may change training, the code or the data may have changed since, or the "
+        "run may not be repeatable, which `treadle verify` shows."
+    )
