@@ -8,6 +8,8 @@ from typing import Any
 
 import treadle
 from treadle import Trainer, Trigger
+from treadle_checkpoint._plugin import Checkpoint
+from treadle_checkpoint._saver import Saver
 
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -25,6 +27,11 @@ def move(trainer: Trainer, out: Path) -> list[str]:
     for name in external:
         trainer.remove(name)
     return external
+
+
+def savers(trainer: Trainer) -> dict[str, Saver]:
+    """What is behind each checkpoint plugin, by name."""
+    return Checkpoint._savers(trainer)  # noqa: SLF001 (their options are no public names)
 
 
 def unused_name(trainer: Trainer, name: str) -> str:

@@ -127,7 +127,7 @@ class _Replay:
     def _resume_from(self, source: Path | None) -> None:
         """One checkpoint plugin takes the place of the config's. It saves only when a run ends."""
         trainer = self._trainer
-        savers = Checkpoint._savers(trainer)  # noqa: SLF001 (their options are no public names)
+        savers = _elsewhere.savers(trainer)
         sources = {key: path for each in savers.values() for key, path in each.sources.items()}
         frozen = False if any(each.frozen is False for each in savers.values()) else None
         if source is not None:  # only frozen weights are still to be had from init_from

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from treadle_checkpoint import _rows
 from treadle_checkpoint._elsewhere import listed
-from treadle_checkpoint._verify.jobs import Trace
+from treadle_checkpoint._verify.jobs import DOUBT, Trace
 from treadle_checkpoint._verify.prints import Print, differing
 
 _WEIGHTS = "updater/model/"
@@ -149,7 +149,7 @@ def why_unrepeatable(found: list[Difference], one: Trace, other: Trace, seeded: 
 
 def why_inexact(found: list[Difference], whole: Trace, resumed: Trace, skip: set[str]) -> str:
     first, start = earliest(found), resumed.start
-    if said := [each for each in resumed.warnings if "exact" in each]:
+    if said := list(filter(DOUBT.search, resumed.warnings)):
         return f"Treadle warned that {said[0]}"
     for each in in_state(whole, resumed, start, skip, "attributes"):
         if each.iteration <= first.iteration:

@@ -1,6 +1,7 @@
 """What the command asks of a process, and what comes back. Both travel as JSON."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +10,9 @@ from typing import Any, Literal
 
 from treadle_checkpoint._verify.effects import Effect
 from treadle_checkpoint._verify.prints import Print, Prints
+
+#: Finds the notices and warnings which say that a resume may not be exact.
+DOUBT = re.compile(r"(not|not be|no longer) exact|exact (only|unless)")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ import treadle
 from treadle import ConfigError, Report, Trainer, Trigger, hookimpl
 from treadle_checkpoint import Checkpoint, _elsewhere, _folder, _rows
 from treadle_checkpoint._verify import effects, launching, prints
-from treadle_checkpoint._verify.jobs import Job, trace_of
+from treadle_checkpoint._verify.jobs import DOUBT, Job, trace_of
 
 Tell = Callable[..., None]
 EVALUATED = 4  # batches of each stream
@@ -119,6 +119,9 @@ class Tracer:
             if time.monotonic() > deadline:
                 raise treadle.TreadleError(f"iteration {self._saved} was not saved in {_SAVING} s")
             time.sleep(0.01)
+            for saver in _elsewhere.savers(trainer).values():
+                assert saver.keeper is not None
+                saver.keeper.collect()  # a full disk must show now
 
     def _look(self, trainer: Trainer) -> None:
         if self._job.bare:  # asking for the whole state is observing too
@@ -237,7 +240,7 @@ def main(path: Path) -> int:
 
         class Notices(logging.Handler):
             def emit(self, record: logging.LogRecord) -> None:
-                if "exact" in record.getMessage():
+                if DOUBT.search(record.getMessage()):
                     tell("warning", record.getMessage())
 
         def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
