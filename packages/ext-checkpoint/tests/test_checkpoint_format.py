@@ -155,10 +155,10 @@ def test_no_changed_byte_goes_unnoticed(saved):
 
 def test_a_newer_format_is_an_error_and_is_not_passed_over(tmp_path, saved):
     with safe_open(saved, "numpy") as file:
-        manifest = json.dumps(json.loads(file.metadata()["treadle.manifest"]) | {"format": 2})
+        manifest = json.dumps(json.loads(file.metadata()["treadle.manifest"]) | {"format": 3})
     digest = hashlib.sha256(manifest.encode()).hexdigest()
     save_file(load_file(saved), saved, {"treadle.manifest": manifest, "treadle.sha256": digest})
-    with pytest.raises(ConfigError, match=r"format version 2.*upgrade"):
+    with pytest.raises(ConfigError, match=r"format version 3.*upgrade"):
         run(tmp_path, 9, Checkpoint())
 
 

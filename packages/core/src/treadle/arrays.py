@@ -1,4 +1,8 @@
-"""Operations on any engine's arrays. Python's numbers and NumPy's arrays work too."""
+"""Operations on any engine's arrays. Python's numbers and NumPy's arrays work too.
+
+A sharded array stands for its whole value. `reduce`, `to_host` and `to_bits` then need the other
+ranks' parts, so all ranks must call them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +16,8 @@ from treadle._engine.nests import is_array
 from treadle._errors import ConfigError
 
 __all__ = [
-    "Bits", "copy", "detach", "fields", "from_bits", "graph", "is_array", "length", "like",
-    "map_fields", "reduce", "stack", "to_bits", "to_host",
+    "Bits", "copy", "detach", "fields", "from_bits", "from_shards", "graph", "is_array", "layout",
+    "length", "like", "map_fields", "reduce", "stack", "to_bits", "to_host", "to_shards",
 ]  # fmt: skip
 
 
@@ -83,6 +87,43 @@ def to_bits(value: Any) -> Bits:
 def from_bits(bits: Bits) -> Any:
     """The array that `to_bits` was given, on the host. It may share `bits`' memory."""
     return engine_named(bits.engine).from_bits(bits.array, bits.dtype)
+
+
+def layout(value: Any) -> dict[str, Any] | None:
+    """How a sharded array is spread, as its "mesh" and "placements" in JSON; else None."""
+    return _engine(value).layout(value)  # type: ignore[no-any-return]
+
+
+def to_shards(value: Any) -> list[tuple[tuple[int, ...], Bits]]:
+    """The parts of an array that this rank has, each after its offset. Nothing is gathered."""
+    parts = [(offset, to_bits(part)) for offset, part in _engine(value).to_shards(value)]
+    # The bits may have an axis of their own, as a JAX key's do.
+    return [(offset + (0,) * (bits.array.ndim - len(offset)), bits) for offset, bits in parts]
+
+
+def from_shards(
+    read: Callable[[tuple[int, ...], tuple[int, ...]], Bits],
+    shape: Sequence[int],
+    engine: str,
+    template: Any = None,
+    layout: dict[str, Any] | None = None,
+) -> Any:
+    """An array of which each rank reads only the parts that it is to hold.
+
+    Args:
+        read: Gives the part at an offset, of a shape, in memory that nothing else uses.
+        shape: The whole array's.
+        engine: As in `Bits`.
+        template: A sharded array to lay it out like. Without one, it is read whole.
+        layout: Another layout on the template's mesh. One from another mesh means replicated.
+
+    Example:
+        >>> from_shards(lambda offset, shape: to_bits(np.ones(shape)), (2,), "")
+        array([1., 1.])
+    """
+    return engine_named(engine).from_shards(
+        lambda offset, size: read(offset, size)[:2], tuple(shape), template, layout
+    )
 
 
 def fields(batch: Any) -> Iterator[tuple[str, Any]]:

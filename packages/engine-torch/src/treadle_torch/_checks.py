@@ -10,6 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from treadle import ConfigError
+from treadle_torch._dtensors import whole
+from treadle_torch._refusals import check_classes
 
 logger = logging.getLogger("treadle")
 
@@ -18,6 +20,7 @@ def check_parts(modules: Any, optimizers: Any) -> None:
     for what, parts in (("modules", modules), ("optimizers", optimizers)):
         if not isinstance(parts, Mapping) or not parts:
             raise ConfigError(f'{what} is a dict of one or more by name, as in {{"main": ...}}')
+    check_classes([*modules.values(), *optimizers.values()])
     for name, module in modules.items():
         if not isinstance(module, nn.Module):
             raise ConfigError(
@@ -73,11 +76,12 @@ def checked_loss(loss: Any, what: str, fix: str = "") -> Tensor:
     if not isinstance(loss, Tensor):
         got = "None" if loss is None else f"a {type(loss).__name__}"
         raise ConfigError(f"{what} must be a scalar tensor, and is {got}. {fix}".strip())
+    loss = whole(loss)
     if loss.dim() == 0:
-        return loss
+        return loss  # type: ignore[no-any-return]
     if loss.numel() != 1:
         raise ConfigError(
             f"{what} must be a scalar, and has the shape {tuple(loss.shape)}. "
             f"{fix or 'Take its mean.'}"
         )
-    return loss.reshape(())
+    return loss.reshape(())  # type: ignore[no-any-return]

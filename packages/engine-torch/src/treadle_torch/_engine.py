@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import treadle
-from treadle_torch import _devices, _graph, _loaders, _search
+from treadle_torch import _devices, _dtensors, _graph, _loaders, _search
+from treadle_torch._dtensors import is_sharded, laid_like, whole
+from treadle_torch._internals import awaited
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -27,6 +29,10 @@ _UNSIGNED = {1: torch.uint8, 2: torch.uint16}
 
 def _numpy_lacks(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize < 4 and dtype != torch.float16
+
+
+def _plain(value: Tensor) -> Tensor:
+    return dense(awaited(whole(value.detach() if is_sharded(value) else value)))
 
 
 class TorchEngine(treadle.Engine):
@@ -86,13 +92,18 @@ class TorchEngine(treadle.Engine):
         return (value.detach() if value.requires_grad else value).clone()
 
     def to_host(self, value: Tensor) -> NDArray[Any]:
-        value = dense(value)
+        value = _plain(value)
         return (value.float() if _numpy_lacks(value.dtype) else value).numpy(force=True)
 
     def like(self, value: Any, template: Tensor) -> Tensor:
-        return as_tensor(value).to(template.device, template.dtype)
+        value = as_tensor(value)
+        if is_sharded(template) or value.shape == template.shape:  # a scalar says nothing of shards
+            value = laid_like(value, template)
+        return value.to(template.device, template.dtype)  # type: ignore[no-any-return]
 
     def reduce(self, value: Tensor, how: str) -> Tensor:
+        if is_sharded(value):
+            return _dtensors.reduced(value.detach(), how, self.reduce)
         value = dense(value)
         if value.is_floating_point():
             value = value.float() if value.dtype.itemsize < 4 else value
@@ -105,7 +116,7 @@ class TorchEngine(treadle.Engine):
             return torch.stack(list(values))
 
     def to_bits(self, value: Tensor) -> tuple[NDArray[Any], str]:
-        value, name = dense(value), dtype_name(value.dtype)
+        value, name = _plain(value), dtype_name(value.dtype)
         if _numpy_lacks(value.dtype):
             value = value.view(_UNSIGNED[value.dtype.itemsize])
         # Memory that NumPy has seen cannot grow again, and this may only be holding a place.
@@ -117,6 +128,25 @@ class TorchEngine(treadle.Engine):
             raise treadle.ConfigError(f"PyTorch {torch.__version__} has no dtype {dtype!r}")
         tensor = as_tensor(np.asarray(array))
         return tensor if tensor.dtype == kind else tensor.view(kind)
+
+    def layout(self, value: Tensor) -> dict[str, Any] | None:
+        return _dtensors.layout(value) if is_sharded(value) else None
+
+    def to_shards(self, value: Tensor) -> list[tuple[tuple[int, ...], Any]]:
+        if not is_sharded(value):
+            return super().to_shards(value)
+        part = _dtensors.local(value := _dtensors.settled(value))
+        return [(_dtensors.offset(value), part)]
+
+    def from_shards(
+        self, read: Callable[..., Any], shape: tuple[int, ...], template: Any, layout: Any
+    ) -> Tensor:
+        if is_sharded(template):
+            parts = _dtensors.assembled(
+                lambda *box: self.from_bits(*read(*box)), shape, template, layout
+            )
+            return _dtensors.unowned(parts)
+        return _dtensors.unowned(super().from_shards(read, shape, template, layout))
 
     def graph(self, values: Sequence[Any]) -> treadle.Graph:
         return _graph.build(values, {}, _graph.Trace())

@@ -4,9 +4,10 @@ These may change in any release, hence the upper bound. Each has a test of its o
 """
 
 import inspect
-from collections.abc import Iterator, Sized
+import weakref
+from collections.abc import Iterator, Sequence, Sized
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.utils.checkpoint
@@ -117,6 +118,9 @@ _OTHERS_OWN = {
 def module_attributes(module: nn.Module) -> dict[str, Any]:
     own = vars(module)
     found = {name: value for name, value in own.items() if name not in _MODULES_OWN}
+    if "_is_fsdp_managed_module" in own or is_fsdp_unit(module):
+        found = {k: v for k, v in found.items() if not k.startswith(("__composable", "_fsdp_"))}
+        found["#_parameters"] = _resting_parameters(module, found.pop("_parameters"))
     hooks = [hook for table in _USER_HOOKS for hook in own.get(table, {}).values()]
     for place, hook in enumerate(hooks):
         found[f"#hook{place}"] = hook
@@ -133,3 +137,68 @@ def other_attributes(value: object) -> dict[str, Any]:
     if isinstance(value, LRScheduler | torch.amp.GradScaler):  # their states are their attributes
         return {f"#{name}": each for name, each in own.items() if name not in _OTHERS_OWN}
     return {k: v for k, v in own.items() if k not in _OTHERS_OWN and not k.endswith("_hooks")}
+
+
+# Sharding.
+
+
+class Managed(NamedTuple):
+    """A parameter under `fully_shard`."""
+
+    sharded: Tensor
+    gathered: Tensor | None  # what the forward pass computes with, once there has been one
+    ranks: list[int]  # those over which its gradient is averaged
+
+
+_records: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def _fsdp_groups(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()
+    several = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if several is None else several))
+
+
+def fsdp_parameters(unit: nn.Module) -> list[Managed]:
+    """Those of this unit, without the units inside it."""
+    found = []
+    for group in _fsdp_groups(unit):
+        ranks = group.mesh_info.mesh.mesh.flatten().tolist()
+        for each in group.fsdp_params:
+            found.append(Managed(each.sharded_param, vars(each).get("_unsharded_param"), ranks))
+    return found
+
+
+def _resting_parameters(module: nn.Module, now: dict[str, Any]) -> dict[str, Any]:
+    """A module's parameters, whichever FSDP has swapped in. Its unit must have been seen first."""
+    for group in _fsdp_groups(module) if is_fsdp_unit(module) else ():
+        for each in group.fsdp_params:
+            at = each._module_info
+            holders = zip(at.shared_modules, at.shared_param_names, strict=True)
+            for holder, name in ((at.module, at.param_name), *holders):
+                _records.setdefault(holder, {})[name] = weakref.ref(each)
+    return now | {name: each().sharded_param for name, each in _records.get(module, {}).items()}
+
+
+def own_box(
+    shape: Sequence[int], mesh: Any, placements: Sequence[Any]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The offset and the shape of this rank's part of a DTensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    size, offset = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
+    return tuple(offset), tuple(size)
+
+
+def awaited(value: Any) -> Any:
+    """The plain tensor, if this is the result of a collective that may still be under way."""
+    return value.wait() if type(value).__name__ == "AsyncCollectiveTensor" else value
+
+
+def hides_shards(wrapper: nn.Module) -> bool:
+    """Whether DistributedDataParallel has put local tensors in the place of DTensors."""
+    return any(hasattr(parameter, "_st_info") for parameter in wrapper.parameters())

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from treadle import ConfigError, arrays
+from treadle_torch._dtensors import laid_like
 from treadle_torch._internals import COMPILED_CHILD, compiled_in_place, is_compiled, wraps_compiled
 from treadle_torch._tensors import as_tensor, dense, dtype_name
 
@@ -162,7 +163,7 @@ def load_weights(roots: Mapping[str, nn.Module], saved: Mapping[str, Any]) -> No
 
 def _like(saved: Any, own: Tensor) -> Tensor:
     """A file holds a sparse tensor as a dense one."""
-    value = as_tensor(saved)
+    value: Tensor = laid_like(as_tensor(saved), own)
     if value.layout == own.layout:
         return value
     value = dense(value).to(own.device, own.dtype)

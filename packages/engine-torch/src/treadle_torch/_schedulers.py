@@ -8,10 +8,12 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
 from treadle import ConfigError
+from treadle_torch._dtensors import owned
 from treadle_torch._groups import numbers, set_number
 from treadle_torch._ranks import join
 
@@ -95,14 +97,20 @@ class Schedule:
 
 def copied(state: Any) -> Any:
     """A deep copy that still holds the same objects with states of their own."""
-    return copy.deepcopy(state, {id(each): each for each in _holders(state)})
+    tensors = {id(x): x for x in _leaves(state) if isinstance(x, Tensor)}
+    known = {id(x): x for x in _holders(state)} | {key: owned(x) for key, x in tensors.items()}
+    return copy.deepcopy(state, known)
+
+
+def _leaves(state: Any) -> list[Any]:
+    if isinstance(state, dict | list | tuple):
+        items = state.values() if isinstance(state, dict) else state
+        return [each for item in items for each in _leaves(item)]
+    return [state]
 
 
 def _holders(state: Any) -> list[Any]:
-    if isinstance(state, dict | list | tuple):
-        items = state.values() if isinstance(state, dict) else state
-        return [each for item in items for each in _holders(item)]
-    return [state] if hasattr(state, "load_state_dict") else []
+    return [each for each in _leaves(state) if hasattr(each, "load_state_dict")]
 
 
 def _inner(state: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from treadle_torch import _internals
+from treadle_torch._dtensors import is_sharded, laid_like, local
 from treadle_torch._modules import wrapped
 from treadle_torch._tensors import as_tensor, dense
 
@@ -53,6 +54,7 @@ def load_in_place(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
 
 def checksum(value: Tensor) -> int | None:
     """Of sums along rows and columns of its bits, so that only those leave the device."""
+    value = local(value) if is_sharded(value) else value
     if is_lazy(value) or value.is_meta or type(value) not in (Tensor, nn.Parameter):
         return 0 if is_lazy(value) else None
     if value.is_quantized or value.is_nested:
@@ -68,7 +70,10 @@ def checksum(value: Tensor) -> int | None:
 
 
 def assign(array: Tensor, value: Any) -> None:
-    value = as_tensor(value)
+    value = laid_like(as_tensor(value), array)
+    if is_sharded(array):
+        local(array).copy_(local(value))
+        return
     if is_lazy(array):
         array.materialize(value.shape)
     if (array.shape, array.dtype) != (value.shape, value.dtype):  # as an observer resizes itself

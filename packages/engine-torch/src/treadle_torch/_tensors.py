@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import treadle
+from treadle_torch._dtensors import is_sharded, laid_like
 from treadle_torch._internals import sparse_parts
 
 
@@ -32,6 +33,8 @@ def as_tensor(value: Any) -> Tensor:
 
 def beside(value: Tensor, parameter: Tensor) -> Tensor:
     """`value` on the parameter's device, and laid out as it is: a fused step assumes that."""
+    if is_sharded(value) or (is_sharded(parameter) and value.dim()):
+        return laid_like(value, parameter).to(parameter.device)  # type: ignore[no-any-return]
     alike = (value.shape, value.layout) == (parameter.shape, parameter.layout)
     if alike and not parameter.is_contiguous():
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

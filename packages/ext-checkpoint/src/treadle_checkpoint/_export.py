@@ -44,7 +44,7 @@ def export(argv: Sequence[str]) -> None:
     contents = _loading.checkpoint_at(args.source)
     frozen = contents.manifest["frozen"]
     model = _tree.decode(
-        _loading.model_in(contents), lambda name: None if name in frozen else contents.bits(name)
+        _loading.model_in(contents), lambda name: None if name in frozen else contents.later(name)
     )
     weights = {str(key): bits for key, bits in model.items() if isinstance(bits, Bits)}
     for key, bits in weights.items():

@@ -1,5 +1,6 @@
 """`<out>/checkpoints`: what its files are called, and how they come and go."""
 
+import glob
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,12 +11,13 @@ from urllib.parse import quote, unquote
 
 from treadle import ConfigError
 from treadle.files import move_aside, staged
-from treadle_checkpoint import _format
+from treadle_checkpoint import _format, _shards
 
 NAME = "checkpoints"
 #: The endings of the files that `save_separately` puts beside a checkpoint.
 COMPANIONS = {"model": ".model.safetensors", "log": ".log.jsonl"}
 _CHECKPOINT = re.compile(r"(.+)-([0-9]{8,})\.safetensors")
+_SHARD = re.compile(r".+-[0-9]{8,}\.shard-[0-9]+\.safetensors")
 # What a killed save leaves. Earlier versions used the last ending.
 _PARTIAL = (".*.safetensors.partial", ".*.log.jsonl.partial", ".*.treadle-partial")
 
@@ -115,6 +117,15 @@ def sweep(folder: Path) -> None:
     for pattern in _PARTIAL:
         for path in folder.glob(pattern):
             path.unlink()
+    shards = (path for path in folder.glob("*.shard-*") if _SHARD.fullmatch(path.name))
+    if orphans := [
+        p for p in shards if not os.path.lexists(p.with_suffix("").with_suffix(p.suffix))
+    ]:
+        # Someone may have renamed a checkpoint, and not its shards yet.
+        saves = {None, *(manifest_of(path).get("save") for path in folder.glob("*.safetensors*"))}
+        for path in orphans:
+            if _shards.save_of(path) not in saves:
+                path.unlink()
 
 
 def _is_file(path: Path) -> bool:
@@ -128,7 +139,12 @@ def _belongs(entry: Entry, run: str) -> bool:
 
 
 def _with_companions(path: Path) -> list[Path]:
-    return [*(path.with_suffix(ending) for ending in COMPANIONS.values()), path]
+    # A damaged manifest cannot say how many shards there are.
+    manifest = manifest_of(path)
+    shards = [_format.shard_path(path, n) for n in range(len(manifest.get("shards", ())))]
+    if not manifest:
+        shards = sorted(path.parent.glob(f"{glob.escape(path.stem)}.shard-*.safetensors"))
+    return [*shards, *(path.with_suffix(ending) for ending in COMPANIONS.values()), path]
 
 
 def _sync_folder(folder: Path) -> None:

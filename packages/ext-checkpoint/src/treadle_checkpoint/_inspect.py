@@ -27,11 +27,11 @@ def inspect(argv: Sequence[str]) -> int:
     manifest = _format.read_manifest(path)
     _describe(path, manifest)
     try:
-        _format.verify(path)
+        contents = _format.read(path)
     except _format.Unsound as error:
         print(f"\n{printable(error)}.")
         return 1
-    if changed := list(_found.changed(_format.read_tree(path), manifest)):
+    if changed := list(_found.changed(contents.tree, manifest)):
         print("\nChanged by the run")
         table(changed)
     print(f"\n{printable(path)} is sound: every checksum matches.")
@@ -39,6 +39,8 @@ def inspect(argv: Sequence[str]) -> int:
 
 
 def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
+    count = len(manifest.get("shards", ()))
+    files = [path, *(_format.shard_path(path, number) for number in range(count))]
     print(printable(path))
     table(
         [
@@ -48,8 +50,8 @@ def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
             ("ranks", manifest["ranks"]),
             ("run", manifest["run"]),
             ("written", f"{manifest['written']} by {manifest['plugin']}"),
-            ("size", _size(path.stat().st_size)),
-            ("format", f"version {manifest['format']}"),
+            ("size", _size(sum(each.stat().st_size for each in files if each.exists()))),
+            ("format", f"version {manifest['format']}" + f", with {count} shards" * bool(count)),
             ("versions", ", ".join(f"{k} {v}" for k, v in manifest["versions"].items())),
         ]
     )
@@ -62,11 +64,12 @@ def _describe(path: Path, manifest: Mapping[str, Any]) -> None:
             entry["dtype"],
             tuple(entry["shape"]),
             _size(math.prod(entry["stored"][1]) * _WIDTHS[entry["stored"][0]]),
+            f"in {len(entry['shards'])} parts" if len(entry.get("shards", ())) > 1 else "",
         )
         for name, entry in manifest["tensors"].items()
         if name != _format.TREE
     ]
-    table([*rows, *((name, "frozen", "checksum only", "") for name in manifest["frozen"])])
+    table([*rows, *((name, "frozen", "checksum only", "", "") for name in manifest["frozen"])])
 
 
 def _size(count: int) -> str:

@@ -6,25 +6,29 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from treadle import ConfigError, Trainer, TreadleWarning, arrays
+from treadle import ConfigError, Trainer, TreadleWarning, World, arrays
 from treadle.arrays import Bits
 from treadle_checkpoint import _folder, _format, _snapshot, _tree
 from treadle_checkpoint._format import Contents
+from treadle_checkpoint._placing import Reader, from_rank_zero
 
 WAYS_TO_NAME = "a file, a run's folder for its newest, or FOLDER/NAME for that instance's newest"
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".keras", ".msgpack")
 
 
-def newest(folder: Path, own: Collection[str] | None = None) -> Contents | None:
+def newest(
+    folder: Path, own: Collection[str] | None = None, reader: Reader | None = None
+) -> Contents | None:
     """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
-    lost = []
-    for entry in _folder.named_by(folder):
+    lost, world = [], reader.world if reader else World()
+    for entry in from_rank_zero(world, lambda: _folder.named_by(folder)):
         if entry.path.is_symlink() and not entry.path.exists():
             raise _folder.missing(entry.path)
         try:
-            return _format.read(entry.path)
+            return (reader or _format).read(entry.path)
         except _format.Unsound as error:
-            warn(f"{error}; passing it over")
+            if world.rank == 0:
+                warn(f"{error}; passing it over")
             if own is None or entry.series in own:
                 lost.append(entry.path.name)
     if lost:
@@ -42,12 +46,12 @@ def check_exists(path: Path, option: str = "") -> None:
         raise ConfigError(f"{option}{': ' * bool(option)}there is no file or folder {path}{there}")
 
 
-def checkpoint_at(path: Path) -> Contents:
+def checkpoint_at(path: Path, reader: Reader | None = None) -> Contents:
     """A checkpoint given in any of the `WAYS_TO_NAME` one."""
     check_exists(path)
     if path.is_file():
         try:
-            return _format.read(path)
+            return (reader or _format).read(path)
         except _format.Unsound as error:
             if isinstance(error, _format.NoManifest) or path.suffix not in _OTHER_FORMATS:
                 raise
@@ -55,7 +59,7 @@ def checkpoint_at(path: Path) -> Contents:
                 f"{path} is not a checkpoint, nor a .safetensors or .npz file, and no other "
                 "format is read: load it in the factory, or convert it"
             ) from None
-    if (contents := newest(path)) is None:
+    if (contents := newest(path, reader=reader)) is None:
         raise ConfigError(f"there is no checkpoint in {path}")
     return contents
 
@@ -63,7 +67,9 @@ def checkpoint_at(path: Path) -> Contents:
 def weights_at(trainer: Trainer, path: Path, base: Path | None = None) -> dict[str, Any]:
     """The model in a checkpoint, a run's folder or a file of plain weights."""
     try:
-        contents = checkpoint_at(path)
+        # Only a sharded model's ranks are sure to come here together.
+        world = trainer.world if trainer.world.sharded else World()
+        contents = checkpoint_at(path, Reader(trainer, world, model_only=True))
     except _format.NoManifest:
         if path.suffix == ".npz":
             model = _model(trainer)
@@ -124,15 +130,18 @@ def _model(trainer: Trainer) -> Mapping[str, Any]:
 
 def _engine_of(trainer: Trainer) -> str:
     values = filter(arrays.is_array, _model(trainer).values())
-    return next((arrays.to_bits(value).engine for value in values), "")
+    return next((arrays.to_shards(value)[0][1].engine for value in values), "")
 
 
 def _decoded(trainer: Trainer, contents: Contents, tree: Any, base: Path | None) -> Any:
     frozen = _frozen_weights(trainer, contents.path, contents.manifest["frozen"], base)
+    ready, contents.ready = contents.ready | frozen, {}  # whoever loads them may keep them
+
+    def fetch(name: str) -> Any:
+        return ready[name] if name in ready else _array(contents.bits(name))
+
     try:
-        return _tree.decode(
-            tree, lambda name: frozen[name] if name in frozen else _array(contents.bits(name))
-        )
+        return _tree.decode(tree, fetch)
     except (ValueError, TypeError, LookupError, RecursionError) as error:
         raise ConfigError(f"cannot read the state in {contents.path}: {error}") from error
 

@@ -12,6 +12,7 @@ from typing import Literal
 from treadle import ConfigError, Trainer, TreadleWarning, Trigger, TriggerSpec, hookimpl, hookspec
 from treadle_checkpoint import _changes, _folder, _format, _loading, _snapshot
 from treadle_checkpoint._keeper import Keeper
+from treadle_checkpoint._placing import Reader
 from treadle_checkpoint._saver import Occasions, Saver, last_of
 
 logger = logging.getLogger("treadle")
@@ -173,8 +174,7 @@ class Checkpoint:
     def after_training(self, trainer: Trainer) -> None:
         if trainer.iteration:
             self._save_the_end(trainer)
-        keeper = self._running()
-        keeper.on_rank_zero(keeper.wait)
+        self._running().finish()
 
     @hookimpl
     def on_error(self) -> None:
@@ -196,7 +196,7 @@ class Checkpoint:
             path = trainer.out / path
         savers = self._savers(trainer)
         try:
-            contents = _loading.checkpoint_at(path)
+            contents = _loading.checkpoint_at(path, Reader(trainer, trainer.world))
         except _format.NoManifest:
             _loading.load_weights(trainer, path, _source(savers, "init_from"))
             return path
@@ -225,30 +225,12 @@ class Checkpoint:
         """The checkpoint that all ranks resume from, and whether it is another run's."""
         keeper, savers = self._running(), self._savers(trainer)
         other = _source(savers, "resume_from")
-        contents = None
-
-        def choose() -> tuple[Path | None, bool]:
-            nonlocal contents
-            if keeper.folder.exists():
-                contents = _loading.newest(keeper.folder, _own_series(savers))
-            if contents is not None:
-                if other is not None:
-                    logger.info("%s has a checkpoint, so resume_from does not apply", trainer.out)
-                return contents.path, False
-            if other is None:
-                return None, False
-            contents = _loading.checkpoint_at(other)
-            return contents.path, True
-
-        path, foreign = keeper.on_rank_zero(choose)
-        if path is not None and contents is None:
-            if not path.exists():
-                raise ConfigError(
-                    f"rank {trainer.world.rank} cannot see {path}: put out on a file system that "
-                    "all ranks share"
-                )
-            contents = _format.read(path)
-        return contents, foreign
+        reader = Reader(trainer, trainer.world)
+        if (contents := _loading.newest(keeper.folder, _own_series(savers), reader)) is not None:
+            if other is not None:
+                _say(trainer, "%s has a checkpoint, so resume_from does not apply", trainer.out)
+            return contents, False
+        return (None, False) if other is None else (_loading.checkpoint_at(other, reader), True)
 
     def _check(self, trainer: Trainer) -> None:
         self._checked = True

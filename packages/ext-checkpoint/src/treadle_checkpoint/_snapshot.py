@@ -15,6 +15,7 @@ from treadle import ConfigError, Trainer, arrays
 from treadle.arrays import Bits
 from treadle_checkpoint import _tensors, _tree
 from treadle_checkpoint._buffers import Buffers
+from treadle_checkpoint._shards import Shards
 
 MODEL = ("updater", "model")
 
@@ -27,31 +28,51 @@ class Snapshot:
     tensors: dict[str, Bits] = field(default_factory=dict)
     #: The tensor of each of the model's keys.
     model: dict[str, str] = field(default_factory=dict)
+    #: The arrays that the ranks write in parts, which are not among the `tensors`.
+    shards: Shards | None = None
 
 
 def take(
-    trainer: Trainer, state: Mapping[str, Any], buffers: Buffers | None, without: frozenset[str]
+    trainer: Trainer,
+    state: Mapping[str, Any],
+    buffers: Buffers | None,
+    without: frozenset[str],
+    sharded: bool = False,
 ) -> Snapshot:
-    """`state` without those keys of the model. With no buffers, it is valid until the next step."""
+    """`state` without those keys of the model. With no buffers, it is valid until the next step.
+
+    If it is `sharded`, all ranks take one, and each keeps only what it is to write.
+    """
     log = trainer.log.path
     snapshot = Snapshot({}, log.stat().st_size if log.exists() else 0)
     names: set[str] = set()
+    shards = snapshot.shards = Shards() if sharded else None
 
     def store(where: _tree.Where, value: Any) -> str:
         name = treadle.printable("/".join(map(str, ("state", *where))))
         while name in names:  # keys that differ can be spelt alike: 1 and "1"
-            name += f"#{len(names)}"
+            name += f"#{len(shards.entries if shards and arrays.layout(value) else names)}"
         names.add(name)
         if where[:-1] == MODEL:
             snapshot.model[where[-1]] = name
             if where[-1] in without:
                 return name
-        bits = _bits(where, value)
-        snapshot.tensors[name] = bits._replace(array=copy(name, bits.array)) if copy else bits
+        if shards and arrays.layout(value):
+            shards.add(name, value)
+        elif not (shards and trainer.world.rank):
+            snapshot.tensors[name] = kept(name, _bits(where, value))
         return name
+
+    def kept(name: str, bits: Bits) -> Bits:
+        return bits._replace(array=copy(name, bits.array)) if copy else bits
 
     with buffers.filling() if buffers else nullcontext() as copy:
         snapshot.tree = _tree.encode(state, store)
+        if shards:
+            shards.share_out(trainer.world)
+            shards.parts = {key: kept(repr(key), bits) for key, bits in shards.parts.items()}
+    engines = {bits.engine for bits in snapshot.tensors.values()}
+    engines |= {entry["engine"] for entry in (shards.entries.values() if shards else ())}
     snapshot.manifest = {
         "run": trainer.log.run_id,
         "iteration": trainer.iteration,
@@ -60,7 +81,7 @@ def take(
         "ranks": trainer.world.size,
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": as_json(trainer.settings),
-        "versions": versions({bits.engine for bits in snapshot.tensors.values()}),
+        "versions": versions(engines),
     }
     return snapshot
 
@@ -69,7 +90,7 @@ def check(state: Mapping[str, Any], plain_weights: bool) -> None:
     """Raise if `state` cannot be saved or, if that is asked for, its model as plain weights."""
 
     def store(where: _tree.Where, value: Any) -> str:
-        bits = _bits(where, value)
+        bits = arrays.to_shards(value)[0][1] if arrays.layout(value) else _bits(where, value)
         if plain_weights and where[:-1] == MODEL and _tensors.plain_code(bits) is None:
             raise ConfigError(
                 f"{where[-1]} is {bits.dtype}, which a plain safetensors file cannot hold: "

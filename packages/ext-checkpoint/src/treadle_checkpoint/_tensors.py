@@ -6,7 +6,10 @@ once, makes a private temporary file that a kill leaves behind, and has no place
 
 import ast
 import json
-from collections.abc import Iterator, Mapping
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
@@ -35,6 +38,23 @@ _CHUNK = 1 << 22
 MAX_HEADER = 100_000_000  # bytes: the library reads no file with more
 
 
+@dataclass
+class Later:
+    """Stands for an array in `write`, which then holds only one at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    read: Callable[[], NDArray[Any]]
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
 def describe_dtype(dtype: np.dtype[Any]) -> str:
     if dtype.isbuiltin == 2:  # one that a library has added, such as bfloat16
         return dtype.name
@@ -60,6 +80,13 @@ def chunks(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
     else:
         yield from chunks(array[: len(array) // 2])
         yield from chunks(array[len(array) // 2 :])
+
+
+def crc32(array: NDArray[Any]) -> int:
+    checksum = 0
+    for chunk in chunks(array):
+        checksum = zlib.crc32(chunk.data, checksum)
+    return checksum
 
 
 def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, list[int]]:
@@ -101,5 +128,6 @@ def write(
         )
     file.write(len(text).to_bytes(8, "little") + text)
     for name in names:
-        for chunk in chunks(tensors[name][2]):
-            file.write(chunk.data)
+        content: Any = tensors[name][2]
+        content = content.read() if isinstance(content, Later) else content
+        file.writelines(chunk.data for chunk in chunks(content))

@@ -141,7 +141,7 @@ class Evaluator:
             # The signal killed the loader's workers. New ones let this iteration end and be saved.
             windows, kept, scores = one_pass()
         if functions:
-            whole = _Whole([each for part in world.gather(kept) for each in part])
+            whole = _Whole([each for part in world.gather_data(kept) for each in part])
             if whole.observations:
                 scores |= {name: function(whole) for name, function in functions.items()}
             for observation, window in product(kept, windows.values()):

@@ -66,11 +66,17 @@ def pool(parts: Iterable[Moments], wanted: Collection[str]) -> dict[str, float]:
 
 
 def gather_lists(world: World, mine: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-    """Every rank's lists, joined by name."""
+    """Every rank's lists, joined by name.
+
+    Ranks that read the same batches have either one value, which counts once, or slices of it.
+    """
     merged: dict[str, list[Any]] = {}
-    for lists in world.gather(mine):
+    seen = set()
+    for share, lists in world.gather((world.data_rank, mine)):
         for name, items in lists.items():
-            merged.setdefault(name, []).extend(items)
+            if (key := (share, name, repr(items))) not in seen:
+                seen.add(key)
+                merged.setdefault(name, []).extend(items)
     return merged
 
 

@@ -169,8 +169,12 @@ class NanGuard:
         ):
             causes.append(f"the parameters are not finite in {named(list(bad))}")
         # Only when the run ends here: the model is run in the middle of a step.
-        origin = self._origin(trainer, parts) if last and faults and not causes else ""
-        ranks = trainer.world.gather(_Evidence(faults, causes, origin))
+        rerun = last and bool(faults) and not causes
+        with trainer.isolated() if trainer.world.sharded else nullcontext():
+            if trainer.world.sharded:  # all ranks run it, or none
+                rerun = last and not any(trainer.world.gather(bool(causes)))
+            origin = self._origin(trainer, parts) if rerun else ""
+            ranks = trainer.world.gather(_Evidence(faults, causes, origin))
         lines = []
         for rank, seen in enumerate(ranks):
             if seen.faults or seen.causes:

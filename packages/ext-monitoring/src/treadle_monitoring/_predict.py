@@ -84,7 +84,7 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Columns]:
         world, data = self._trainer.world, _in_order(self._given, self._name)
-        for mine in chain(map(self._predicted, data), repeat(None)):
+        for mine in chain(map(self._predicted, self._in_step(data)), repeat(None)):
             if (
                 batch := mine and mine[1] if world.size == 1 else self._joined(world, mine)
             ) is None:
@@ -96,7 +96,19 @@ class _Batches:
         if not self.examples:
             raise ConfigError(f"{self._name} is empty: it has no batches")
 
-    def _predicted(self, batch: Any) -> tuple[int, Columns]:
+    def _in_step(self, data: Any) -> Iterator[Any]:
+        """All ranks must run a sharded model, so one that has run out repeats another's batch."""
+        world, updater = self._trainer.world, self._trainer.updater
+        for batch in chain(data, repeat(None)) if world.sharded else data:
+            if world.sharded and not all(have := world.gather(batch is not None)) and any(have):
+                lent = world.gather(batch)[have.index(True)]
+                if batch is None:
+                    updater.predict(lent)
+            yield batch
+
+    def _predicted(self, batch: Any) -> tuple[int, Columns] | None:
+        if batch is None:
+            return None
         trainer = self._trainer
         mark = _shares.checksum(batch) if trainer.world.size > 1 and not self._interleaved else 0
         outputs = _outputs.columns(trainer.updater.predict(batch))

@@ -93,12 +93,17 @@ class Probe:
     def _record(self, trainer: Trainer, found: list[tuple[Tag, Any]], batch: Any) -> None:
         counts = bool(real_batches(trainer, batch))
         pooled = [name for name in self._statistics if name != "shape"]
+        # The mean tells a tensor-parallel rank's slice of a value from a copy of it.
+        sharded = trainer.world.sharded
+        wanted = list(dict.fromkeys([*pooled, *["mean"] * sharded]))
         mine: dict[str, list[tuple[list[int], Moments]]] = {}
         for tag, value in found:
-            # All ranks hold the same parameters.
-            if (trainer.world.rank == 0 if tag.role in PARAMETERS else counts) and is_real(value):
-                shape = list(getattr(value, "shape", ()))
-                mine.setdefault(_label(tag), []).append((shape, measure(value, pooled)))
+            # All ranks hold the same parameters, but it takes all to measure a sharded one.
+            own = trainer.world.rank == 0 if tag.role in PARAMETERS else counts
+            if (own or sharded) and is_real(value):
+                measured = list(getattr(value, "shape", ())), measure(value, wanted)
+                if own:
+                    mine.setdefault(_label(tag), []).append(measured)
         row: dict[str, Any] = {}
         for label, parts in gather_lists(trainer.world, mine).items():
             values: dict[str, Any] = pool((moments for _, moments in parts), pooled)

@@ -29,10 +29,9 @@ def checksum(batch: Any, total: int = 0) -> int:
 def gather(world: World, value: Any) -> list[Any]:
     """The value of each rank that reads batches of its own, with its arrays on the host."""
     sent = arrays.map_fields(arrays.to_bits, value)
-    firsts = dict(reversed(world.gather((getattr(world, "data_rank", world.rank), sent))))
     return [
-        arrays.map_fields(_array, firsts[rank], lambda x: isinstance(x, arrays.Bits))
-        for rank in sorted(firsts)
+        arrays.map_fields(_array, each, lambda x: isinstance(x, arrays.Bits))
+        for each in world.gather_data(sent)
     ]
 
 

@@ -58,9 +58,10 @@ class Timing:
         now = _clocks(trainer)
         ranks = trainer.world.gather((_since(self._at_row, now), self._examples, _peak_memory()))
         self._at_row, self._examples = now, 0
+        copies = trainer.world.size / trainer.world.data_size  # ranks that read each example
         spent, examples, peaks = zip(*ranks, strict=True)
         values = {key: max(each.get(key, 0.0) for each in spent) for key in spent[0]}
-        values["examples_per_second"] = sum(examples) / values["total"]
+        values["examples_per_second"] = sum(examples) / copies / values["total"]
         if peaks[0] is not None:
             values["peak_memory_mib"] = max(peaks)
         trainer.log.record({prefixed(self._prefix, key): value for key, value in values.items()})

@@ -215,6 +215,14 @@ class Window:
             key: (track.shape, track.how.kept(track.state)) for key, track in self._folded().items()
         }
         ranks = world.gather((mine, list(self._tracks), self._steps))
+        if world.data_size < world.size:  # of ranks that read the same batches, the first speaks
+            shares: dict[int, Any] = {}
+            for share, (states, keys, steps) in zip(
+                world.gather(world.data_rank), ranks, strict=True
+            ):
+                known, named, _ = shares.get(share, ({}, [], 0))
+                shares[share] = (states | known, named + keys, steps)
+            ranks = list(shares.values())
         values = {}
         for key in dict.fromkeys(key for states, _, _ in ranks for key in states):
             shapes, states = zip(*(each[key] for each, _, _ in ranks if key in each), strict=True)

@@ -94,6 +94,9 @@ class AverageWeights:
                 if others := [name for name, value in model.items() if not arrays.is_array(value)]:
                     _warn(f"{path} holds only arrays, so it leaves out {', '.join(others)}")
                 _write(Path(path), {k: v for k, v in model.items() if k not in others})
+            else:  # rank 0 gathers each sharded array in turn
+                for value in filter(arrays.layout, model.values()):
+                    arrays.to_host(value)
 
     @hookimpl
     def setup(self, trainer: Trainer) -> None:

@@ -34,7 +34,7 @@ class SerialIterator:
     """Batches of a tuple or dict of arrays, or of anything with `__len__` and `__getitem__`.
 
     The last batch is short, never topped up. `collate` makes a batch from a list of examples.
-    With several ranks, each takes its own `batch_size` examples of every step's.
+    With several ranks, each data rank takes its own `batch_size` examples of every step's.
     """
 
     treadle_ignore: Any = ()
@@ -73,7 +73,7 @@ class SerialIterator:
         return lengths[0] if lengths else 0
 
     def __len__(self) -> int:
-        whole, rest = divmod(self._count(), self.batch_size * context.world.size)
+        whole, rest = divmod(self._count(), self.batch_size * context.world.data_size)
         return whole + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
@@ -93,9 +93,9 @@ class SerialIterator:
 
     def _batches(self, order: NDArray[Any], start: int, training: bool) -> Iterator[Any]:
         world, number = context.world, self._passes
-        stride = self.batch_size * world.size
+        stride = self.batch_size * world.data_size
         for first in range(start, len(self) * stride, stride):
-            indices = order[first + world.rank : first + stride : world.size]
+            indices = order[first + world.data_rank : first + stride : world.data_size]
             if len(indices):
                 batch = self._batch(indices)
             elif training:  # every rank must take the step

@@ -137,6 +137,19 @@ class Engine:
     def from_bits(self, array: NDArray[Any], dtype: str) -> Any:
         return array
 
+    def layout(self, value: Any) -> dict[str, Any] | None:
+        return None
+
+    def to_shards(self, value: Any) -> list[tuple[tuple[int, ...], Any]]:
+        """The parts of a sharded array that this rank has, as arrays, each after its offset."""
+        return [((0,) * len(value.shape), value)]
+
+    def from_shards(
+        self, read: Callable[..., Any], shape: tuple[int, ...], template: Any, layout: Any
+    ) -> Any:
+        """`read(offset, shape)` gives a part as the arguments of `from_bits`."""
+        return self.from_bits(*read((0,) * len(shape), shape))
+
     def graph(self, values: Sequence[Any]) -> Graph:
         raise ConfigError(f"a {type(values[0]).__name__} carries no graph")
 

@@ -1,7 +1,7 @@
 """The processes that train together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,18 @@ class World:
 
     rank: int = 0
     size: int = 1
+    #: Whether the ranks hold one model together, so that none can run it without the others.
+    sharded: bool = False
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads. Tensor-parallel ranks have the same."""
+        return self.rank
+
+    @property
+    def data_size(self) -> int:
+        """The number of shares that the data is cut into."""
+        return self.size
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
@@ -28,6 +40,18 @@ class World:
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
         """The element-wise sum over ranks, on every rank. It may overwrite `array`."""
         return array
+
+    def gather_data(self, value: T) -> list[T]:
+        """One value for each data rank, in order, so that no example is counted twice."""
+        if self.data_size == self.size:
+            return self.gather(value)
+        first = dict(reversed(self.gather((self.data_rank, value))))
+        return [first[share] for share in range(self.data_size)]
+
+    def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+        """Begin a `sum`, and return a function that waits for it. A subclass may overlap it."""
+        total = self.sum(array)
+        return lambda: total
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""

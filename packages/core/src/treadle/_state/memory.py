@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from treadle import arrays
 from treadle._engine.world import World
 from treadle._errors import logger, warn
-from treadle._state import caches, kinds, values
+from treadle._state import caches, kinds, shards, values
 from treadle._state.changes import Change, Changes
 from treadle._state.generators import Generators, described, source_of
 from treadle._state.search import Search
@@ -89,6 +90,19 @@ class Memory:
         drawn = {path: described(each)[2] for path, each in self._of_plugins().items()}
         extras = {"lost": lost, "early": early, "plugins": drawn, "built": self._built(model)}
         return state | {name: value for name, value in extras.items() if value}
+
+    def state_among(self, world: World) -> dict[str, Any]:
+        """`state_dict`, with every sharded array of which any rank's part has changed."""
+        state = self.state_dict()
+        if world.size == 1:
+            return state
+        changed = state.get("updater", {})
+        ranks = world.gather([key for key, tree in changed.items() if shards.any_in(tree)])
+        if missing := {key for keys in ranks for key in keys} - changed.keys():
+            side = self.sides["updater"]
+            side.forced = {*side.forced, *missing}
+            return self.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, side in self.sides.items():
@@ -181,7 +195,8 @@ class Memory:
     def _built(self, changed: Mapping[str, Any]) -> dict[str, int]:
         """The checksums of the model's arrays that no state holds, as a resume builds them anew."""
         side = self.sides["updater"]
-        found = {each.path: each.checksum for each in side.search.watched if each.checksum}
+        whole = (each for each in side.search.watched if not arrays.layout(each.value))
+        found = {each.path: each.checksum for each in whole if each.checksum}
         return {k: v for k, v in found.items() if k not in changed and f"{k}[:]" not in changed}
 
     def _of_plugins(self) -> dict[str, Any]:
@@ -233,6 +248,7 @@ def shared(state: dict[str, Any], world: World, side: str = "updater") -> dict[s
     mine = {key: values.digest(tree) for key, tree in state.get(side, {}).items()}
     first = world.broadcast(mine)
     same = [key for key in mine if first.get(key) == mine[key]] if world.rank else []
+    same = [key for key in same if not shards.any_in(state[side][key])]  # each saves a part
     return state | {side: state[side] | dict.fromkeys(same, _AS_FIRST)} if same else state
 
 

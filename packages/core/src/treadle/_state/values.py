@@ -88,6 +88,9 @@ def checksum(array: Any) -> int | None:
 def digest(tree: Any) -> Any:
     """Equal for equal trees."""
     if arrays.is_array(tree):
+        if arrays.layout(tree):  # of this rank's parts, since the others may not be asking
+            parts = arrays.to_shards(tree)
+            return [(at, zlib.crc32(bits.array.tobytes())) for at, bits in parts], tuple(tree.shape)
         return checksum(tree) or zlib.crc32(arrays.to_bits(tree).array.tobytes()), tuple(tree.shape)
     if isinstance(tree, CONTAINERS):
         return [digest(item) for item in (tree.items() if isinstance(tree, dict) else tree)]
