@@ -4,13 +4,13 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from types import CellType
 from typing import Any
 
 import numpy as np
 
 from treadle._engine.engines import Engine, engines
-from treadle._errors import ConfigError
+from treadle._errors import ConfigError, logger
 
 
 def seed(seed: int) -> None:
@@ -99,7 +99,11 @@ class Generators:
     def set(self, states: Mapping[str, Any]) -> None:
         held = self._held()
         for path, state in states.items():
-            generator = _along(path, self._roots()) if path[0] == "/" else held.get(path)
+            generator = held.get(path)
+            if path[0] == "/":
+                generator = _along(path.split("/")[1:], self._roots() | {"globals": sys.modules})
+                if generator is None:
+                    logger.warning("the resume may not be exact: the generator %s is gone", path)
             if source := source_of(generator):
                 source.set_random_state(state, generator)
             elif hasattr(generator, "_passes"):  # a SerialIterator inside other data
@@ -118,18 +122,15 @@ class Generators:
             self.set(states)
 
 
-def _along(path: str, value: Any) -> Any:
-    """What a path of 0.1's checkpoints leads to: "/", then attributes, keys and places."""
-    value, name = {**value, "globals": sys.modules}, ""
-    for part in path.split("/")[1:]:
-        name += part
-        if isinstance(value, list | tuple):
-            value = {str(place): item for place, item in enumerate(value)}
-        if name == "value" and not isinstance(value, dict) and not hasattr(value, "__dict__"):
-            name = "cell_contents"
-        read = value.get if isinstance(value, dict) else partial(getattr, value)
-        if (inner := read(name, None)) is None:
-            name += "/"  # a key may have slashes of its own
-        else:
-            value, name = inner, ""
-    return None if name else value
+def _along(parts: list[str], value: Any) -> Any:
+    """What a path of the first release's leads to, by attributes, keys and places; or None."""
+    if not parts or value is None:
+        return value
+    if isinstance(value, list | tuple):
+        value = {str(place): item for place, item in enumerate(value)}
+    if not isinstance(value, dict):
+        name = "cell_contents" if isinstance(value, CellType) else parts[0]
+        return _along(parts[1:], getattr(value, name, None))
+    ends = range(len(parts), 0, -1)  # a key may have slashes of its own
+    found = (_along(parts[end:], value.get("/".join(parts[:end]))) for end in ends)
+    return next((each for each in found if each is not None), None)

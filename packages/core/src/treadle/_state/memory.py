@@ -204,7 +204,7 @@ class Memory:
         roots = self._roots()
         search = Search(roots.skip, beside=[side.search for side in self.sides.values()])
         search.add(roots.plugins, watch=False)
-        search.finish()
+        search.finish(most=16)  # at every save, and past that it is a window of values
         return search.generators
 
     def _set_plugins(self, state: Mapping[str, Any]) -> None:

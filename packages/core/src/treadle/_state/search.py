@@ -75,15 +75,18 @@ class Search:
         self.follow(found, found.before if found.kind == "object" else dict(items_of(found.before)))
         self.add({})
 
-    def finish(self) -> None:
-        """Look for generators in what is saved some other way, or not at all."""
+    def finish(self, most: int = PARTS) -> None:
+        """Look for generators in what is saved some other way, or not at all.
+
+        A container of over `most` items is not looked into.
+        """
         queue, self._later, left = deque(self._later), [], MAX_OBJECTS // 10
         while queue and (left := left - 1):
             self._meet(*queue.popleft(), watch=False)
             while self._queue:
                 found = self._queue.popleft()
                 queue += [
-                    (*child, found) for child in _inside(found) if not kinds.is_atom(child[1])
+                    (*child, found) for child in _inside(found, most) if not kinds.is_atom(child[1])
                 ]
 
     def _meet(self, path: str, value: Any, parent: Found | None, watch: bool = True) -> None:
@@ -220,11 +223,11 @@ def items_of(container: Any) -> Iterator[tuple[str, Any]]:
     return ((str(k) if type(k) in (str, int) else f"<{i}>", v) for i, (k, v) in pairs)
 
 
-def _inside(found: Found) -> list[tuple[str, Any]]:
+def _inside(found: Found, most: int = PARTS) -> list[tuple[str, Any]]:
     """All that an object holds, whoever wrote it, but no examples."""
     value = found.value
     if issubclass(type(value), CONTAINERS) and type(value) is not Variable:
-        small = len(value) <= PARTS and not isinstance(value, set | frozenset)
+        small = len(value) <= most and not isinstance(value, set | frozenset)
         held = dict(items_of(shallow(value))) if small else {}
     elif (held := kinds.entries(value)) is None:  # type: ignore[assignment]
         held = getattr(value, "__dict__", {}) if origin(type(value)) == "framework" else {}
