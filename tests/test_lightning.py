@@ -120,10 +120,11 @@ def modules():
             self.log("scale", self.scale)
 
         def on_save_checkpoint(self, checkpoint):
-            checkpoint["mark"] = self.global_step
+            checkpoint |= {"mark": self.global_step, "object": self.net}
 
         def on_load_checkpoint(self, checkpoint):
             assert checkpoint["mark"] == checkpoint["global_step"]
+            assert checkpoint["object"] is self.net
 
     class Manual(Classifier):
         def __init__(self):
@@ -301,7 +302,7 @@ def test_plugins_see_and_skip_the_modules_updates_and_predict_is_its_predict_ste
         ({"training_epoch_end": lambda self, outputs: 0}, "defines training_epoch_end"),
         ({"training_step": lambda self, dataloader_iter: 0}, "takes dataloader_iter"),
         ({"on_train_batch_start": lambda *_: -1}, "returned -1"),
-        ({"on_train_start": lambda self: self.trainer.fit_loop}, "self.trainer.fit_loop is"),
+        ({"on_train_start": lambda self: self.trainer.fit_loop.skip}, "trainer.fit_loop.skip is"),
         ({"validation_step": lambda self, batch: 0}, "unknown monitor 'val_loss'"),
     ],
 )
@@ -349,7 +350,9 @@ def test_pytorch_forecastings_fusion_transformer_has_the_weights_of_fit():
     )
 
     def make():
-        return TemporalFusionTransformer.from_dataset(series, hidden_size=4, log_interval=-1)
+        module = TemporalFusionTransformer.from_dataset(series, hidden_size=4, log_interval=-1)
+        module.treadle_ignore = ["_output_class"]  # a class that it makes on first use
+        return module
 
     def data():
         own = torch.Generator()

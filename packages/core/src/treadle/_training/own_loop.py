@@ -92,13 +92,14 @@ class Steps:
         parts = self._parts
         if self._progress:
             progress = self._progress()
-            reported = len(parts.collector.observation or ()) > self._reported
+            begun = len(parts.collector.observation or ()) > self._reported
+            begun = begun or bool(parts.plugins.hook.transform_batch)  # it may have drawn
             parts.stop.ask(_LEFT)
             if progress == "updated":
                 with suppress(StopIteration):
                     self._advance()
                     raise TreadleError("only some ranks left the loop: use trainer.request_stop")
-            elif progress == "untouched" and not reported:
+            elif progress == "untouched" and not begun:
                 self._body.close()
                 parts.variables.close(at_mark=True)
             else:

@@ -3,12 +3,14 @@
 import functools
 import importlib
 import inspect
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from treadle import ConfigError
+from treadle import ConfigError, arrays
 
 TRANSFERS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _CALLED = {
@@ -23,6 +25,7 @@ _CALLED = {
         for end in ("start", "end")
     ),
 }
+_GIVEN = ("state_dict", "hyper_parameters")
 _REFUSED = {
     "configure_sharded_model": "build the model in __init__, setup or configure_model",
     **{
@@ -117,6 +120,25 @@ class Hooks:
             raise ConfigError('a ReduceLROnPlateau needs a "monitor" in configure_optimizers')
         return config
 
+    def saved(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The plain values that `on_save_checkpoint` adds.
+
+        Its objects are the module's own, which a resume builds again and searches for changes.
+        """
+        added = self._checkpoint(weights).items()
+        return {key: value for key, value in added if key not in _GIVEN and _is_plain(value)}
+
+    def load(self, weights: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+        self.call("on_load_checkpoint", self._checkpoint(weights) | dict(saved))
+
+    def _checkpoint(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """Treadle saves every weight, whatever the hook does to this copy."""
+        module = self.module
+        checkpoint = dict(zip(_GIVEN, (dict(weights), dict(module.hparams)), strict=True))
+        checkpoint |= {"epoch": module.current_epoch, "global_step": module.global_step}
+        self.call("on_save_checkpoint", checkpoint)
+        return checkpoint
+
     def _check(self) -> None:
         name = type(self.module).__name__
         newer = {x for x in dir(self._base) if x.startswith("on_") and x not in _CALLED}
@@ -136,6 +158,12 @@ class Hooks:
             arguments = inspect.signature(getattr(self.module, hook)).parameters
             for argument in {"dataloader_iter", "optimizer_idx"} & arguments.keys():
                 raise ConfigError(f"{name}.{hook} takes {argument}, which Treadle does not pass")
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, OrderedDict, list, tuple, set):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | bytes | None) or arrays.is_array(value)
 
 
 def _listed(value: Any) -> list[Any]:

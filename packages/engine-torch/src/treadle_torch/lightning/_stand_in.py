@@ -25,6 +25,20 @@ class TooEarly(ConfigError):
     """The module has asked for something that only a `Trainer` knows."""
 
 
+class _Part(SimpleNamespace):
+    """A part of the Trainer, with these few of its attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise _unavailable(f"{vars(self).get('path')}.{name}")
+
+
+def _unavailable(path: str) -> Unavailable:
+    return Unavailable(
+        f"self.trainer.{path} is a part of Lightning's Trainer that Treadle does not offer: take "
+        "that line out of the module, or do its work in a plugin"
+    )
+
+
 class Strategy:
     """What `manual_backward`, `self.optimizers()` and `all_gather` call."""
 
@@ -170,6 +184,19 @@ class StandIn:
         return states.TrainerState(states.TrainerStatus.RUNNING, task, states.RunningStage(stage))
 
     @property
+    def enable_validation(self) -> bool:
+        return self._hooks.has("validation_step") and bool(self.streams("validation"))
+
+    @property
+    def fit_loop(self) -> Any:
+        """Modules reach in here for the budget, and to ask whether there is validation data."""
+        source = SimpleNamespace(is_defined=lambda: bool(self.streams("validation")))
+        validation = _Part(path="fit_loop.epoch_loop.val_loop", _data_source=source)
+        epoch = _Part(path="fit_loop.epoch_loop", val_loop=validation)
+        budget = {"max_epochs": self.max_epochs, "max_steps": self.max_steps}
+        return _Part(path="fit_loop", epoch_loop=epoch, setup_data=lambda: None, **budget)
+
+    @property
     def max_epochs(self) -> int:
         budget = self._run.budget
         return math.ceil(budget.amount) if budget and budget.unit == "epoch" else -1
@@ -209,10 +236,7 @@ class StandIn:
             print(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        raise Unavailable(
-            f"self.trainer.{name} is a part of Lightning's Trainer that Treadle does not offer: "
-            "take that line out of the module, or do its work in a plugin"
-        )
+        raise _unavailable(name)
 
 
 def _length(data: Any) -> float:

@@ -343,22 +343,13 @@ class LightningUpdater(TorchUpdater):
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
         if self._hooks.has("on_save_checkpoint") or self._hooks.has("on_load_checkpoint"):
-            given = self._checkpoint(state["model"])
-            own = given | {"epoch": self.model.current_epoch, "global_step": self.model.global_step}
-            self._hooks.call("on_save_checkpoint", own)
-            state["module"] = {key: value for key, value in own.items() if key not in given}
+            state["module"] = self._hooks.saved(state["model"])
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "module" in state:
-            self._hooks.call(
-                "on_load_checkpoint", self._checkpoint(state["model"]) | state["module"]
-            )
+            self._hooks.load(state["model"], state["module"])
         super().load_state_dict(state)
-
-    def _checkpoint(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """What the hooks may read. Treadle saves every weight, whatever they do to this copy."""
-        return {"state_dict": dict(weights), "hyper_parameters": dict(self.model.hparams)}
 
 
 def _from_numpy(array: Any) -> Any:
