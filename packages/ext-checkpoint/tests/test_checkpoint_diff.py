@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -84,3 +85,19 @@ def test_it_needs_no_framework_for_any_type(tmp_path, capsys):
     code, said = command(capsys, "diff", a, b)
     assert code == 1 and "3 of 5 tensors differ" in said and "grown int8[2] against int8[5]" in said
     assert "half 3 0.588 1 of 2 differ" in said and "tiny 1 of 1 differ" in said
+
+
+def test_it_holds_a_few_tensors_at_a_time(tmp_path, capsys):
+    size, count = 1 << 20, 40
+    arrays = [Bits(np.full(size // 4, x, np.float32), "float32", "") for x in (1, 2)]
+    a, b = (
+        write(tmp_path / f"{n}.safetensors", **{str(i): bits for i in range(count)})
+        for n, bits in enumerate(arrays)
+    )
+    tracemalloc.start()
+    try:
+        code, said = command(capsys, "diff", a, b)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert code == 1 and "and 20 more" in said and peak < size * count / 2

@@ -111,6 +111,10 @@ def _of_atom(value: Any) -> Print:
 
 def _of_array(value: Any, quick: bool) -> Print:
     try:
+        if arrays.layout(value):  # each rank answers for its own part, and waits for no other
+            parts = [_of_array(bits.array, quick) for _, bits in arrays.to_shards(value)]
+            sizes = [part.size for part in parts if part.size is not None]
+            return Print(_of_atom(parts).checksum, "", math.hypot(*sizes) if sizes else None)
         real = "float" in str(value.dtype)
         norm = float(arrays.to_host(arrays.reduce(value, "norm"))) if real else None
         if quick and real and math.prod(value.shape) > _LARGE:
