@@ -102,3 +102,12 @@ def test_a_name_outside_the_folder_or_of_the_log_is_refused(name):
 def test_no_file_is_opened_before_training():
     with pytest.raises(treadle.TreadleError, match="from before_training on"):
         tiny_trainer(plugins=[plugin(setup=lambda trainer: trainer.log.file("notes"))]).run()
+
+
+def test_a_failure_is_recorded_until_the_next_run_begins():
+    state = crashed()
+    text = Path("result/failure.txt").read_text()
+    assert text.startswith("The run failed after iteration 7.\n\nTraceback")
+    assert "OSError: the disk caught fire" in text and "hook before_step" in text
+    resume(state)
+    assert [path.name for path in Path("result").glob("failure*")] == ["failure.1.txt"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 from treadle import files
 from treadle._engine.world import World
 from treadle._errors import ConfigError, logger
+from treadle._position import Position
 
 _RESTART = ".treadle.restart"  # what a restart is moving, for as long as it does
 
@@ -42,6 +44,22 @@ def claim(out: Path, world: World, held: ExitStack) -> None:
             refusal = str(error)
     if refusal := world.broadcast(refusal):
         raise ConfigError(refusal)
+
+
+@contextmanager
+def recording_failure(out: Path, rank: int, position: Position) -> Iterator[None]:
+    """A block whose error is written down. An earlier run's is moved aside: it ends no run now."""
+    path = out / (f"failure-rank{rank}.txt" if rank else "failure.txt")
+    with writing_to(out):
+        files.move_aside([path], lambda path, n: path.with_suffix(f".{n}.txt"))
+    try:
+        yield
+    except BaseException as error:
+        lines = [f"The run failed after iteration {position.iteration}.\n\n"]
+        with suppress(OSError), files.staged(path) as file:  # the error itself matters more
+            text = "".join(lines + traceback.format_exception(error))
+            file.write(text.encode(errors="backslashreplace"))
+        raise
 
 
 def move_aside(out: Path, config: Path | None) -> None:

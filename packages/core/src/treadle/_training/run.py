@@ -45,6 +45,7 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
             diverge(parts.world.rank)
             hook.restore(trainer=trainer)
         first = at.iteration
+        held.enter_context(out.recording_failure(trainer.out, parts.world.rank, at))
         _begin(parts)
         with closing(Loop(parts).steps()) as batches:
             yield batches
