@@ -15,7 +15,7 @@ import torch_ranks
 import treadle
 
 ANY_NUMBER = ["uneven_tail", "empty_share", "accumulated", "per_token", "unused_parameter"]
-ANY_NUMBER += ["without_searching", "thawed", "sampled", "compiled", "custom"]
+ANY_NUMBER += ["without_searching", "thawed", "sampled", "compiled", "custom", "recomputed"]
 OF_TWO = ["one_to_five", "own_wrapper", "noisy", "one_rank_only", "same_data", "unequal_lengths"]
 OF_TWO += ["shared_sampler", "unbroken"]
 

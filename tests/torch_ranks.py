@@ -112,6 +112,30 @@ def thawed(out):
     return finish(out, standard(model), shared(examples(69)), Thaw())
 
 
+def recomputed(out):
+    class Changing:
+        @treadle.hookimpl
+        def transform_batch(self, batch):
+            return batch[0].flip(1), batch[1]
+
+        @treadle.hookimpl
+        def before_step(self, trainer):
+            updater = trainer.updater
+            (updater.freeze if trainer.iteration % 3 == 1 else updater.unfreeze)("main/0")
+
+        @treadle.hookimpl
+        def transform_gradients(self, trainer):
+            updater = trainer.updater
+            here = {name: p.clone() for name, p in updater.parameters().items()}
+            updater.set_parameters(
+                {name: here[name] + g for name, g in updater.gradients().items()}
+            )
+            updater.recompute_gradients()
+            updater.set_parameters(here)
+
+    return finish(out, standard(network(), accumulate=2), shared(examples(65), 16), Changing())
+
+
 def compiled(out):
     model = torch.compile(network(), backend="aot_eager")
     return finish(out, standard(model), shared(examples(64)))

@@ -67,9 +67,7 @@ def test_each_call_shows_its_own_values_and_a_layer_needs_no_weights(train):
     def loss(model, x, key):
         return jax.vmap(lambda x: model(model.layers[0](x)))(x).sum()
 
-    found = watched(
-        train, lambda *given: loss(*given), model, lambda tag: tag.role in ("input", "output")
-    )
+    found = watched(train, loss, model, lambda tag: tag.role in ("input", "output"))
     assert [(tag.path, tag.name, value[0, 0]) for tag, value in found] == [
         *[("main/layers/0", "x", 1), ("main/layers/0", "output", 2), ("main", "x", 2)],
         *[("main/layers/0", "x", 2), ("main/layers/0", "output", 4)],
@@ -135,6 +133,8 @@ def test_an_nnx_model_that_is_merged_in_the_loss_has_its_paths(train, jit):
     assert list(found) == [*(f"main/blocks/{i}{part}" for i in (0, 1) for part in parts), "main"]
     assert_allclose(found["main/blocks/0"][1], model.blocks[0](X), rtol=1e-5)
     assert found["main/blocks/1/drop"][0].rate == 0.5
+    weights = watched(train, loss, params, lambda tag: tag.role == "weight")
+    assert [type(tag.module) for tag, _ in weights] == [nnx.Linear] * 2
     graph = trace(loss, params, X, None)
     assert scopes_of(graph) == ["main/blocks/0/linear", "main/blocks/1/linear"]
     assert [graph.modules[path] for path in ("main", "main/blocks/1")] == ["Net", "Block"]

@@ -11,6 +11,7 @@ import optax
 
 from treadle import ConfigError, Tag, TreadleWarning
 from treadle_jax._engine import is_key, widened
+from treadle_jax._freezing import kept, moments_of
 from treadle_jax._inner import inner_values
 from treadle_jax._jaxprs import Atom, ancestors
 from treadle_jax._marks import Mark
@@ -33,25 +34,30 @@ class Optimizer:
         # Some widen a part of their state at the first step, which would then compile twice.
         state = jax.tree.map(lambda x, y: x if is_key(x) else jnp.asarray(x, y.dtype), state, later)
         self.state = Tree(state, "state")
+        self.frozen = frozenset[str]()  # names in `params`
 
     def _update(self, gradients: Any, state: Any, params: Any) -> Any:
         # Lookahead holds two copies of the parameters, and takes the gradients of one.
         paired = isinstance(gradients, optax.LookaheadParams)
         return self._transform.update(gradients.fast if paired else gradients, state, params)
 
-    def apply(self, own: Leaves, moments: Leaves, gradients: Leaves) -> tuple[Leaves, Leaves]:
+    def apply(
+        self, frozen: frozenset[str], own: Leaves, moments: Leaves, gradients: Leaves
+    ) -> tuple[Leaves, Leaves]:
         """The new buffers of the parameters and of the optimizer's state."""
+        if frozen:  # so that they count in no norm
+            gradients = kept(frozen, self.params, [*map(jnp.zeros_like, gradients)], gradients)
         if (limit := self._clip_norm) is not None:
             norm = jnp.sqrt(sum(jnp.sum(jnp.abs(widened(g)) ** 2) for g in gradients))
             scale = limit / jnp.maximum(norm, limit)
             gradients = [(gradient * scale).astype(gradient.dtype) for gradient in gradients]
         params, state = self.params, self.state
-        tree = params.changing(params.layout.unpack(own))
-        updates, new = self._update(
-            params.changing(gradients), state.whole(state.layout.unpack(moments)), tree
-        )
-        leaves = jax.tree.leaves(optax.apply_updates(tree, updates))
-        return params.layout.pack(leaves), state.layout.pack(state.leaves_of(new))
+        own, moments = params.layout.unpack(own), state.layout.unpack(moments)
+        tree = params.changing(own)
+        updates, new = self._update(params.changing(gradients), state.whole(moments), tree)
+        own = kept(frozen, params, own, jax.tree.leaves(optax.apply_updates(tree, updates)))
+        moments = kept(moments_of(frozen, params, state), state, moments, state.leaves_of(new))
+        return params.layout.pack(own), state.layout.pack(moments)
 
 
 def _unusable(error: Exception) -> ConfigError:
@@ -84,6 +90,8 @@ class Programs:
         self.name, self._loss, self._params, self._state = name, loss, params, state
         self.others = [tree for group, tree in params.items() if group != name]
         self._traces: dict[Any, Trace] = {}
+        #: The modules that the loss has called, by path.
+        self.modules: dict[str, Any] = {}
         self._inner: dict[Trace, list[tuple[Tag, Atom]]] = {}
         self._tracer = jax.jit(lambda *given: self._trace(self._arguments(*given)))
         self.forward = jax.jit(self._forward)
@@ -91,8 +99,8 @@ class Programs:
         self.gradients = jax.jit(self._gradients)
         if optimizer is not None:
             self._optimizer = optimizer
-            self.step = jax.jit(self._step, donate_argnums=(0, 1, 2))
-            self.apply = jax.jit(optimizer.apply, donate_argnums=(0, 1))
+            self.step = _by_frozen(self._step, donate_argnums=(0, 1, 2))
+            self.apply = _by_frozen(optimizer.apply, donate_argnums=(0, 1))
 
     def _arguments(self, own: Leaves, state: Leaves, others: list[Leaves], *rest: Any) -> Any:
         batch, key, count = rest
@@ -109,6 +117,7 @@ class Programs:
             self._traces[signature] = trace_loss(
                 self.name, self._loss, self._params, self._state, arguments
             )
+            self.modules |= self._traces[signature].scopes.modules
         return self._traces[signature]
 
     def _forward(self, *given: Any) -> tuple[Trace, Leaves, dict[str, Leaves]]:
@@ -166,13 +175,18 @@ class Programs:
         # For a complex parameter, the way down is against the conjugate of JAX's gradient.
         return traced, values[:count], state, [g.conj() for g in gradients]
 
-    def _step(self, own: Leaves, moments: Leaves, *rest: Any) -> Any:
+    def _step(self, frozen: frozenset[str], own: Leaves, moments: Leaves, *rest: Any) -> Any:
         traced, values, state, gradients = self._gradients(own, *rest)
-        return traced, values, state, *self._optimizer.apply(own, moments, gradients)
+        return traced, values, state, *self._optimizer.apply(frozen, own, moments, gradients)
 
 
 def _is_scored(mark: Any) -> bool:
     return mark in (Mark("output"), Mark("target"))
+
+
+def _by_frozen(function: Callable[..., Any], **options: Any) -> Callable[[frozenset[str]], Any]:
+    """A program for each set of frozen parameters, which does none of the work for those."""
+    return functools.cache(lambda frozen: jax.jit(functools.partial(function, frozen), **options))
 
 
 def _warn_of_hidden(hidden: list[tuple[Tag, str]]) -> None:

@@ -112,6 +112,8 @@ def _check_signature(loss: Any, names: list[str]) -> None:
         )
     try:
         (signature := inspect.signature(loss, follow_wrapped=False)).bind(*names)
+    except ValueError:  # it has no signature, as with `eqx.filter_jit`
+        return
     except TypeError:
         hint = (
             " For model state, pass state= too." if len(signature.parameters) > len(names) else ""

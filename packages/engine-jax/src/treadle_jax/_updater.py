@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -114,7 +114,12 @@ class JaxUpdater(treadle.Updater):
         weight = self._step_options.weigh(batch)
         if weight != 0:
             traced, values, state.buffers, own.buffers, moments.buffers = self._run(
-                programs, programs.step, batch, own.buffers, moments.buffers, state.buffers
+                programs,
+                programs.step(optimizer.frozen),
+                batch,
+                own.buffers,
+                moments.buffers,
+                state.buffers,
             )
             self._report(traced, values, weight)
         self._count += 1
@@ -170,18 +175,44 @@ class JaxUpdater(treadle.Updater):
         return self._run(programs, program, batch, *buffers)
 
     def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> bool:
-        own, moments, state = optimizer.params, optimizer.state, self._state.buffers
+        own, moments, first = optimizer.params, optimizer.state, self._count
         weights: list[float] = []
         for part, examples in self.micro_batches(batch):
             weight = self._step_options.weigh(part) if examples else None
             weights.append(examples if weight is None else weight)
-        total, gradients = sum(weights), None
+
+        def again() -> None:
+            count, self._count = self._count, first  # for the same keys
+            try:
+                self._differentiate(programs, own, batch, weights, reports=False)
+            finally:
+                self._count = count
+
+        self.repeatable(again, pure=True)
+        try:
+            state = self._differentiate(programs, own, batch, weights, reports=True)
+            if state is None or not self.gradient_hooks():
+                return False
+            own.buffers, moments.buffers = programs.apply(optimizer.frozen)(
+                own.buffers, moments.buffers, list(self._at_hand().values())
+            )
+            self._state.buffers = state  # not from a skipped batch, whose statistics may be NaN
+        finally:
+            self._gradients = None
+        return True
+
+    def _differentiate(
+        self, programs: Programs, own: Tree, batch: Any, weights: list[float], reports: bool
+    ) -> Leaves | None:
+        """Leave the mean gradients, and return the new state, or None if nothing has any weight."""
+        total, gradients, state = sum(weights), None, self._state.buffers
         for (part, _), weight in zip(self.micro_batches(batch), weights, strict=True):
             if weight:  # a mean over nothing is NaN, and a share of that is still NaN
                 traced, values, state, new = self._run(
                     programs, programs.gradients, part, own.buffers, state
                 )
-                self._report(traced, values, weight)
+                if reports:
+                    self._report(traced, values, weight)
                 gradients = new if weight == total else accumulated(gradients, new, weight / total)
             self._count += 1
         if gradients is None:
@@ -190,18 +221,8 @@ class JaxUpdater(treadle.Updater):
             gradients = [g.astype(dtype) for g, dtype in zip(gradients, own.dtypes, strict=True)]
         if self.trainer is not None and self.trainer.world.size > 1:
             gradients, state, total = _ranks.average(self.trainer.world, gradients, state, total)
-        if not total:
-            return False
         self._gradients = dict(zip(own.keys(f"{programs.name}/"), gradients, strict=True))
-        try:
-            if go := self.gradient_hooks():
-                own.buffers, moments.buffers = programs.apply(
-                    own.buffers, moments.buffers, list(self._gradients.values())
-                )
-                self._state.buffers = state  # not from a skipped batch, whose statistics may be NaN
-        finally:
-            self._gradients = None
-        return go
+        return state if total else None
 
     def _report(self, traced: Trace, values: Leaves, weight: float | None) -> None:
         lasting.clear()
@@ -232,25 +253,52 @@ class JaxUpdater(treadle.Updater):
 
         yield progress
 
-    def parameters(self) -> dict[str, Any]:
+    def _every(self) -> dict[str, Any]:
+        """The parameters that have an optimizer, frozen ones too."""
         return {
             key: leaf
             for name, optimizer in self._optimizers.items()
             for key, leaf in optimizer.params.named(f"{name}/").items()
         }
 
+    def _frozen(self) -> set[str]:
+        return {f"{name}/{key}" for name, each in self._optimizers.items() for key in each.frozen}
+
+    def _set_frozen(self, names: Collection[str]) -> None:
+        for name, each in self._optimizers.items():
+            each.frozen = frozenset(key for key in each.params.names if f"{name}/{key}" in names)
+
+    def _trained(self, values: dict[str, Any]) -> dict[str, Any]:
+        frozen = self._frozen()
+        return {name: value for name, value in values.items() if name not in frozen}
+
+    def parameters(self) -> dict[str, Any]:
+        return self._trained(self._every())
+
     def set_parameters(self, values: Mapping[str, Any]) -> None:
-        check_fit("parameter", values, self.parameters())
+        check_fit("parameter", values, self._every())
         for name, optimizer in self._optimizers.items():
             optimizer.params.take(f"{name}/", values)
 
-    def gradients(self) -> dict[str, Any]:
+    def recompute_gradients(self) -> None:
+        super().recompute_gradients()
+
+    def freeze(self, names: str | Iterable[str]) -> None:
+        self._set_frozen(self._frozen().union(StepOptions.select(names, self._every())))
+
+    def unfreeze(self, names: str | Iterable[str]) -> None:
+        self._set_frozen(self._frozen().difference(StepOptions.select(names, self._every())))
+
+    def _at_hand(self) -> dict[str, jax.Array]:
         if self._gradients is None:
             raise TreadleError("gradients exist only in transform_gradients and before_update")
-        return dict(self._gradients)
+        return self._gradients
+
+    def gradients(self) -> dict[str, Any]:
+        return self._trained(self._at_hand())
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
-        gradients = self.gradients()
+        gradients = self._at_hand()
         check_fit("gradient", values, gradients)
         self._gradients = gradients | {k: fitted(v, gradients[k]) for k, v in values.items()}
 
@@ -278,11 +326,14 @@ class JaxUpdater(treadle.Updater):
         return graph_of([root for root in roots if root], self.modules())
 
     def modules(self) -> Mapping[str, Any]:
-        return {
+        found = {
             path: node
             for name, tree in self._params.items()
             for path, node in subtrees(tree.whole(tree.leaves), name)
         }
+        # An NNX model's parameters are only mappings: its modules are made in the loss.
+        called = (each for programs in self._programs.values() for each in programs.modules.items())
+        return found | {path: module for path, module in called if not callable(found.get(path))}
 
     @contextmanager
     def watch(self, filter: Callable[[Tag], bool]) -> Iterator[list[tuple[Tag, Any]]]:
@@ -359,7 +410,7 @@ class JaxUpdater(treadle.Updater):
             "as_built": [name for name in now if np.array_equal(now[name], self._built[name])],
             "key": self._seed_key,
             "keys_drawn": self._count,
-        }
+        } | ({"frozen": sorted(frozen)} if (frozen := self._frozen()) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         whole = "optimizers" in state
@@ -373,6 +424,7 @@ class JaxUpdater(treadle.Updater):
                 tree.take(prefix, saved)
             self._seed_key = fitted(make_key(state["key"]), self._seed_key)
             self._count = state["keys_drawn"]
+            self._set_frozen(set(state.get("frozen", ())))
             self._find_key()
         for prefix, tree in self._model():
             self._take(tree, prefix, state["model"])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from treadle import TreadleWarning
+from treadle import StepOptions, TreadleWarning
 
 from ._context import Frame, state, structure
 from ._member import Member
@@ -79,3 +79,35 @@ class Model(Member):
 
     def _has_outsiders(self, module: Module) -> bool:
         return any(p.requires_grad and not self.path_of(p) for p in module.parameters().values())
+
+
+class Switches:
+    """Which parameters train. Only what has changed is saved, so that the factory may change."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._first: dict[str, bool] | None = None
+
+    def first(self) -> dict[str, bool]:
+        """As they were when a run or a plugin first came to them."""
+        self._first = self._now() if self._first is None else self._first
+        return self._first
+
+    def _now(self) -> dict[str, bool]:
+        return {name: p.requires_grad for name, p in self._model.current().parameters.items()}
+
+    def switch(self, names: str | Iterable[str], trains: bool) -> None:
+        self.first()
+        self._set(dict.fromkeys(StepOptions.select(names, self._now()), trains))
+
+    def changed(self) -> dict[str, bool]:
+        first = self.first()
+        return {name: now for name, now in self._now().items() if now != first.get(name, True)}
+
+    def restore(self, changed: Mapping[str, bool]) -> None:
+        self._set({**self.first(), **changed})
+
+    def _set(self, values: Mapping[str, bool]) -> None:
+        for name, p in self._model.current().parameters.items():
+            p.requires_grad = values.get(name, p.requires_grad)
+            p.grad = p.grad if p.requires_grad else None

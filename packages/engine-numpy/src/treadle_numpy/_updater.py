@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +14,7 @@ from treadle import (
     ConfigError,
     Graph,
     StepOptions,
+    Trainer,
     Updater,
     arrays,
     config,
@@ -24,11 +25,12 @@ from treadle import (
 
 from . import _replicas, _taps
 from ._arrays import Array
+from ._checker import Regression
 from ._context import ShapeError, no_grad, state
 from ._graph import graph_of
-from ._model import Model
+from ._model import Model, Switches
 from ._module import Classifier, Module, load
-from ._optimizer import Optimizer
+from ._optimizer import SGD, Optimizer
 from ._own_loop import standing_in
 from ._parameter import Parameter, is_sized, reseed, seed_of
 from ._rules import joint_norm
@@ -68,7 +70,7 @@ class NumpyUpdater(Updater):
 
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_optimizers", "_model", "_batch", "_drawn_batch", "_stepping"),
-        *("_averagers", "_proven", "_changed", "_attempts", "_plain", "_in_place"),
+        *("_averagers", "_proven", "_changed", "_attempts", "_plain", "_in_place", "_switches"),
     )
 
     def __init__(
@@ -90,6 +92,7 @@ class NumpyUpdater(Updater):
         # Checkpoints name a generator in `weight` by its path through this attribute.
         self._weight = weight
         self._model = Model(modules).current()
+        self._switches = Switches(self._model)
         for name in optimizers:
             if len(optimizers) > 1 and name not in self._model.modules:
                 raise ConfigError(
@@ -129,16 +132,31 @@ class NumpyUpdater(Updater):
         if name not in self._optimizers:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
         model, self._plain = self._model.current(), False
-        for p in model.parameters.values():
+
+        def again() -> None:
+            self._average(name, self._stepping or {}, self._backward(name, loss, retain_graph))
+
+        self.repeatable(again if callable(loss) else None, model.parameters.values())
+        return self._apply(name, self._backward(name, loss, retain_graph))
+
+    def _backward(self, name: str, loss: Any, retain_graph: bool) -> float | None:
+        """Leave new gradients, and return their total weight, or None if they are a mean."""
+        for p in self._model.current().parameters.values():
             p.grad = None
-        alone = self.batches_per_step == 1 and self._weight is None and not self._averagers
-        if alone:
-            self._checked(name, loss(self._batch) if callable(loss) else loss).backward(
-                retain_graph=retain_graph
-            )
-        else:
-            total = self._accumulate(name, loss, retain_graph)
-        return self._apply(name, None if alone else total)
+        if self.batches_per_step > 1 or self._weight is not None or self._averagers:
+            return self._accumulate(name, loss, retain_graph)
+        value = loss(self._batch) if callable(loss) else loss
+        self._checked(name, value).backward(retain_graph=retain_graph)
+        return None
+
+    def _average(self, name: str, parameters: Mapping[str, Parameter], total: float | None) -> bool:
+        """Turn those into the mean over all ranks. False means that nothing has any weight."""
+        if self._averagers:
+            assert total is not None
+            total = self._averagers[name].average(self._model, parameters, total)
+        elif total:
+            _scale(parameters, 1 / total)
+        return total != 0
 
     def _apply(self, name: str, total: float | None, chosen: set[int] | None = None) -> bool:
         """Step on gradients that are sums of that total weight, or with None, their mean."""
@@ -146,12 +164,7 @@ class NumpyUpdater(Updater):
         parameters = model.under(name if name in model.modules and chosen is None else "")
         if chosen is not None:
             parameters = {path: p for path, p in parameters.items() if id(p) in chosen}
-        if self._averagers:
-            assert total is not None
-            total = self._averagers[name].average(model, parameters, total)
-        elif total:
-            _scale(parameters, 1 / total)
-        if total == 0:
+        if not self._average(name, parameters, total):
             return False
         self._stepping = parameters
         try:
@@ -236,6 +249,10 @@ class NumpyUpdater(Updater):
             self._proven.add(name)
         return loss  # type: ignore[no-any-return]
 
+    def attach(self, trainer: Trainer) -> None:
+        super().attach(trainer)
+        self._switches.first()
+
     def begin(self) -> None:
         self._averagers = {}
         if self.trainer is not None and (world := self.trainer.world).size > 1:
@@ -256,6 +273,15 @@ class NumpyUpdater(Updater):
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         load(self._model.current().values, values, partial=True)
 
+    def recompute_gradients(self) -> None:
+        super().recompute_gradients()
+
+    def freeze(self, names: str | Iterable[str]) -> None:
+        self._switches.switch(names, trains=False)
+
+    def unfreeze(self, names: str | Iterable[str]) -> None:
+        self._switches.switch(names, trains=True)
+
     def gradients(self) -> dict[str, Array]:
         every = self._model.current().parameters if self._stepping is None else self._stepping
         return {name: p.grad for name, p in every.items() if p.grad is not None}
@@ -270,7 +296,8 @@ class NumpyUpdater(Updater):
                     f"{name} has shape {every[name].shape}, but the gradient given for it has "
                     f"shape {np.shape(value)}"
                 )
-            every[name].grad = np.array(value, every[name].dtype)
+            if every[name].requires_grad:
+                every[name].grad = np.array(value, every[name].dtype)
 
     def _knobs(self) -> dict[str, dict[str, float]]:
         return {name: each.hyperparameters() for name, each in self._optimizers.items()}
@@ -298,7 +325,7 @@ class NumpyUpdater(Updater):
             "model": {name: p.data for name, p in saved.items() if is_sized(p)},
             "seeds": {name: seed_of(p) for name, p in saved.items() if not is_sized(p)},
             "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()},
-        }
+        } | ({"switched": changed} if (changed := self._switches.changed()) else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, seeds = self._saved(), state.get("seeds", {})
@@ -319,6 +346,8 @@ class NumpyUpdater(Updater):
             reseed(saved[name], int(seeds[name]))
         for name, own in state.get("optimizers", {}).items():
             self._optimizers[name].load_state_dict(own)
+        if "optimizers" in state:
+            self._switches.restore(state.get("switched", {}))
 
     def state_roots(self) -> dict[str, Any]:
         modules = {f"modules/{path}": module for path, module in self.modules().items()}
@@ -328,7 +357,9 @@ class NumpyUpdater(Updater):
         return [*self.state_roots().values(), *self._saved().values()]
 
     def frozen(self) -> Sequence[str]:
-        fixed = {id(p) for p in self._model.current().parameters.values() if not p.requires_grad}
+        # Only what has been frozen from the start is sure to come out of the factory again.
+        every, changed = self._model.current().parameters, self._switches.changed()
+        fixed = {id(p) for name, p in every.items() if not (p.requires_grad or name in changed)}
         return [name for name, p in self._saved().items() if id(p) in fixed and is_sized(p)]
 
     @contextmanager
@@ -428,6 +459,10 @@ def _call(model: Callable[..., Any], batch: Any) -> Any:
     ):
         return model(*batch)
     return model(**batch) if isinstance(batch, Mapping) else model(batch)
+
+
+def tiny_updater() -> StandardUpdater:
+    return StandardUpdater(Regression(), SGD(0.05, 0.5))
 
 
 def _check_parts(what: str, parts: Any, kind: type) -> None:

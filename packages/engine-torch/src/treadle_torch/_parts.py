@@ -1,13 +1,13 @@
 """An updater's modules and optimizers by name, and their state."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from treadle import ConfigError
+from treadle import ConfigError, StepOptions
 from treadle_torch import _buffers, _modules
 from treadle_torch._optimizers import Drive
 from treadle_torch._tensors import as_tensor
@@ -66,6 +66,36 @@ class Parts:
     def first_switches(self) -> dict[str, bool]:
         """As the first run found them. Only what it changes is saved, so the factory may change."""
         return _modules.switches(self.roots)
+
+    def switch(self, names: str | Iterable[str], trains: bool) -> None:
+        """Freeze or unfreeze. An optimizer leaves alone a parameter that has no gradient."""
+        _ = self.first_switches  # so that this is a change, and is saved
+        every = self.parameters()
+        chosen = {name: every[name] for name in StepOptions.select(names, every)}
+        chosen = {n: p for n, p in chosen.items() if p.is_floating_point() or p.is_complex()}
+        if trains:
+            self._check_can_train({n: p for n, p in chosen.items() if not p.requires_grad})
+            self._frozen -= chosen.keys()
+        for parameter in chosen.values():
+            parameter.requires_grad = trains
+            parameter.grad = parameter.grad if trains else None
+
+    def _check_can_train(self, parameters: Mapping[str, Tensor]) -> None:
+        stepped = {id(p) for drive in self.drives.values() for p in drive.parameters()}
+        modules = (module for root in self.roots.values() for module in root.modules())
+        wrappers = (m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel))
+        wrapped = {id(p) for each in wrappers for p in each.parameters()}
+        for name, parameter in parameters.items():
+            if id(parameter) not in stepped:
+                raise ConfigError(
+                    f"{name} cannot be unfrozen, as no optimizer has it: give the optimizer the "
+                    "frozen parameters too"
+                )
+            if id(parameter) in wrapped and name in self._frozen:
+                raise ConfigError(
+                    f"{name} cannot be unfrozen, as DistributedDataParallel never averages what "
+                    "was frozen when it was made: give the updater the model without that wrapper"
+                )
 
     def state_dict(self) -> dict[str, Any]:
         names = self.names()

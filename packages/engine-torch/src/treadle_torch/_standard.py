@@ -97,13 +97,15 @@ class StandardUpdater(TorchUpdater):
 
     def update(self, batch: Any) -> None:
         drive = self._drives["main"]
+        self._learn(drive, functools.partial(self._differentiate, drive, batch))
+
+    def _differentiate(self, drive: Drive, batch: Any) -> bool:
         if self.batches_per_step == 1 and self._weight is None and self._world.size == 1:
             self._backward(drive, self._loss(self._model, batch, None))
-            self._apply(drive)
-        elif isinstance(self._world, _ranks.TorchWorld):
-            self._step_with_ddp(drive, self._world)
-        else:
-            self._accumulate(drive, functools.partial(self._loss, self._model))
+            return True
+        if isinstance(self._world, _ranks.TorchWorld):
+            return self._accumulate_with_ddp(drive, self._world)
+        return self._accumulate(drive, functools.partial(self._loss, self._model))
 
     def evaluate(self, batch: Any) -> None:
         weight = self._step_options.weigh(batch)
@@ -152,7 +154,7 @@ class StandardUpdater(TorchUpdater):
             result = result["loss"]
         return checked_loss(result, f"the loss from {source}", fix)
 
-    def _step_with_ddp(self, drive: Drive, world: _ranks.TorchWorld) -> None:
+    def _accumulate_with_ddp(self, drive: Drive, world: _ranks.TorchWorld) -> bool:
         """`_accumulate`, with the exchange inside the last backward pass."""
         weights, replica = self._weights(), self._replicated()
         # The others' weights arrive during the forward pass.
@@ -171,8 +173,7 @@ class StandardUpdater(TorchUpdater):
                 elif last:  # a mean over nothing is NaN, but the others are waiting
                     self._backward(drive, replica.nothing(loss))
         drive.accumulating = False
-        if total:
-            self._apply(drive)
+        return bool(total)
 
     def _replicated(self) -> _Replica:
         trainable = [p.requires_grad for p in self._drives["main"].parameters()]

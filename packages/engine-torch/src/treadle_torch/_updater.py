@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -159,11 +159,30 @@ class TorchUpdater(treadle.Updater):
                 with self.autocast():
                     return checked_loss(loss(self.to_device(part)), f"the loss for {name!r}")
 
-            return self._accumulate(drive, of)
+            return self._learn(drive, functools.partial(self._accumulate, drive, of))
+        self.repeatable(None, ())
         if loss is not None or not drive.accumulating:
             self._backward(drive, checked_loss(loss, f"the loss for {name!r}"))
         weighed = not outside and (self._weight or self._world.size > 1)
-        return self._average(drive, sum(self._weights()) if weighed else 1)
+        return self._average(drive, sum(self._weights()) if weighed else 1) and self._apply(drive)
+
+    def _learn(self, drive: Drive, compute: Callable[[], bool]) -> bool:
+        """Step on the gradients that `compute` leaves, unless it says that they weigh nothing."""
+        again = functools.partial(self._again, drive, compute)
+        weights = (p for root in self._roots.values() for p in nn.Module.parameters(root))
+        self.repeatable(None if drive.accumulating else again, weights)
+        return compute() and self._apply(drive)
+
+    def _again(self, drive: Drive, compute: Callable[[], bool]) -> None:
+        if scaler := drive.scaler:  # which unscales only once between two updates
+            scaler.update(scaler.get_scale())
+        compute()
+        drive.accumulating = False
+        if scaler and self.trainer:
+            scaler.unscale_(drive.optimizer)
+            if drive.overflowed():  # as in the first pass, that is not for plugins to see
+                self.trainer.skip_update()
+                drive.optimizer.zero_grad(set_to_none=False)
 
     def _weights(self) -> list[float]:
         weights: list[float] = []
@@ -173,7 +192,7 @@ class TorchUpdater(treadle.Updater):
         return weights
 
     def _accumulate(self, drive: Drive, loss_of: Callable[[Any, float | None], Tensor]) -> bool:
-        """Step on the weighted mean of the batches' losses."""
+        """Leave the gradient of the weighted mean of the batches' losses."""
         total = sum(weights := self._weights())
         for (part, _), weight in zip(self.micro_batches(self._batch), weights, strict=True):
             loss = loss_of(part, weight if self._weight else None)
@@ -182,13 +201,13 @@ class TorchUpdater(treadle.Updater):
         return self._average(drive, total)
 
     def _average(self, drive: Drive, weight: float) -> bool:
-        """Step on the mean of the ranks' gradients, unless none has any weight."""
+        """Leave the mean of the ranks' gradients. False means that none has any weight."""
         if self._world.size > 1:
             if drive.scaler and not weight:  # it cannot unscale before it has ever scaled
                 drive.scaler.scale(torch.zeros((), device=self._device))
             weight = _ranks.average_gradients(self._world, drive.parameters(), weight)
         drive.accumulating = False
-        return bool(weight) and self._apply(drive)
+        return bool(weight)
 
     def _drive(self, name: str) -> Drive:
         if name not in self._drives:
@@ -344,6 +363,15 @@ class TorchUpdater(treadle.Updater):
             for parameter, value in self._parts.matched(values):
                 parameter.copy_(value)
 
+    def recompute_gradients(self) -> None:
+        super().recompute_gradients()
+
+    def freeze(self, names: str | Iterable[str]) -> None:
+        self._parts.switch(names, trains=False)
+
+    def unfreeze(self, names: str | Iterable[str]) -> None:
+        self._parts.switch(names, trains=True)
+
     def gradients(self) -> dict[str, Tensor]:
         drives = [self._at_hand] if self._at_hand else self._drives.values()
         own = {id(parameter) for drive in drives for parameter in drive.parameters()}
@@ -352,6 +380,8 @@ class TorchUpdater(treadle.Updater):
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
         for parameter, value in self._parts.matched(values):
+            if not parameter.requires_grad:  # with a gradient, a frozen one would move
+                continue
             if value.layout == torch.strided:  # laid out as the parameter, as fused steps expect
                 parameter.grad = torch.empty_like(parameter).copy_(value)
             else:

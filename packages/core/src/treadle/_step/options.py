@@ -1,8 +1,10 @@
 """What every engine's updater takes, checked and named in one way."""
 
+import glob
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any
 
@@ -56,6 +58,20 @@ class StepOptions:
         if name not in (places := _places(by_optimizer)):
             raise ConfigError.unknown("hyperparameter", name, places)
         return places[name]
+
+    @staticmethod
+    def select(names: str | Iterable[str], known: Collection[str]) -> list[str]:
+        """The parameters that `freeze(names)` means. An unknown name is a `ConfigError`."""
+        chosen: set[str] = set()
+        for name in [names] if isinstance(names, str) else names:
+            if not isinstance(name, str):
+                raise ConfigError(f"parameters are chosen by name, not by a {type(name).__name__}")
+            patterns = [each + end for each in (name, glob.escape(name)) for end in ("", "/*")]
+            found = [key for key in known if any(fnmatchcase(key, each) for each in patterns)]
+            if not found:
+                raise ConfigError.unknown("parameter", name, known)
+            chosen.update(found)
+        return [key for key in known if key in chosen]
 
 
 def _places(by_optimizer: Mapping[str, Mapping[str, Any]]) -> dict[str, tuple[str, str]]:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from treadle import arrays
 from treadle._engine.graph import Graph
-from treadle._errors import ConfigError
-from treadle._step.reports import context, examples_in, switched
+from treadle._errors import ConfigError, TreadleError
+from treadle._step.reports import config, context, examples_in, switched
 
 if TYPE_CHECKING:  # for the annotations of `attach` and `trainer` alone
     from treadle._training.trainer import Trainer
@@ -119,6 +119,35 @@ class Updater:
     def set_gradients(self, values: Mapping[str, Any]) -> None:
         """In `transform_gradients`, replace the gradients named."""
         raise self._lacks("set_gradients")
+
+    def recompute_gradients(self) -> None:
+        """In `transform_gradients`: run the step's batch again, at the weights as they now are.
+
+        It repeats the step's random draws, and leaves nothing changed but the gradients. To offer
+        it, call `repeatable` before each pass, and override it to call this one.
+        """
+        if self.trainer is None:
+            raise TreadleError("recompute_gradients() is for transform_gradients")
+        with (
+            switched(context, report=None, isolation=context.isolation + 1),
+            switched(config, keep_graph_on_report=False),
+        ):
+            _parts_of(self.trainer).repeat.again()
+
+    def freeze(self, names: str | Iterable[str]) -> None:
+        """Stop these parameters from training. Their optimizer's state stays as it is.
+
+        Args:
+            names: Parameters' names, modules' paths or globs.
+
+        Example:
+            >>> updater.freeze(["main/encoder", "*/bias"])  # doctest: +SKIP
+        """
+        raise self._lacks("freeze")
+
+    def unfreeze(self, names: str | Iterable[str]) -> None:
+        """Let these parameters train again. `names` is as for `freeze`."""
+        raise self._lacks("unfreeze")
 
     def hyperparameters(self) -> dict[str, Any]:
         """Values by name. The rate is "lr"; with several optimizers, "NAME/lr"."""
@@ -274,6 +303,26 @@ class Updater:
         """In an evaluation that is part of the training: do not put the model back afterwards."""
         if self.trainer is not None:
             _parts_of(self.trainer).memory.kept += 1
+
+    def repeatable(
+        self,
+        compute: Callable[[], object] | None,
+        weights: Iterable[object] | None = None,
+        *,
+        pure: bool = False,
+    ) -> None:
+        """Before a forward pass: say how `recompute_gradients` can repeat it.
+
+        Args:
+            compute: Replaces the gradients with new ones from the step's batch, averaged over
+                ranks. None says that this step cannot be repeated.
+            weights: The very arrays that are parameters, frozen ones too; by default, those of
+                `parameters()`. All else that the pass changes is put back.
+            pure: The pass changes nothing and draws from no generator, so nothing is copied.
+        """
+        if self.trainer is not None and self.trainer.hook.transform_gradients:
+            weights = self.parameters().values() if weights is None and not pure else weights
+            _parts_of(self.trainer).repeat.begin(compute, None if pure else weights)
 
     @property
     def has_gradient_hooks(self) -> bool:

@@ -17,6 +17,7 @@ from treadle._log.rows import Rows
 from treadle._plugins.manager import Plugins
 from treadle._position import Position
 from treadle._state.memory import Memory, Roots
+from treadle._state.repeat import Repeat
 from treadle._state.variables import Variables
 from treadle._step.reports import Collector, config, context, switched
 from treadle._step.tally import Tally
@@ -36,6 +37,7 @@ class Parts:
         self.position = position = Position()
         self.memory = Memory(self._roots)
         self.random = self.memory.random
+        self.repeat = Repeat(self._roots, self.random)
         self.variables = Variables()
         self.feed = Feed(data, epoch_length, position, self.memory)
         self.collector = Collector(position, self._path_of, self._audit)
@@ -49,12 +51,14 @@ class Parts:
 
     def gradient_hooks(self) -> bool:
         hook = self.plugins.hook
-        if not (hooks := [each for each in (hook.transform_gradients, hook.before_update) if each]):
+        if not ((transforms := bool(hook.transform_gradients)) or hook.before_update):
             return True
         self.saw_gradients, self.skip = True, False
         try:
-            for each in hooks:
-                each(trainer=self.trainer)
+            if transforms:
+                with self.repeat.allowed():
+                    hook.transform_gradients(trainer=self.trainer)
+            hook.before_update(trainer=self.trainer)
             return not (self.skip if self._alone() else self.world.sum(np.array([1.0 * self.skip])))
         finally:
             self.skip = None

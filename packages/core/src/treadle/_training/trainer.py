@@ -26,6 +26,7 @@ _NEEDS = (
     *("evaluate", "predict", "graph", "state_dict", "watch", "timings"),
     *("parameters", "gradients", "hyperparameters"),
     *("set_parameters", "set_gradients", "set_hyperparameter"),
+    *("freeze", "unfreeze", "recompute_gradients"),
 )
 
 
@@ -209,6 +210,7 @@ class Trainer:
                     f"{need}() is needed, and the updater {type(self.updater).__name__} has "
                     "none: define it, build on an engine's updater, or drop the plugin"
                 )
+        self._parts.repeat.expected |= "recompute_gradients" in needs
 
     def request_stop(self, reason: str) -> None:
         """End this `run()` when the iteration is complete. The first reason given stands."""

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_equal
 import treadle
 from treadle import SerialIterator, Trainer, Updater, World, arrays
 from treadle.testing import _reference as ref
+from treadle.testing._changing import ChangingTraining
 from treadle.testing._comparisons import (
     assert_close,
     assert_weights,
@@ -26,11 +27,11 @@ from treadle.testing._comparisons import (
 from treadle.testing._reference import EngineCase, batches, dataset, descend, forward, plugin
 
 _HOOKS = {"restore", "before_step", "transform_gradients", "before_update", "after_step"}
-_HOOKS |= {"on_report", "after_iteration"}
+_HOOKS |= {"transform_batch", "on_report", "after_iteration"}
 DATA = batches(dataset(12), 4)
 
 
-class EngineConformance:
+class EngineConformance(ChangingTraining):
     """Subclass it as `TestYourEngine`, and write `standard` and `custom`."""
 
     def standard(self, case: EngineCase) -> Updater:

@@ -19,10 +19,13 @@ class TinyUpdater(treadle.Updater):
     and tags `prediction`. `losses` holds each step's loss.
     """
 
+    treadle_ignore = ("_gradients", "_frozen")
+
     def __init__(self) -> None:
         self._parameters = {_WEIGHT: np.array([0.5, -0.5, 0.25]), _BIAS: np.zeros(1)}
         self._velocities = {name: np.zeros_like(p) for name, p in self._parameters.items()}
         self._gradients: dict[str, Any] = {}
+        self._frozen: set[str] = set()
         self._hyperparameters = {"lr": 0.05, "momentum": 0.5}
         self.losses: list[float] = []
 
@@ -36,28 +39,44 @@ class TinyUpdater(treadle.Updater):
         treadle.report({"loss": loss})
         return x, error, loss
 
-    def update(self, batch: Any) -> None:
+    def _differentiate(self, batch: Any) -> float:
         x, error, loss = self._forward(batch)
-        self.losses.append(loss)
         self._gradients = {_WEIGHT: 2 * error @ x / len(x), _BIAS: 2 * error.mean(keepdims=True)}
+        return loss
+
+    def update(self, batch: Any) -> None:
+        self.repeatable(lambda: self._differentiate(batch), self._parameters.values())
+        self.losses.append(self._differentiate(batch))
         if self.gradient_hooks():
-            for name, velocity in self._velocities.items():
+            for name, velocity in self._trained(self._velocities).items():
                 velocity *= self._hyperparameters["momentum"]
                 velocity += self._gradients[name]
                 self._parameters[name] -= self._hyperparameters["lr"] * velocity
+
+    def _trained(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in self._frozen}
+
+    def recompute_gradients(self) -> None:
+        super().recompute_gradients()
+
+    def freeze(self, names: str | Iterable[str]) -> None:
+        self._frozen.update(treadle.StepOptions.select(names, self._parameters))
+
+    def unfreeze(self, names: str | Iterable[str]) -> None:
+        self._frozen.difference_update(treadle.StepOptions.select(names, self._parameters))
 
     def evaluate(self, batch: Any) -> None:
         self._forward(batch)
 
     def parameters(self) -> dict[str, Any]:
-        return dict(self._parameters)
+        return self._trained(self._parameters)
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             self._parameters[name][...] = value
 
     def gradients(self) -> dict[str, Any]:
-        return dict(self._gradients)
+        return self._trained(self._gradients)
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
         self._gradients.update(values)
@@ -82,15 +101,20 @@ class TinyUpdater(treadle.Updater):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "model": self.parameters(),
+            "model": self._parameters | self.parameters(),
             "velocities": dict(self._velocities),
             "hyperparameters": self.hyperparameters(),
-        }
+        } | ({"frozen": sorted(self._frozen)} if self._frozen else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.set_parameters(state["model"])
         self._velocities |= {name: np.array(v) for name, v in state.get("velocities", {}).items()}
         self._hyperparameters.update(state.get("hyperparameters", {}))
+        if "velocities" in state:
+            self._frozen = set(state.get("frozen", ()))
+
+    def state_holds(self) -> Iterable[object]:
+        return self._parameters.values()
 
 
 def tiny_trainer(
