@@ -123,6 +123,18 @@ def test_a_plugin_that_starts_late_without_require_moves_nothing_twice_and_is_to
     assert np.array_equal(model.a.weight.data, trained(on_numpy).model.a.weight.data) != bool(first)
 
 
+def test_an_array_too_large_to_put_back_is_named(monkeypatch):
+    def make():
+        updater = on_numpy()
+        updater.model.level = np.ones(100_000)
+        return updater
+
+    monkeypatch.setattr("treadle._state.repeat.ROOM", 1000)
+    again = plugin(transform_gradients=lambda trainer: trainer.updater.recompute_gradients())
+    with pytest.warns(treadle.TreadleWarning, match="changed modules/main/level again"):
+        trained(make, again, budget="1 iteration")
+
+
 def test_an_overflow_in_the_second_pass_skips_the_update_and_lowers_the_scale():
     def overflow(trainer):
         here = arrays.copy(trainer.updater.parameters()["main/norm/weight"])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from treadle._errors import ConfigError, TreadleError, logger
+from treadle._errors import ConfigError, TreadleError, logger, warn
 from treadle._state import caches
 from treadle._state.changes import Change, Changes
 from treadle._state.generators import Generators
@@ -65,7 +65,12 @@ class Repeat:
                 self._random.set(self._draws)
                 self._compute()
         finally:
-            if (moved := after.undo(_counts)) and self._before is None:
+            moved = after.undo(_counts)
+            for found, *_ in (x for x in moved if x.found.kind == "array" and x.found.copy is None):
+                warn(
+                    f"recompute_gradients() has changed {found.path} again: it is too large to copy"
+                )
+            if moved and self._before is None:
                 logger.warning(
                     "this once, the gradients were recomputed with %s as the first pass had left "
                     'it. Call trainer.require("recompute_gradients") in setup.',
