@@ -192,6 +192,7 @@ def test_variables_and_the_home_are_expanded(written, meant, monkeypatch):
     trainer = configured(f"out={written}", f"experiment.data={written}")
     assert trainer.out == trainer.updater.path == Path(meant).absolute()
     assert configured(out=written).out == trainer.out and trainer.settings["out"] == written
+    assert Trainer(Noting(), [1], out=written).out == Path(meant)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +210,7 @@ def test_a_path_that_would_mean_something_else_is_refused(written, said, monkeyp
         lambda: configured(f"out={written}"),
         lambda: configured(out=written),
         lambda: configured(f"experiment.data={written}"),
+        lambda: Trainer(Noting(), [1], out=Path(written)),
     ):
         with pytest.raises(ConfigError, match=said):
             make()

@@ -60,8 +60,13 @@ def test_a_failed_background_save_is_reported_by_the_step_in_which_it_ends(tmp_p
 def test_a_save_reads_no_more_files_when_more_are_kept(tmp_path, monkeypatch):
     read, original = [], _format.read_manifest
     monkeypatch.setattr(_format, "read_manifest", lambda p: read.append(p) or original(p))
-    run(tmp_path, 30, Checkpoint("1 iteration", keep=12), At(20, lambda trainer: read.clear()))
-    assert files(tmp_path) == [name(number) for number in range(19, 31)] and len(read) <= 12
+    counts = []
+    for keep in (2, 12):
+        out, checkpoint = tmp_path / str(keep), Checkpoint("1 iteration", keep, background=False)
+        run(out, 20, checkpoint, At(15, lambda trainer: read.clear()))
+        assert files(out) == [name(number) for number in range(21 - keep, 21)]
+        counts.append(len(read))
+    assert counts[0] == counts[1]
 
 
 def on_two_ranks(work):

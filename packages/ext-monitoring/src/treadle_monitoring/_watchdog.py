@@ -133,7 +133,7 @@ class Watchdog:
                 time.sleep(1)
 
     def _report(self, trainer: Trainer, frame: FrameType) -> _Report:
-        world, plugin = trainer.world, trainer._position.plugin  # noqa: SLF001
+        world, plugin = trainer.world, trainer.running_plugin
         codes = [each.f_code for each, _ in traceback.walk_stack(frame)]
         exchanges = {getattr(x, "__code__", 0) for x in (world.gather, world.sum, world.broadcast)}
         waiting = not exchanges.isdisjoint(codes)

@@ -20,6 +20,7 @@ from treadle._step.reports import Collector, Report, context, switched
 from treadle._step.updater import Updater
 from treadle._training import own_loop, run, saved_state
 from treadle._training.parts import Parts
+from treadle.files._paths import out_folder
 
 P = TypeVar("P")
 _NEEDS = (
@@ -55,6 +56,8 @@ class Trainer:
     epoch: int = _shown("_position.epoch")
     #: Batches an epoch, or None without a length. In `setup`, several ranks have None.
     epoch_length: int | None = _shown("_position.length")
+    #: The name of the plugin whose hook is running, or None. Any thread may read it.
+    running_plugin: str | None = _shown("_position.plugin")
     #: Every hook, to be called by keyword: `trainer.hook.evaluate_started(trainer=...)`.
     hook: pluggy.HookRelay = _shown("_plugins.hook")
     #: After `require("timings")`: seconds so far in "data", "update" and "plugins/NAME".
@@ -110,7 +113,7 @@ class Trainer:
 
     @out.setter
     def out(self, out: str | os.PathLike[str]) -> None:
-        self._out = Path(out)
+        self._out = out_folder(out)
 
     def extend(self, plugin: P, name: str | None = None) -> P:
         """Add a plugin, and return it."""
