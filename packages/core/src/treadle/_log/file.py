@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from treadle import files
 from treadle._errors import ConfigError, warn
+from treadle._log import media
 
 FORMAT = 1
 LOG, RUN = "log.jsonl", "run.json"
@@ -98,11 +99,16 @@ def row_up_to(file: IO[bytes], iteration: int) -> dict[str, Any]:
     return (_decode(file.readline()) or {}) if after else {}
 
 
-def cut(path: Path, iteration: int) -> int | None:
-    """Drop what follows `iteration`, and return the iteration of the last row left."""
+def cut(path: Path, iteration: int, early: Mapping[str, Any]) -> int | None:
+    """Drop what follows `iteration`, and return the iteration of the last row left.
+
+    `early` is the start of the next row, whose attachments stay.
+    """
     with path.open("a+b") as file:
-        row = row_up_to(file, iteration)
-        end = file.truncate()
+        row, end = row_up_to(file, iteration), file.tell()
+        for each in media.named_in(file, path).keys() - media.named_in([encode(early)], path):
+            each.unlink(missing_ok=True)
+        file.truncate(end)
         file.seek(max(end - 1, 0))
         if file.read(1) not in (b"", b"\n"):
             file.write(b"\n")
@@ -124,16 +130,32 @@ def settings_of(log: Path) -> dict[str, Any]:
     return dict(_mapped(json.loads(run.read_bytes()).get("settings", {}), _unspelt))
 
 
-def replace(folder: Path, source: Path | None) -> None:
+def replace(folder: Path, source: Path | None, iteration: int) -> None:
     """Move the folder's log aside, and put a copy of `source`, or nothing, in its place."""
     log, run = folder / LOG, folder / RUN
+
+    def aside(path: Path, n: int) -> Path:
+        if path in (log, run):
+            return path.with_suffix(f".{n}{path.suffix}")
+        return folder / f"{media.FOLDER}.{n}" / path.name
+
     with files.staged(log) as copy:
         if source is not None and source.exists():
             with source.open("rb") as rows:
                 shutil.copyfileobj(rows, copy)
         if log.exists() and log.stat().st_size:
-            files.move_aside([log, run], lambda path, n: path.with_suffix(f".{n}{path.suffix}"))
+            files.move_aside([*_attachments(log), log, run], aside)
+        for path, at in _attachments(source).items() if source else ():
+            if at <= iteration and path.exists():
+                with files.staged(folder / media.FOLDER / path.name) as file:
+                    file.write(path.read_bytes())
         run.unlink(missing_ok=True)
+
+
+def _attachments(log: Path) -> dict[Path, int]:
+    with suppress(FileNotFoundError), log.open("rb") as lines:
+        return media.named_in(lines, log)
+    return {}
 
 
 def describe(folder: Path, run: str, settings: Mapping[str, Any]) -> None:

@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from treadle import arrays
+from treadle import arrays, files
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, warn
 from treadle._log import file as disk
+from treadle._log import media
 from treadle._log.own_files import OwnFiles
 from treadle._log.writer import Writer
 from treadle._position import Position
@@ -71,6 +72,37 @@ class Log:
             self._at.claim("log key", key)
             self._open[key] = value if type(value) is float else _plain(key, value, 0)
             self._writers.add(self._at.plugin)
+
+    def attach(self, key: str, content: bytes | str, suffix: str) -> None:
+        """Keep a file with this iteration's row, which gets `{"media": its path in out}`.
+
+        The file follows the row when a run is resumed, rewound or mirrored. Rank 0 writes it.
+
+        Args:
+            key: Its key in the row.
+            content: Bytes, or text, which is written as UTF-8.
+            suffix: The file's type, such as "png" or "txt".
+
+        Example:
+            >>> class Greeting:
+            ...     @hookimpl
+            ...     def after_epoch(self, trainer):
+            ...         trainer.log.attach("greeting", "Hello", "txt")
+        """
+        data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise ConfigError(f"{key!r} must be bytes or text, not this {type(data).__name__}")
+        name = f"{media.FOLDER}/{media.name_for(str(key), self._at.turn or 0, suffix)}"
+        self.record({key: {"media": name}})
+        if self._file is not None and key in self._open:
+            try:
+                with files.staged(self._out() / name) as file:
+                    file.write(data)
+            except OSError as error:
+                del self._open[key]
+                raise TreadleError(
+                    f"cannot write {self._out() / name}: {error.strerror}"
+                ) from error
 
     def file(self, name: str) -> TextIO:
         """A text file of a plugin's own, open for appending, which a resume cuts back like the log.
@@ -149,11 +181,11 @@ class Rows(Log):
         if world.rank > 0:
             return
         found = disk.find(source or out, self.run_id)
-        if found != self.path:
+        if not found or found.resolve() != self.path.resolve():
             earlier = found and disk.settings_of(found)
-            disk.replace(out, found)
+            disk.replace(out, found, iteration)
             disk.describe(out, self.run_id, earlier or settings)
-        last, written = disk.cut(self.path, iteration), self._count
+        last, written = disk.cut(self.path, iteration, self._early), self._count
         if self._loaded:
             self._count, self._loaded = disk.count(self.path), False
         if last != self._newest.get("iteration") or (self._count or 0) < (written or 0):
