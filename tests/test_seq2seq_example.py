@@ -53,6 +53,8 @@ def test_the_example_learns_and_decodes_typed_lines(tmp_path):
         < log[-1]["probe/main/generator/readout/output/max"]
     )
     assert (out / "curves.png").is_file()
+    assert (out / log[249]["attention"]["media"]).read_bytes().startswith(b"\x89PNG")
+    assert (out / log[249]["sample"]["media"]).read_text("utf-8").startswith("the quick")
     assert share_right(data, out) > 0.8
     typed = "\ufeffAb  cd Éa\r\n\nab 猫\n"
     said = run(EXAMPLE / "decode.py", "--weights", out, typed=typed).stdout.splitlines()

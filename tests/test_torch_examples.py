@@ -30,8 +30,8 @@ def test_the_gan_draws_samples_and_resumes(tmp_path):
     torch.testing.assert_close(run("broken", 40), run("whole", 40), rtol=0, atol=0)
     assert untimed(tmp_path / "broken") == untimed(tmp_path / "whole")
     assert {"generator/loss", "discriminator/loss"} <= set(untimed(tmp_path / "whole")[-1])
-    first, last = (path.read_bytes() for path in sorted(tmp_path.glob("whole/samples/*.png")))
-    assert first != last == (tmp_path / "broken/samples/000040.png").read_bytes()
+    first, last = (path.read_bytes() for path in sorted(tmp_path.glob("whole/media/*.png")))
+    assert first != last == (tmp_path / "broken/media/samples-00000040.png").read_bytes()
 
 
 @pytest.mark.long

@@ -1,10 +1,9 @@
 """A GAN on scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak).
 
-It has a step of its own with two optimizers, and a plugin that draws samples.
+It has a step of its own with two optimizers, and a function that draws samples for `show`.
 """
 
 import torch
-from matplotlib.image import imsave
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -53,23 +52,10 @@ class GanUpdater(TorchUpdater):
         self.step("generator", loss)
 
 
-class DrawSamples:
-    """Writes a grid of samples, always from the same noise, to <out>/samples/."""
-
-    def __init__(self, trigger: treadle.TriggerSpec = "20 epochs", side: int = 10) -> None:
-        self.trigger, self.side = treadle.Trigger(trigger), side
-
-    @treadle.hookimpl
-    def on_report(self, trainer: treadle.Trainer) -> None:
-        if trainer.world.rank or not self.trigger(trainer):
-            return
-        with trainer.isolated():  # so neither the seed nor the draws affect training
-            treadle.seed(0)
-            images = trainer.updater.sample(self.side**2).cpu().view(self.side, self.side, 8, 8)
-        grid = F.pad(images, (1, 1, 1, 1)).transpose(1, 2).reshape(self.side * 10, -1)
-        path = trainer.out / "samples" / f"{trainer.iteration:06}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        imsave(path, grid.kron(torch.ones(4, 4)).numpy(), cmap="gray_r", vmin=0, vmax=1)
+def samples(trainer: treadle.Trainer) -> dict[str, Tensor]:
+    """`show` calls it in isolation, so neither the seed nor the draws affect training."""
+    treadle.seed(0)  # the same noise each time
+    return {"samples": 1 - trainer.updater.sample(100).view(100, 1, 8, 8)}  # dark on white
 
 
 def build(

@@ -5,6 +5,7 @@ from typing import Any
 
 import lines
 import numpy as np
+from matplotlib.figure import Figure
 
 from treadle import SerialIterator, Trainer, config, report
 from treadle_numpy import Adam, Embedding, GRUCell, Module, StandardUpdater, Variable, no_grad
@@ -41,6 +42,20 @@ class Reverser(Module):
 
 def text(hypothesis: Hypothesis) -> str:
     return "".join(lines.ALPHABET[symbol] for symbol in hypothesis.symbols).removesuffix("\n")
+
+
+def attention(trainer: Trainer, line: str = "the quick brown fox") -> dict[str, Figure | str]:
+    """For `show`: where the model looks as it writes each character, and what it writes."""
+    model = trainer.updater.model
+    annotations, _ = model.encoder(model.embedding(np.array([lines.encode(line)])))
+    greedy = model.generator.sample(annotations, max_length=len(line), temperature=0)
+    written = "".join(lines.ALPHABET[symbol] for symbol in greedy.symbols[0]).replace("\n", "¶")
+    figure = Figure(figsize=(3.6, 3.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="read", ylabel="written")
+    axes.imshow(greedy.weights[0], cmap="gray_r", vmin=0, vmax=1)
+    axes.set_xticks(range(len(line) + 1), [*line, "¶"])
+    axes.set_yticks(range(len(written)), [*written])
+    return {"attention": figure, "sample": f"{line}\n{written}"}
 
 
 def build(data: Path, size: int = 96, lr: float = 0.005, batch_size: int = 32) -> Trainer:

@@ -8,6 +8,7 @@ from treadle_monitoring._plot import Plot
 from treadle_monitoring._print import Print
 from treadle_monitoring._probe import Probe
 from treadle_monitoring._progress import Progress
+from treadle_monitoring._show import Show
 from treadle_monitoring._statistics import Statistics
 from treadle_monitoring._tensorboard import TensorBoard
 from treadle_monitoring._timing import Timing
@@ -21,6 +22,7 @@ __all__ = [
     "Print",
     "Probe",
     "Progress",
+    "Show",
     "Statistics",
     "TensorBoard",
     "Timing",

@@ -11,7 +11,7 @@ def require_extra(trainer: Trainer, module: str, extra: str) -> None:
         with trainer.isolated():  # importing it may draw random numbers
             importlib.import_module(module)
     except ImportError as error:
-        library = module.partition(".")[0]
+        library = module.partition(".")[0].replace("PIL", "pillow")
         raise ConfigError(
             f"{library} is needed and cannot be imported ({error}). Run: pip install {library} "
             f'(or, in a checkout: pip install packages/core "packages/ext-monitoring[{extra}]")'

@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle import ConfigError, Trainer, hookimpl, printable
 from treadle_monitoring._keys import POSITION, Globs, Keys, warn_at_end
+from treadle_monitoring._media import is_media
 from treadle_monitoring._text import clock, is_terminal, say, short
 
 _logger = logging.getLogger("treadle")
@@ -79,6 +80,8 @@ class Print:
 
     def _lay_out(self, known: Mapping[str, Any], width: int, terminal: bool) -> None:
         keys = self._keys.choose(known)
+        if not self._keys.wanted:
+            keys = [key for key in keys if not is_media(known[key])]
         position = [_Column(key, (key,), max(len(key), 8 * (key == "elapsed"))) for key in POSITION]
         # A title on one line is easier to search for; a terminal gets it stacked if that fits more.
         for stacked in (False, True)[: 1 + (terminal or self._width is not None)]:

@@ -4,16 +4,18 @@ import base64
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
 from importlib import resources
 from pathlib import Path
 
-from treadle import printable
 from treadle_monitoring._chart import Line, chart
 from treadle_monitoring._curves import legend, panels
+from treadle_monitoring._gallery import gallery, histograms
 from treadle_monitoring._keys import POSITION, Keys
+from treadle_monitoring._markup import badge, folded, row, table, text
 from treadle_monitoring._runs import Run, better_ways, leaves
+from treadle_monitoring._starts import provenance
 from treadle_monitoring._text import clock, short
 
 _OPEN_CHARTS, _OPEN_KEYS, _MAX_GRAPH_BYTES = 6, 12, 8 * 2**20
@@ -21,35 +23,17 @@ _COPYING = 2  # seconds by which copying a folder may put its files' times out o
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def _text(value: object) -> str:
-    return escape(printable(value))
-
-
-def _table(header: Sequence[str], rows: Iterable[str]) -> str:
-    head = "".join(f"<th>{cell}</th>" for cell in header)
-    return f'<div class="scroll"><table><tr>{head}</tr>{"".join(rows)}</table></div>'
-
-
-def _row(cells: Iterable[str], differs: bool = False) -> str:
-    opening = '<tr class="differs">' if differs else "<tr>"
-    return opening + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
-
-
-def _folded(summary: str, content: str) -> str:
-    return f"<details><summary>{summary}</summary>{content}</details>"
-
-
-def _badge(number: int, run: Run) -> str:
-    return f'<span class="dot c{number % 8}"></span>{_text(run.name)}'
-
-
 def page(runs: Sequence[Run], keys: Keys) -> str:
-    title = _text(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs"
+    title = text(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs"
     listed = keys.choose({key for run in runs for key in run.last if key not in POSITION})
+    media = {key for run in runs for key in run.media}
     sections = {
         "Curves": _charts(runs, listed),
-        "Final and best values": _values(runs, listed),
+        "Pictures and text": gallery(runs, keys.choose(media)),
+        "Histograms": histograms(runs, keys.choose(media)),
+        "Final and best values": _values(runs, [key for key in listed if key not in media]),
         "Config": _config(runs),
+        "Provenance": provenance(runs),
         "Graph": _graphs(runs),
     }
     style = resources.files(__package__).joinpath("_report.css").read_text("utf-8")
@@ -70,9 +54,9 @@ def _overview(runs: Sequence[Run]) -> str:
     rows = []
     for number, run in enumerate(runs):
         iteration, epoch, elapsed = (run.last.get(key, 0) for key in POSITION)
-        cells = [f"{iteration:,}", _text(epoch), clock(elapsed)] if run.last else ["no rows yet"]
-        rows.append(_row([_badge(number, run), *cells]))
-    return _table(["run", "iterations", "epochs", "time"], rows)
+        cells = [f"{iteration:,}", text(epoch), clock(elapsed)] if run.last else ["no rows yet"]
+        rows.append(row([badge(number, run), *cells]))
+    return table(["run", "iterations", "epochs", "time"], rows)
 
 
 def _charts(runs: Sequence[Run], keys: Sequence[str]) -> str:
@@ -96,7 +80,7 @@ def _charts(runs: Sequence[Run], keys: Sequence[str]) -> str:
         for part in (figures[:_OPEN_CHARTS], figures[_OPEN_CHARTS:])
     )
     more = len(figures) - _OPEN_CHARTS
-    return first * bool(figures) + _folded(f"{more} more quantities", rest) * (more > 0)
+    return first * bool(figures) + folded(f"{more} more quantities", rest) * (more > 0)
 
 
 def _values(runs: Sequence[Run], keys: Sequence[str]) -> str:
@@ -109,27 +93,27 @@ def _values(runs: Sequence[Run], keys: Sequence[str]) -> str:
         bests = [each[way == "max"] if each and way else None for each in extremes]
         winner = (max if way == "max" else min)((b[1] for b in bests if b), default=math.nan)
         for (number, run), ends, best in zip(having, extremes, bests, strict=True):
-            text = short(best[1]) if best else ""
+            shown = short(best[1]) if best else ""
             if best:
-                text = f"<b>{text}</b>" if best[1] == winner and len(having) > 1 else text
-                text += f" <small>at {best[0]:,}</small>"
-            yield _row(
+                shown = f"<b>{shown}</b>" if best[1] == winner and len(having) > 1 else shown
+                shown += f" <small>at {best[0]:,}</small>"
+            yield row(
                 [
-                    _text(key) if run is having[0][1] else "",
-                    *([_badge(number, run)] if len(runs) > 1 else []),
-                    _text(short(run.last[key])[:200]),
-                    text,
+                    text(key) if run is having[0][1] else "",
+                    *([badge(number, run)] if len(runs) > 1 else []),
+                    text(short(run.last[key])[:200]),
+                    shown,
                     f"{short(ends[0][1])} to {short(ends[1][1])}" if ends else "",
                 ]
             )
 
     header = ["key", *["run"] * (len(runs) > 1), "final", "best", "range"]
     first, rest = (
-        _table(header, (row for key in part for row in rows(key)))
+        table(header, (each for key in part for each in rows(key)))
         for part in (keys[:_OPEN_KEYS], keys[_OPEN_KEYS:])
     )
     more = len(keys) - _OPEN_KEYS
-    return first * bool(keys) + _folded(f"{more} more keys", rest) * (more > 0)
+    return first * bool(keys) + folded(f"{more} more keys", rest) * (more > 0)
 
 
 def _config(runs: Sequence[Run]) -> str:
@@ -138,10 +122,10 @@ def _config(runs: Sequence[Run]) -> str:
         for run in runs
     ]
     rows = []
-    for key in dict.fromkeys(key for table in tables for key in table):
-        cells = [table.get(key, "") for table in tables]
-        rows.append(_row(map(_text, [key, *cells]), differs=len(set(cells)) > 1))
-    return _table(["key", *map(_badge, range(len(runs)), runs)], rows) if rows else ""
+    for key in dict.fromkeys(key for each in tables for key in each):
+        cells = [each.get(key, "") for each in tables]
+        rows.append(row(map(text, [key, *cells]), differs=len(set(cells)) > 1))
+    return table(["key", *map(badge, range(len(runs)), runs)], rows) if rows else ""
 
 
 def _picture_of(dot: Path) -> Path | None:
@@ -159,7 +143,7 @@ def _graphs(runs: Sequence[Run]) -> str:
         for source in sorted(run.folder.glob("*.dot")):
             path = _picture_of(source) or source
             if path.stat().st_size > _MAX_GRAPH_BYTES:
-                content = f"<p>{_text(path.name)} is too large for this page.</p>"
+                content = f"<p>{text(path.name)} is too large for this page.</p>"
             elif path is source:
                 content = f"<pre>{escape(path.read_text('utf-8', 'replace'))}</pre>"
             else:
@@ -167,4 +151,4 @@ def _graphs(runs: Sequence[Run]) -> str:
                 data = f"data:image/{kind};base64,{base64.b64encode(path.read_bytes()).decode()}"
                 content = f'<div class="graph"><img alt="The graph" src="{data}"></div>'
             owners.setdefault(content, []).append(f"{run.name}/{path.name}")
-    return "".join(f"<h3>{_text(', '.join(names))}</h3>{each}" for each, names in owners.items())
+    return "".join(f"<h3>{text(', '.join(names))}</h3>{each}" for each, names in owners.items())

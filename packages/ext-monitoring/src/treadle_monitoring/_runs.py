@@ -4,20 +4,42 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from treadle import ConfigError, printable, read_log
 from treadle_monitoring._curves import Curves, Point
 from treadle_monitoring._keys import POSITION, Keys
+from treadle_monitoring._media import media_in
 from treadle_monitoring._text import short
 
 _SUMMED_UP = 2  # keys, unless they are asked for
+_MOMENTS = 32
 _BETTER = {
     "min": re.compile(r"loss|error|perplexity|cost|\b(nll|mse|mae|rmse|wer|cer)\b"),
     "max": re.compile(r"accuracy|precision|recall|reward|\b(acc|auc|f1|bleu|iou|r2)\b"),
 }
+
+
+@dataclass
+class Moments:
+    """A key's attachments or histograms, thinned evenly so that they take a fixed memory."""
+
+    _kept: list[tuple[int, Any]] = field(default_factory=list)  # and the newest, at the end
+    _count: int = 0
+    _stride: int = 1
+
+    def add(self, iteration: int, value: Any) -> None:
+        if self._kept and (self._count - 1) % self._stride:
+            self._kept.pop()
+        if len(self._kept) == _MOMENTS:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._kept.append((iteration, value))
+        self._count += 1
+
+    def all(self) -> list[tuple[int, Any]]:
+        return self._kept
 
 
 @dataclass
@@ -27,6 +49,9 @@ class Run:
     settings: dict[str, Any]
     curves: Curves
     last: dict[str, Any]
+    id: str | None
+    media: dict[str, Moments]
+    media_folder: Path
 
     def extremes(self, key: str) -> tuple[Point, Point] | None:
         curve = self.curves.curves.get(key, {}).get("")
@@ -49,16 +74,22 @@ def _runs_at(path: Path) -> list[Path]:
 def _read(path: Path, name: str, keys: Keys) -> Run:
     curves = Curves(keys)
     last: dict[str, Any] = {}
+    media: dict[str, Moments] = {}
     for row in read_log(path):
         curves.add(row)
         last.update(row)
+        for key, value in media_in(row, keys):
+            media.setdefault(key, Moments()).add(row["iteration"], value)
     log = path / "log.jsonl" if path.is_dir() else path
-    about = log.with_name(f"run{log.stem.removeprefix('log')}.json")
+    number = log.stem.removeprefix("log")  # ".1", if it was moved aside
+    about = log.with_name(f"run{number}.json")
     try:
-        settings = dict(json.loads(about.read_bytes())["settings"]) if about.exists() else {}
+        facts = json.loads(about.read_bytes()) if about.exists() else {"settings": {}}
+        settings = dict(facts["settings"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ConfigError(f"{about} is damaged ({error!r}): mend or remove it") from None
-    return Run(name, log.parent, settings, curves, last)
+    media_folder = log.with_name(f"media{number}")
+    return Run(name, log.parent, settings, curves, last, facts.get("run"), media, media_folder)
 
 
 def leaves(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -86,6 +117,7 @@ def summary(runs: Sequence[Run], keys: Keys) -> list[str]:
     listed = keys.choose({key for run in runs for key in run.last if key not in POSITION})
     ways = better_ways(runs, listed)
     if not keys.wanted:  # scores before other keys, and held-out ones before the training's
+        listed = [key for key in listed if not any(key in run.media for run in runs)]
         listed.sort(key=lambda key: (key not in ways, "/main/" not in key))
         del listed[_SUMMED_UP:]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle import ConfigError, Trainer, Trigger, TriggerSpec, arrays, hookimpl
 from treadle_monitoring._keys import Globs, Keys, check_globs, prefixed
+from treadle_monitoring._media import histogram
 from treadle_monitoring._moments import gather_lists, is_real, measure, numbers, pool, real_batches
 from treadle_monitoring._monitor import record_measured
 
@@ -19,6 +20,7 @@ class Statistics:
 
     `parameters` (true, false or globs of names) adds each one's norm, gradient norm and update
     ratio. `batches` adds each field's shape, mean, std, range and count of non-finite values.
+    `histograms` (true or globs of names) adds histograms of parameters and of their gradients.
     """
 
     observer = True
@@ -29,16 +31,19 @@ class Statistics:
         *,
         parameters: bool | Globs = True,
         batches: bool = True,
+        histograms: bool | Globs = False,
         prefix: str | None = None,
     ) -> None:
         self.trigger, self._prefix = Trigger(trigger, reads_row=False), prefix
         self._batches, self._has_rate = batches, True
         self._chosen = Keys(None if parameters is True else parameters) if parameters else None
+        self._binned = Keys(None if histograms is True else histograms) if histograms else None
         self._forget()
 
     def _forget(self) -> None:
         self._due = False
         self._values: dict[str, Any] = {}
+        self._histograms: dict[str, Any] = {}
         self._before: dict[str, Any] = {}
         self._gradient_norms: dict[str, float] = {}
 
@@ -58,7 +63,8 @@ class Statistics:
         """With several optimizers, this comes once for each."""
         if not self._due:
             return
-        self._gradient_norms |= _norms(trainer.updater.gradients())
+        self._gradient_norms |= _norms(gradients := trainer.updater.gradients())
+        self._bin("gradient_histogram", gradients)
         for name, value in trainer.updater.parameters().items():
             if name not in self._before:
                 self._before[name] = arrays.copy(value)
@@ -75,13 +81,21 @@ class Statistics:
 
     @hookimpl
     def after_step(self, trainer: Trainer, batch: Any) -> None:
-        if trainer.iteration == 1 and self._chosen:
-            check_globs(self._chosen.wanted, trainer.updater.parameters(), sure=True)
+        for keys in filter(None, [self._chosen, self._binned]) if trainer.iteration == 1 else ():
+            check_globs(keys.wanted, trainer.updater.parameters(), sure=True)
         if not self._due:
             return
         values = self._values | (self._compare(trainer) if self._before else {})
+        self._bin("histogram", self._before)
+        trainer.log.record(self._histograms)  # a monitor cannot aggregate these
         self._forget()
         record_measured(trainer, {prefixed(self._prefix, k): value for k, value in values.items()})
+
+    def _bin(self, kind: str, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if name in (self._binned or ()):
+                key = prefixed(self._prefix, f"parameters/{name}/{kind}")
+                self._histograms[key] = histogram(value)
 
     def _compare(self, trainer: Trainer) -> dict[str, float]:
         after = trainer.updater.parameters()

@@ -1,4 +1,4 @@
-"""`tensorboard`: the log's numbers as event files.
+"""`tensorboard`: the log as event files.
 
 TensorBoard has no public writer that works without TensorFlow. All uses of its inner modules are
 in this file, and the extra has an upper bound.
@@ -17,16 +17,18 @@ from treadle.files import move_aside
 from treadle_monitoring._curves import scalars
 from treadle_monitoring._extras import require_extra
 from treadle_monitoring._keys import Globs, Keys, folder_of, warn, warn_at_end
+from treadle_monitoring._media import media_in
+from treadle_monitoring._summaries import summary_of
 
 _OURS = re.compile(r"events\.out\.tfevents\.(\d{10})\.treadle\.(\w+)")
 _HEADER, _FOOTER = 12, 4  # a record's length and two checksums
 
 
 class TensorBoard:
-    """Write the log's numbers to <out>/tensorboard/, for `tensorboard --logdir OUT`.
+    """Write the log's numbers, pictures, text and histograms to <out>/tensorboard/.
 
-    The events follow the log: a resume cuts them back to its checkpoint, and adds any rows that
-    they lack. A second instance gets a folder of its own name.
+    See them with `tensorboard --logdir OUT`. They follow the log: a resume cuts them back to its
+    checkpoint, and adds any rows that they lack. A second instance gets a folder of its own name.
     """
 
     observer = True
@@ -67,13 +69,15 @@ class TensorBoard:
         if written < trainer.iteration:
             for row in trainer.log:
                 if row["iteration"] > written:
-                    self._write_row(row, time.time() - (trainer.elapsed - row["elapsed"]))
+                    self._write_row(
+                        trainer.out, row, time.time() - (trainer.elapsed - row["elapsed"])
+                    )
 
     @hookimpl
     def on_log(self, trainer: Trainer, row: Mapping[str, Any]) -> None:
         if self._file is not None:
             self._keys.check(trainer.log.last)
-            self._write_row(row, time.time())
+            self._write_row(trainer.out, row, time.time())
 
     @hookimpl
     def after_training(self, trainer: Trainer) -> None:
@@ -92,11 +96,14 @@ class TensorBoard:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_file": None}
 
-    def _write_row(self, row: Mapping[str, Any], when: float) -> None:
+    def _write_row(self, out: Path, row: Mapping[str, Any], when: float) -> None:
         values = [
             {"tag": _tag(f"{key}/{place}" if place else key), "simple_value": float(value)}
             for key, place, value in scalars(row, self._keys)
         ]
+        for key, value in media_in(row, self._keys):
+            if summary := summary_of(value, out):
+                values.append({"tag": _tag(key), **summary})
         if values:
             self._write(step=row["iteration"], wall_time=when, summary={"value": values})
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from treadle import printable
+from treadle_monitoring._media import attached, is_histogram
 
 
 def short(value: Any, digits: int = 4) -> str:
@@ -15,7 +16,9 @@ def short(value: Any, digits: int = 4) -> str:
     if isinstance(value, list):
         items = [short(item, digits) for item in value[:8]] + ["..."] * (len(value) > 8)
         return f"[{', '.join(items)}]"
-    return printable(value)
+    if is_histogram(value):
+        return " to ".join(short(end, digits) for end in value["range"])
+    return printable(attached(value) or value)
 
 
 def clock(seconds: float) -> str:

@@ -35,6 +35,8 @@ class Buffer:
 class _Pool:
     """Idle buffers by size, rounded up to a power of two so that ragged batches share them."""
 
+    treadle_ignore = ("idle", "bytes")  # scratch memory, which no result depends on
+
     def __init__(self) -> None:
         self.idle: dict[int, list[Buffer]] = {}
         self.bytes = 0

@@ -1,0 +1,71 @@
+"""`show`: pictures and text from a function of the user's."""
+
+from collections.abc import Callable, Mapping
+
+from treadle import ConfigError, Trainer, Trigger, TriggerSpec, hookimpl
+from treadle_monitoring._extras import require_extra
+from treadle_monitoring._images import to_png
+from treadle_monitoring._keys import prefixed
+
+
+class Show:
+    """Attach pictures and text to the log, for TensorBoard, the trackers and the report.
+
+    The function runs in `trainer.isolated()`, so it may run the model and draw random numbers.
+
+    Args:
+        function: Takes the trainer, and returns a dict from names to values. A value is a
+            string, an array of pixels, a batch of those, a Pillow image or a Matplotlib figure.
+        trigger: When to call it.
+        at_start: Also call it before the first step.
+        prefix: Goes in front of each name.
+
+    Example:
+        >>> def weights(trainer):
+        ...     return {"first layer": trainer.updater.parameters()["main/0/weight"]}
+        >>> show = Show(weights, "5 epochs")
+    """
+
+    observer = True
+
+    def __init__(
+        self,
+        function: Callable[[Trainer], Mapping[str, object]],
+        trigger: TriggerSpec = "1 epoch",
+        *,
+        at_start: bool = False,
+        prefix: str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"function must be callable, and this is a {type(function).__name__}")
+        self.trigger = Trigger(trigger, reads_row=False)
+        self._function, self._at_start, self._prefix = function, at_start, prefix
+
+    @hookimpl
+    def setup(self, trainer: Trainer) -> None:
+        require_extra(trainer, "PIL.Image", "show")
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        if self._at_start and trainer.iteration == 0:
+            self._show(trainer)
+
+    @hookimpl
+    def on_report(self, trainer: Trainer) -> None:
+        if self.trigger(trainer):
+            self._show(trainer)
+
+    def _show(self, trainer: Trainer) -> None:
+        # Every rank calls it, since running a sharded model takes them all.
+        with trainer.isolated():
+            values = self._function(trainer)
+            if not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
+                raise ConfigError(
+                    'show\'s function must return a dict with names, such as {"samples": image}, '
+                    f"not this {type(values).__name__}"
+                )
+            # Inside the block, as its end may put back the arrays that these show.
+            contents = {k: v if isinstance(v, str) else to_png(k, v) for k, v in values.items()}
+        for key, content in contents.items():
+            suffix = "txt" if isinstance(content, str) else "png"
+            trainer.log.attach(prefixed(self._prefix, key), content, suffix)
