@@ -108,6 +108,11 @@ def ext_mirror():
     assert "resuming at iteration 4" in train(plugins, "--out=elsewhere")
 
 
+def ext_tracking():
+    train("[plugins.provenance]")
+    assert '"treadle-tracking": "0.1' in Path("result/provenance.jsonl").read_text()
+
+
 def ext_schedule():
     from treadle.testing import TinyUpdater
 

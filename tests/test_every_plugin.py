@@ -7,6 +7,7 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from treadle.testing import check_plugin
@@ -23,6 +24,10 @@ OFTEN = {"trigger": "3 iterations"}
 
 def factory(name, /, **options):
     return lambda: metadata.entry_points(group="treadle.plugins")[name].load()(**options)
+
+
+def pictures(trainer):
+    return {"noise": np.random.rand(4, 4), "text": f"step {trainer.iteration}"}
 
 
 MONITORED = {"beside": [factory("monitor", **OFTEN), factory("evaluate")]}
@@ -48,7 +53,11 @@ CASES = {
     "print": [({}, MONITORED)],
     "progress": [({}, MONITORED)],
     "plot": [({"keys": "main/loss"}, MONITORED)],
+    "show": [(OFTEN | {"function": pictures, "at_start": True}, {})],
     "tensorboard": [({}, MONITORED)],
+    "provenance": [({}, {})],
+    "mlflow": [({}, MONITORED)],
+    "wandb": [({"mode": "offline"}, MONITORED)],
     "schedule": [
         ({"kind": "cosine", "warmup": "2 iterations"}, {"observer": False}),
         ({"kind": "plateau", "max": SCORE, "patience": 1}, MONITORED | {"observer": False}),
@@ -68,7 +77,7 @@ def test_every_plugin_has_a_case():
     assert set(CASES) == OURS
 
 
-@pytest.mark.parametrize("name", sorted(OURS - {"mpi", "mirror"}))
+@pytest.mark.parametrize("name", sorted(OURS - {"mpi", "mirror", "mlflow", "wandb"}))
 def test_the_plugin_keeps_treadles_promises(name):
     check(name)
 
@@ -77,6 +86,17 @@ def test_mirror_keeps_treadles_promises(tmp_path):
     urls = ((tmp_path / str(number)).as_uri() for number in itertools.count())  # one for each run
     for options, how in CASES["mirror"]:
         check_plugin(lambda options=options: factory("mirror", url=next(urls), **options)(), **how)
+
+
+@pytest.mark.filterwarnings("ignore:.* is not up to date")
+@pytest.mark.parametrize("name", ["mlflow", "wandb"])
+def test_a_tracker_keeps_treadles_promises(name, tmp_path, monkeypatch):
+    # Dozens of senders would each import their client. This one idles until it is stopped.
+    (tmp_path / "python").write_text("#!/bin/sh\nexec sleep 600\n")
+    (tmp_path / "python").chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    for options, how in CASES[name]:
+        check_plugin(factory(name, wait="0.001 seconds", **options), **how)
 
 
 def test_mpi_keeps_treadles_promises():

@@ -17,6 +17,7 @@ from treadle_checkpoint._distances import WEIGHTS, Distance
 from treadle_checkpoint._elsewhere import listed
 from treadle_checkpoint._format import Contents
 from treadle_checkpoint._runs import Run
+from treadle_checkpoint._starts import provenance
 
 _MAX_SHOWN = 20
 
@@ -49,6 +50,10 @@ class _Side:
     def settings(self) -> Any:
         return self.run.settings if self.run and self.is_run else self.about("settings")
 
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return provenance(self.run, self.about("iteration") or math.inf) if self.run else {}
+
     def rows(self) -> Iterator[_rows.Row]:
         assert self.run is not None
         last = math.inf if self.is_run else self.about("iteration")
@@ -75,6 +80,7 @@ def diff(argv: Sequence[str]) -> int:
     if a.contents and b.contents:
         then, now = ({**side.about("versions"), "ranks": side.about("ranks")} for side in (a, b))
         _table("Versions and ranks", _runs.config_changes(then, now))
+    _provenance(a.provenance, b.provenance)
     prefixes = _runs.time_prefixes(a.settings, b.settings)
 
     def ignored(key: str) -> bool:
@@ -103,6 +109,16 @@ def _table(title: str, rows: Iterator[list[str]]) -> None:
     found = list(rows)
     print(f"\n{title}{'' if found else ': the same'}")
     _inspect.table([["", "A", "B"], *found] if found else [])
+
+
+def _provenance(a: dict[str, Any], b: dict[str, Any]) -> None:
+    if a and b:
+        rows = list(_runs.config_changes(a, b))
+        _table("Code and machine", iter(rows[: 2 * _MAX_SHOWN]))
+        if rows[2 * _MAX_SHOWN :]:
+            print(f"  and {len(rows) - 2 * _MAX_SHOWN:,} more")
+    elif a or b:
+        print(f"\nCode and machine: not compared, as {'B' if a else 'A'} has no provenance")
 
 
 def _logs(a: _Side, b: _Side, ignored: Callable[[str], bool]) -> bool | None:
