@@ -59,6 +59,12 @@ def test_a_damaged_checkpoint_is_skipped(replay):
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"!")
     code, said = replay("--iterations", "24")
     assert code == 0 and "checksum; skipping it" in said and "resuming at iteration 10" in said
+    assert not list(Path("again").glob("failure*"))
+
+
+def test_a_replay_that_was_refused_can_use_its_folder_again(replay):
+    assert replay("--iterations=12", "--set=experiment.data=Huge")[0] == 2
+    assert replay("--iterations=12")[0] == 0
 
 
 def test_a_plugin_that_changes_training_makes_it_unfaithful(replay):

@@ -17,6 +17,7 @@ from treadle_checkpoint._runs import Run
 
 logger = logging.getLogger("treadle")
 _RANGE = re.compile(r"\s*(\d[\d_]{0,20})\s*(?:\.\.\s*(\d[\d_]{0,20})\s*)?")
+_FAILURES = "failure*.txt"
 _NAMED = re.compile(r"""\s*plugins\s*\.\s*["']?([^"'.=\s]+)""")
 _RECORDING = (
     "before_epoch",
@@ -39,7 +40,8 @@ def replay(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     first, last = _range(args.iterations)
     output = args.output
-    if output.exists() and not (output.is_dir() and not any(output.glob("[!.]*"))):
+    # One that was refused before it trained has left only the record of that.
+    if output.is_file() or set(output.glob("[!.]*")) - set(output.glob(_FAILURES)):
         raise ConfigError(f"--output is a new or empty folder, and {output} is not")
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     past = Run.at(trainer.out)
@@ -52,6 +54,8 @@ def replay(argv: Sequence[str]) -> int:
             if trainer.iteration:
                 raise
             _loading.warn(f"{error}; skipping it")
+            for path in output.glob(_FAILURES):
+                path.unlink(missing_ok=True)
             trainer = treadle.load_config(args.config, args.set, out=args.out)
     return _Replay(trainer, past, args, first, last).run(None, 0)
 
