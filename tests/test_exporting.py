@@ -194,3 +194,17 @@ def test_a_hugging_face_models_logits_are_its_outputs_with_labels_or_without(fol
     updater = StandardUpdater(trained.train(), torch.optim.SGD(trained.parameters()))
     for batch in ({"input_ids": TOKENS}, {"input_ids": TOKENS, "labels": TOKENS}):
         assert torch.equal(updater.predict(batch), trained(TOKENS).logits)
+
+
+def test_a_metric_gets_a_hugging_face_models_logits_and_labels(folder):
+    from torchmetrics.text import Perplexity
+
+    from treadle_monitoring import Evaluator
+
+    model, data = language_model(), [{"input_ids": TOKENS, "labels": TOKENS}]
+    updater = StandardUpdater(model, torch.optim.SGD(model.parameters()))
+    trainer = treadle.Trainer(updater, data, "1 epoch", eval_data={"validation": data})
+    trainer.extend(Evaluator(metrics={"unshifted": Perplexity}))
+    trainer.run()
+    expected = nn.functional.cross_entropy(model(TOKENS).logits.mT, TOKENS).exp().item()
+    assert trainer.log.last["validation/unshifted"] == pytest.approx(expected)

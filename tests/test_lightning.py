@@ -1,6 +1,8 @@
 """LightningModules under Treadle, against Lightning's own `fit`."""
 
 import functools
+import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import treadle
 from treadle import ConfigError
+from treadle._cli import main
 from treadle_checkpoint import Checkpoint
 from treadle_monitoring import Evaluator, NanGuard, Statistics, TrainingDataMonitoring
 from treadle_torch.lightning import LightningUpdater
@@ -362,3 +365,52 @@ def test_pytorch_forecastings_fusion_transformer_has_the_weights_of_fit():
     trainer = in_pieces(make, [2, 4, 7], data=data)
     assert weights(trainer.updater.model) == weights(expected)
     assert trainer.log.last["validation/main/val_loss"] == pytest.approx(logged["val_loss"])
+
+
+def with_a_datamodule():
+    import lightning
+
+    class Data(lightning.LightningDataModule):
+        def setup(self, stage):
+            self.batches = [(X[:12], Y[:12]), (X[12:], Y[12:])]
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return 2 * batch[0], batch[1]
+
+    class Module(modules().Classifier):
+        def setup(self, stage):
+            self.epochs = self.trainer.max_epochs  # not known until the trainer runs
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.log("loader", float(dataloader_idx))
+
+        def test_step(self, batch, batch_idx):
+            self.log("largest", batch[0].max(), reduce_fx="max")
+
+        def on_validation_epoch_end(self):
+            pass
+
+        def on_train_epoch_end(self):
+            self.trainer.should_stop = self.current_epoch == self.epochs - 2
+
+    updater = LightningUpdater(Module(), datamodule=(data := Data()))
+    streams = dict.fromkeys(["near", "far", "test"], data.batches)
+    return treadle.Trainer(updater, data.batches, "3 epochs", eval_data=streams)
+
+
+def test_the_commands_run_a_module_with_a_datamodule_and_several_streams(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "train.toml").write_text(
+        f'[experiment]\nfactory = "{__name__}:with_a_datamodule"\n[plugins.checkpoint]\n'
+        '[plugins.evaluate]\nstreams = ["near", "far"]\n'
+    )
+    (trainer := treadle.load_config("train.toml")).run()
+    assert trainer.epoch == 2
+    assert main(["evaluate", "train.toml", "--json"]) == 0
+    scores = {"near/main/loader": 0, "far/main/loader": 1, "test/main/largest": 2 * X.max().item()}
+    assert json.loads(capsys.readouterr().out) == scores
+    assert main(["predict", "train.toml", "--stream", "test", "--output", "out.csv"]) == 0
+    expected = trainer.updater.model.eval()(2 * X).argmax(1).tolist()
+    assert (tmp_path / "out.csv").read_text().split() == ['"output"', *map(str, expected)]

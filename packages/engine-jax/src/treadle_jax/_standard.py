@@ -74,7 +74,11 @@ class StandardUpdater(JaxUpdater):
             if self._predict is not None:
                 given = self._params["main"].buffers, self._state.buffers
                 return self._predicting(given, batch_of_arrays(batch))
-            self.evaluate(batch)
+            try:
+                self.evaluate(batch)
+            except Exception as error:
+                error.add_note("For a batch without labels, give StandardUpdater predict=.")
+                raise
         if "output" not in tagged:
             raise ConfigError(
                 "the loss function does not show the model's outputs: give StandardUpdater "

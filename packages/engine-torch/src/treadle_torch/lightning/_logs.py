@@ -28,13 +28,15 @@ class Logs:
         self.batch: Any = None  # the one in hand, if there is one
         self.suffix = ""  # of names in `latest`, if there are several streams
         self._in_batch: set[str] = set()
+        self._filler = False
         #: By name: [way, total, weight] or, for a torchmetrics object, ["metric", its path, ""].
         self.sums: dict[str, list[Any]] = {}
         self.reported: set[str] = set()
         self.hidden: set[str] = set()  # logged with logger=False
 
-    def begin_batch(self, batch: Any) -> None:
-        self.batch, self._in_batch = batch, set()
+    def begin_batch(self, batch: Any, filler: bool = False) -> None:
+        """A filler stands in for a rank's empty share of an epoch's last batch."""
+        self.batch, self._in_batch, self._filler = batch, set(), filler
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(
@@ -61,7 +63,7 @@ class Logs:
         if not isinstance(value, Tensor):
             self.sums[name] = ["metric" if on_epoch else "reset", metric_attribute, ""]
             now = value._forward_cache if on_step else None  # noqa: SLF001
-        elif on_epoch:
+        elif on_epoch and not self._filler:
             self._add(name, way, value, batch_size)
         if self._training and on_step and now is not None:
             self._latest |= dict.fromkeys([name, *[f"{name}_step"] * on_epoch], now.detach())

@@ -167,7 +167,7 @@ class LightningUpdater(TorchUpdater):
                     index, part = epochs.index, self._transferred(part, 0)
                     epochs.index, self._examples = index + 1, examples
                     stand_in.is_last_batch = epochs.index == stand_in.num_training_batches
-                    stand_in.logs.begin_batch(part)
+                    stand_in.logs.begin_batch(part, filler=not examples)
                     if hooks.call("on_train_batch_start", part, index) == -1:
                         raise ConfigError(
                             "on_train_batch_start returned -1, and Treadle cannot skip the rest "
