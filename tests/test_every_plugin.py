@@ -1,4 +1,8 @@
-"""Every plugin of Treadle's own passes `check_plugin`."""
+"""Every plugin of Treadle's own passes `check_plugin`.
+
+Each is checked alone on each engine only in the long run. By default, those that touch an engine's
+arrays are checked on it together.
+"""
 
 import itertools
 import subprocess
@@ -68,38 +72,66 @@ CASES = {
 }
 
 
-def check(name):
+ENGINES = ["numpy", "torch", "jax"]
+on_each = pytest.mark.parametrize(
+    "engine", [None, *(pytest.param(name, marks=pytest.mark.long) for name in ENGINES)]
+)
+
+
+def check(name, engine, **more):
     for options, how in CASES[name]:
-        check_plugin(factory(name, **options), **how)
+        check_plugin(factory(name, **options, **more), **how, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_those_that_touch_arrays_keep_the_promises_together_on(engine):
+    names = [
+        "checkpoint",
+        "monitor",
+        "evaluate",
+        "probe",
+        "statistics",
+        "nan-guard",
+        "average-weights",
+    ]
+    first, *beside = (factory(name, **CASES[name][0][0]) for name in names)
+    check_plugin(first, beside=beside, engine=engine)
 
 
 def test_every_plugin_has_a_case():
     assert set(CASES) == OURS
 
 
+@on_each
 @pytest.mark.parametrize("name", sorted(OURS - {"mpi", "mirror", "mlflow", "wandb"}))
-def test_the_plugin_keeps_treadles_promises(name):
-    check(name)
+def test_the_plugin_keeps_treadles_promises(name, engine):
+    check(name, engine)
 
 
-def test_mirror_keeps_treadles_promises(tmp_path):
+@on_each
+def test_mirror_keeps_treadles_promises(tmp_path, engine):
     urls = ((tmp_path / str(number)).as_uri() for number in itertools.count())  # one for each run
     for options, how in CASES["mirror"]:
-        check_plugin(lambda options=options: factory("mirror", url=next(urls), **options)(), **how)
+        check_plugin(
+            lambda options=options: factory("mirror", url=next(urls), **options)(),
+            **how,
+            engine=engine,
+        )
 
 
+@on_each
 @pytest.mark.filterwarnings("ignore:.* is not up to date")
 @pytest.mark.parametrize("name", ["mlflow", "wandb"])
-def test_a_tracker_keeps_treadles_promises(name, tmp_path, monkeypatch):
+def test_a_tracker_keeps_treadles_promises(name, engine, tmp_path, monkeypatch):
     # Dozens of senders would each import their client. This one idles until it is stopped.
     (tmp_path / "python").write_text("#!/bin/sh\nexec sleep 600\n")
     (tmp_path / "python").chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    for options, how in CASES[name]:
-        check_plugin(factory(name, wait="0.001 seconds", **options), **how)
+    check(name, engine, wait="0.001 seconds")
 
 
-def test_mpi_keeps_treadles_promises():
+@on_each
+def test_mpi_keeps_treadles_promises(engine):
     # MPI starts once in a process and stays, which would disturb the tests that run mpiexec.
-    code = "import test_every_plugin; test_every_plugin.check('mpi')"
+    code = f"import test_every_plugin; test_every_plugin.check('mpi', {engine!r})"
     subprocess.run([sys.executable, "-Werror", "-c", code], cwd=Path(__file__).parent, check=True)

@@ -1,4 +1,4 @@
-"""The gradient checker, and the model on which plugins are checked."""
+"""The gradient checker."""
 
 from __future__ import annotations
 
@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from treadle import ConfigError, tag
+from treadle import ConfigError
 
-from ._activations import dropout
 from ._arrays import Array
 from ._context import no_grad
-from ._module import Module
 from ._parameter import Parameter
-from ._tape import Operand, Variable, as_array, as_variable
+from ._tape import Variable, as_array, as_variable
 
 
 def check_gradients(
@@ -87,16 +85,3 @@ def _differences(total: Callable[[], Variable], data: Array, eps: float) -> Arra
             finally:
                 data[at] = centre
     return slopes
-
-
-class Regression(Module):
-    """The model on which `check_plugin(..., engine="numpy")` trains."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = Parameter(np.array([0.5, -0.5, 0.25], np.float32))
-        self.bias = Parameter(np.zeros(1, np.float32))
-
-    def forward(self, x: Operand, y: Operand) -> Variable:
-        prediction = tag(dropout(x, 0.2) @ self.weight + self.bias, "prediction")
-        return ((prediction - y) ** 2).mean()

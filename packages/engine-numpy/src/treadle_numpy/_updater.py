@@ -25,12 +25,11 @@ from treadle import (
 
 from . import _replicas, _taps
 from ._arrays import Array
-from ._checker import Regression
 from ._context import ShapeError, no_grad, state
 from ._graph import graph_of
 from ._model import Model, Switches
 from ._module import Classifier, Module, load
-from ._optimizer import SGD, Optimizer
+from ._optimizer import Optimizer
 from ._own_loop import standing_in
 from ._parameter import Parameter, is_sized, reseed, seed_of
 from ._rules import joint_norm
@@ -459,10 +458,6 @@ def _call(model: Callable[..., Any], batch: Any) -> Any:
     ):
         return model(*batch)
     return model(**batch) if isinstance(batch, Mapping) else model(batch)
-
-
-def tiny_updater() -> StandardUpdater:
-    return StandardUpdater(Regression(), SGD(0.05, 0.5))
 
 
 def _check_parts(what: str, parts: Any, kind: type) -> None:
