@@ -1,6 +1,7 @@
 """What programs in the manner of research code change, through real checkpoints on each engine."""
 
 import copy
+import functools
 import warnings
 
 import jax
@@ -144,6 +145,30 @@ def balanced():
     return standard(nn.Linear(4, 1), loss)
 
 
+def filtered():
+    model, means = nn.Linear(4, 1), {}
+
+    def amplify(name, gradient):
+        means[name] = 0.8 * means.get(name, gradient) + 0.2 * gradient
+        return gradient + 2 * means[name]
+
+    for name, parameter in model.named_parameters():
+        parameter.register_hook(functools.partial(amplify, name))
+    return standard(model)
+
+
+class Codebook(nn.Linear):
+    """From its second step on, its bias is a new parameter, which no optimizer has."""
+
+    steps = 0
+
+    def forward(self, x):
+        self.steps += self.training
+        if self.training and self.steps == 2:
+            self.bias = nn.Parameter(self.bias.detach() + x.detach().mean(0))
+        return super().forward(x)
+
+
 def derived():
     with warnings.catch_warnings(action="ignore"):
         normed = nn.utils.weight_norm(nn.Linear(4, 4))
@@ -190,6 +215,8 @@ PROGRAMS = {
     "wrapping optimizer": lambda: standard(nn.Linear(4, 1), optimizer=Lookahead),
     "nested scheduler": warming,
     "loss in a closure": balanced,
+    "gradient hook": filtered,
+    "replaced parameter": lambda: ending(Codebook(4, 4)),
     "derived weights": derived,
     "observer": lambda: ending(FakeQuantize()),
     "max_norm": lambda: ending(Renormed(99, 4, max_norm=0.5)),
@@ -243,3 +270,13 @@ def test_inspect_shows_what_was_found(tmp_path, capsys):
     assert main(["inspect", str(tmp_path)]) == 0
     shown = " ".join(capsys.readouterr().out.split("Changed by the run")[1].split())
     assert "modules/main/0/steps 4" in shown and "modules/main/0/last float32 (4,)" in shown
+
+
+def test_parameters_that_a_run_adds_are_mentioned_on_saving(tmp_path, caplog):
+    class Pruning:
+        @treadle.hookimpl
+        def after_epoch(self, trainer):
+            prune.l1_unstructured(trainer.updater.model, "weight", 0.5)
+
+    run("loss in a closure", tmp_path, 3, Pruning())
+    assert "such as main/weight: a resume is refused" in caplog.text

@@ -410,8 +410,11 @@ def test_an_edited_option_that_before_training_sets_applies():
     ("make", "message"),
     [
         (holding(lambda h, x: next(h.it), it=iter(range(99))), r"/it \(it is an iterator"),
-        (holding(lambda h, x: put(h, "new", Helper()).n), r"/new \(it is a Helper"),
-        (holding(lambda h, x: put(h, "a", np.array([None])).size), r"/a \(it is a ndarray of obj"),
+        (holding(lambda h, x: put(h, "new", Helper()).n), r"/new \(it is a new Helper"),
+        (
+            holding(lambda h, x: put(h, "a", np.array([None])).size),
+            r"/a \(it is of the type ndarray",
+        ),
     ],
 )
 def test_what_cannot_be_stored_is_named_once_on_saving_and_on_resuming(make, message):
@@ -432,6 +435,30 @@ def test_an_iterator_that_outlives_a_pass_is_named():
 
     with pytest.warns(TreadleWarning, match=r"data/source \(it is an iterator"):
         run(np.sum, Cycling())
+
+
+def test_a_cache_of_random_examples_is_named_once_a_resume_has_filled_it_otherwise():
+    class Augmented:
+        def __init__(self):
+            self.cache = {}
+
+        def __iter__(self):
+            return (self.cache.setdefault(index, np.random.rand(2)) for index in range(3))
+
+    state = run(np.sum, Augmented(), budget="1 epoch").state_dict()
+    with pytest.warns(TreadleWarning, match=r"data/cache\[:\] \(it is a cache"):
+        run(np.sum, Augmented(), state)
+
+
+@pytest.mark.parametrize("make", [lambda: (n / 2 for n in range(9)), lambda: iter(range(9))])
+def test_an_iterator_that_an_evaluation_moves_is_named(make):
+    weights = make()
+    trainer = Trainer(Calling(lambda batch: next(weights)), [1])
+    with trainer.prepared():
+        with trainer.isolated():
+            pass
+        with pytest.warns(TreadleWarning, match="observing changes.*weights"), trainer.isolated():
+            trainer.observe(7, "validation")
 
 
 def test_an_attribute_can_be_left_out_of_a_class_or_an_instance():

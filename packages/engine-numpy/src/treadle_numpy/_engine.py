@@ -13,6 +13,8 @@ from ._optimizer import Optimizer
 from ._parameter import Buffer, Parameter, is_sized
 from ._tape import Variable
 
+_BOOKS = ("_called", "_inherited", "_open")  # of a module, which a new process makes again
+
 
 class NumpyEngine(Engine):
     array_types = (Variable,)
@@ -28,7 +30,7 @@ class NumpyEngine(Engine):
             rules = {"#rules": vars(value).get("_rules")}
             return own | rules | {"#state": (value.state_dict, value.load_state_dict)}
         if isinstance(value, Module):
-            own = {k: v for k, v in vars(value).items() if k not in ("_called", "_inherited")}
+            own = {k: v for k, v in vars(value).items() if k not in _BOOKS}
             return own | {"#": None}
         return None
 

@@ -122,6 +122,9 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
         found = {k: v for k, v in found.items() if not k.startswith(("__composable", "_fsdp_"))}
         found["#_parameters"] = _resting_parameters(module, found.pop("_parameters"))
     hooks = [hook for table in _USER_HOOKS for hook in own.get(table, {}).values()]
+    for parameter in filter(lambda each: each is not None, own.get("_parameters", {}).values()):
+        tables = (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)
+        hooks += [hook for table in tables if table for hook in table.values()]
     for place, hook in enumerate(hooks):
         found[f"#hook{place}"] = hook
         if type(hook).__module__.startswith("torch.nn.utils"):  # it derives a weight at each call

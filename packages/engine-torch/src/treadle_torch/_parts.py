@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from treadle import ConfigError, StepOptions
 from treadle_torch import _buffers, _modules
+from treadle_torch._checks import logger
 from treadle_torch._optimizers import Drive
 from treadle_torch._tensors import as_tensor
 
@@ -20,6 +21,8 @@ class Parts:
         self.sections = {"model": {f"{n}." * (len(roots) > 1): m for n, m in roots.items()}}
         self._frozen = {name for name, p in self.parameters().items() if not p.requires_grad}
         self._buffers = _buffers.Buffers(self.roots)
+        self._first: dict[str, nn.Parameter] = {}  # as the first run found them
+        self._said_changed = False
 
     def move(self, device: torch.device) -> None:
         for root in self.roots.values():
@@ -36,7 +39,8 @@ class Parts:
 
     def names(self) -> dict[int, str]:
         """Each parameter's name by its id. Every optimizer's parameters must be among them."""
-        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        now = self.parameters()
+        names = {id(p): name for each in (self._replaced(now), now) for name, p in each.items()}
         for key, drive in self.drives.items():
             own = drive.parameters()
             if foreign := sum(id(parameter) not in names for parameter in own):
@@ -47,6 +51,18 @@ class Parts:
                     "very modules that the updater gets, after any layer has been replaced."
                 )
         return names
+
+    def _replaced(self, now: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+        """The parameters in whose place the run has put others, as an EMA codebook does."""
+        kept = set(map(id, now.values()))
+        return {name: p for name, p in self._first.items() if name in now and id(p) not in kept}
+
+    def _replace(self, names: Iterable[str]) -> None:
+        """Leave these parameters to the optimizers, and give the model copies."""
+        modules = {place.path: place.module for place in self.places()}
+        for path, _, name in (each.rpartition("/") for each in names):
+            old = getattr(modules[path], name)
+            setattr(modules[path], name, nn.Parameter(old.detach().clone(), old.requires_grad))
 
     def matched(self, values: Mapping[str, Any]) -> list[tuple[nn.Parameter, Tensor]]:
         """Each value as a tensor, after the parameter of its name and shape."""
@@ -65,6 +81,7 @@ class Parts:
     @functools.cached_property
     def first_switches(self) -> dict[str, bool]:
         """As the first run found them. Only what it changes is saved, so the factory may change."""
+        self._first = self.parameters()
         return _modules.switches(self.roots)
 
     def switch(self, names: str | Iterable[str], trains: bool) -> None:
@@ -104,6 +121,15 @@ class Parts:
             state["switched"] = dict(sorted(switched))
         if resized := self._buffers.changed():
             state["resized"] = resized
+        if replaced := self._replaced(now := self.parameters()):
+            state["replaced"] = list(replaced)
+        if (others := now.keys() ^ self._first.keys()) and not self._said_changed:
+            self._said_changed = True
+            logger.warning(
+                "the run has added or removed parameters, such as %s: a resume is refused unless "
+                "the model is built as it is now. Make such changes before the run, if you can.",
+                min(others),
+            )
         return state | {"optimizers": {k: d.state_dict(names) for k, d in self.drives.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -122,8 +148,11 @@ class Parts:
             _modules.set_switches(self.roots, self.first_switches | state.get("switched", {}))
         for key, roots in sections.items():
             _modules.load_weights(roots, state.get(key, {}))
+        now = self.parameters()
+        replaced = self._replaced(now)
         for key, each in saved.items():
-            self.drives[key].load_state_dict(each, self.parameters())
+            self.drives[key].load_state_dict(each, now | replaced)
+        self._replace(name for name in state.get("replaced", ()) if name not in replaced)
 
     def _check_optimizers(self, saved: Mapping[str, Any], names: dict[int, str]) -> None:
         if saved and set(saved) != set(self.drives):

@@ -1,7 +1,8 @@
 """Which changes are no part of a run's state: files opened on first use, and cached examples."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import PurePath
 from types import GeneratorType
 from typing import Any
@@ -12,7 +13,7 @@ from treadle import arrays
 from treadle._state import kinds
 from treadle._state.generators import generator_types
 from treadle._state.kinds import CONTAINERS
-from treadle._state.values import MAX_DATA_BYTES, MISSING, size_of
+from treadle._state.values import MAX_DATA_BYTES, MISSING, digest, size_of
 
 
 def opens(old: Any, new: Any) -> bool:
@@ -51,6 +52,33 @@ def extent(new: Any) -> object:
     """What differs once a cache has been filled further."""
     items = new.values() if isinstance(new, dict) else new if isinstance(new, CONTAINERS) else [new]
     return hash(tuple(map(id, items)))
+
+
+def samples(cache: Any, keys: Iterable[Any] | None = None) -> dict[Any, Any]:
+    """Digests of a few of a cache's examples, by which to tell that it is filled the same again."""
+    if not isinstance(cache, dict | list):
+        return {}
+    if keys is None:
+        every = cache.items() if isinstance(cache, dict) else enumerate(cache)
+        keys = islice((key for key, item in every if item is not None and kinds.is_atom(key)), 16)
+    there = (
+        key for key in keys if key in (cache if isinstance(cache, dict) else range(len(cache)))
+    )
+    return {key: repr(_content(cache[key])) for key in there if cache[key] is not None}
+
+
+def _content(example: Any) -> Any:
+    if isinstance(example, dict | list | tuple):
+        items = example.values() if isinstance(example, dict) else example
+        return [_content(item) for item in islice(items, 16)]
+    return digest(example) if arrays.is_array(example) or type(example) in (int, float) else None
+
+
+def place_of(iterator: Any) -> object:
+    """What differs once an iterator has moved, as far as that shows."""
+    if type(iterator) is GeneratorType and (frame := iterator.gi_frame):
+        return frame.f_lasti, [_content(each) for each in frame.f_locals.values()]
+    return repr(iterator), operator.length_hint(iterator, 0)
 
 
 def is_live(value: Any) -> bool:

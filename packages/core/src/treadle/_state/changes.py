@@ -51,6 +51,7 @@ class Changes:
         self.forced: Collection[str] = ()  # what had changed before the search was made
         self.reading = False  # what fills up while the data is read is a cache
         self._filled: dict[str, object] = {}  # each cache, as reading the data left it
+        self.cached: dict[str, dict[Any, Any]] = {}  # samples of each cache, as first filled
         self._not_caches: set[str] = set()
         #: Data may act on a loaded state only at its next pass, and give its old one until then.
         #: So this has, by key, the digest of what it gives and the state that stands for.
@@ -244,6 +245,7 @@ class Changes:
                 mark = caches.extent(new)
                 if self.reading or isinstance(change.new, Iterator):
                     self._filled[change.key] = mark
+                    self._check_cache(change.key, new)
                 elif self._filled.get(change.key) != mark:
                     cache = False
                     self._not_caches.add(change.key)
@@ -252,6 +254,24 @@ class Changes:
             else:
                 kept.append(change)
         return kept, spoilt
+
+    def _check_cache(self, key: str, cache: Any) -> None:
+        first = self.cached[key] = self.cached.get(key) or caches.samples(cache)
+        if self._room is None and caches.samples(cache, first).items() - first.items():
+            self.cached[key] = caches.samples(cache)
+            self.lost[key] = "it is a cache, and has been filled with other examples than before"
+
+    def iterators(self) -> dict[str, Any]:
+        """The live iterators that objects hold. In data, not those of an object that is one."""
+        return {
+            f"{found.path}/{name}": each
+            for found in self.search.watched
+            if found.kind == "object" and not (self.search.data and hasattr(found.cls, "__next__"))
+            for name, each in (
+                (self.search.data and kinds.entries(found.value)) or found.before
+            ).items()
+            if hasattr(type(each), "__next__") and name[0] != "#" and caches.is_live(each)
+        }
 
     def _encoded(self, change: Change) -> Any:
         found, name, old, new = change
@@ -300,12 +320,7 @@ class Changes:
 
     def _note_iterators(self) -> None:
         """An iterator's place cannot be read. In data, only one that outlives a pass matters."""
-        for found in self.search.watched:
-            if found.kind == "object" and not (self.search.data and hasattr(found.cls, "__next__")):
-                held = kinds.entries(found.value) or {} if self.search.data else found.before
-                for name, each in held.items():
-                    if hasattr(type(each), "__next__") and name[0] != "#" and caches.is_live(each):
-                        self.lost[f"{found.path}/{name}"] = "it is an iterator"
+        self.lost |= dict.fromkeys(self.iterators(), "it is an iterator")
 
     def _checksum(self, array: Any) -> int | None:
         if self.search.data and size_of(array) > _SAMPLED and len(array.shape) > 1:

@@ -89,6 +89,7 @@ class Memory:
         state = {name: changes for name, changes in taken.items() if changes}
         drawn = {path: described(each)[2] for path, each in self._of_plugins().items()}
         extras = {"lost": lost, "early": early, "plugins": drawn, "built": self._built(model)}
+        extras["cached"] = {key: dict(some) for key, some in self.data.cached.items() if some}
         return state | {name: value for name, value in extras.items() if value}
 
     def state_among(self, world: World) -> dict[str, Any]:
@@ -109,6 +110,7 @@ class Memory:
             self._pending[name] = side.rewind(state.get(name, {}))
         self._early = {key: values.digest(state["updater"][key]) for key in state.get("early", ())}
         self._set_plugins(state)
+        self.data.cached = dict(state.get("cached", {}))
         built, was = self._built(state.get("updater", {})), state.get("built", {})
         if others := [path for path in built if was.get(path, built[path]) != built[path]]:
             logger.warning(
@@ -160,7 +162,8 @@ class Memory:
             sides.append(side := Changes(search, 0 if data else ROOM, self._large))
             side.reading = True
             side.note_arrays()
-        reading = self.data.reading
+        reading, iterators = self.data.reading, sides[0].iterators()
+        places = {path: caches.place_of(each) for path, each in iterators.items()}
         self.data.read(True)
         found = (each for side in sides for each in side.search.generators.values())
         held = self._held() | {str(id(each)): each for each in found}
@@ -177,6 +180,12 @@ class Memory:
                         ", which was too large to copy. From now on it is put back."
                     )
             self.data.read(reading)
+            moved = (
+                path for path, each in iterators.items() if caches.place_of(each) != places[path]
+            )
+            self._warn(
+                "observing changes the run, as it has moved", dict.fromkeys(moved, "an iterator")
+            )
 
     def _is_to_be_put_back(self, change: Change) -> bool:
         """All but what a hook or a closure has collected, which is there to be read afterwards."""

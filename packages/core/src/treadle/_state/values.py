@@ -134,7 +134,7 @@ class Encoder:
         if isinstance(value, np.ndarray) and (
             type(value) is not np.ndarray or value.dtype.hasobject
         ):
-            raise Unstorable(f"a {type(value).__name__} of {value.dtype}")
+            raise Unstorable(f"of the type {type(value).__name__}[{value.dtype}]")
         where, value = engine.placement(value), engine.detach(value)
         return value if where is None else tagged("placed", [value, name, where])
 
@@ -147,10 +147,15 @@ class Encoder:
         if type(value) is defaultdict and value.default_factory in (int, float, list, dict, set):
             plain = True
         if not plain:
-            raise Unstorable(f"a {type(value).__name__}")
+            raise Unstorable(f"a new {type(value).__name__}")
         if isinstance(value, dict):
             was = was if isinstance(was, dict) else {}
-            items = {key: self(item, was.get(key)) for key, item in value.items()}
+            items = {}
+            for key, item in value.items():
+                try:
+                    items[key] = self(item, was.get(key))
+                except Unstorable as why:
+                    raise Unstorable(f"{why} under {key!r:.40}") from None
             if not all(
                 map(kinds.is_atom, items)
             ):  # such as parameters, which cannot be keys in a file
@@ -170,7 +175,7 @@ class Encoder:
         code = not hasattr(value, "__dict__") and kinds.origin(type(value)) == "python"
         framework = any(each.attributes(value) for each in engines().values())
         if not (old and alike) or code or framework or inspect.isroutine(value):
-            raise Unstorable(f"a {type(value).__name__}")
+            raise Unstorable(f"a new {type(value).__name__}")
         now = (kinds.entries(value) or {}).items()
         return tagged("like", [old.path, {k: self(v, old.before.get(k)) for k, v in now}])
 
