@@ -5,9 +5,8 @@ DistributedSampler. The hand-written loop has DistributedDataParallel's defaults
 for a line an epoch; Treadle runs `monitor`. They take turns, an epoch each, in the same two
 processes, and the figure is rank 0's median time a step. It needs two idle cores.
 
-Treadle makes a few small exchanges a step beside that of the gradients, so the ratio depends on
-how long a step takes. The bar is for the network that is worth two processes; the tiny one, which
-one process trains faster than two, shows that fixed cost.
+The tiny network, which one process trains faster than two, shows the fixed cost of a step's
+exchanges.
 """
 
 import itertools
@@ -32,24 +31,25 @@ import treadle_torch
 from treadle_monitoring import TrainingDataMonitoring
 
 # Layer widths, batch size a rank, steps an epoch, and the bar.
-CASES = [((784, 1024, 1024, 10), 256, 10, 1.05), ((64, 64, 10), 32, 50, None)]
+CASES = [((784, 1024, 1024, 10), 256, 10, 1.05), ((64, 64, 10), 32, 50, 1.25)]
 
 
 def parts(
-    widths: tuple[int, ...], batch_size: int, steps: int
+    widths: tuple[int, ...], batch_size: int, steps: int, shard: Callable | None
 ) -> tuple[nn.Module, torch.optim.Optimizer, DataLoader]:
     torch.manual_seed(0)
     count = 2 * batch_size * steps
     dataset = TensorDataset(torch.randn(count, widths[0]), torch.randint(10, (count,)))
     layers = [f for n, m in itertools.pairwise(widths) for f in (nn.Linear(n, m), nn.ReLU())]
     model = nn.Sequential(*layers[:-1])
+    model = shard(model) if shard else model
     loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset))
     return model, torch.optim.Adam(model.parameters(), 1e-4), loader
 
 
-def by_hand(*case) -> Callable[[], float]:
-    model, optimizer, loader = parts(*case)
-    wrapped, epochs = DistributedDataParallel(model), itertools.count()
+def by_hand(*case, shard=None) -> Callable[[], float]:
+    model, optimizer, loader = parts(*case, shard)
+    wrapped, epochs = model if shard else DistributedDataParallel(model), itertools.count()
 
     def epoch() -> float:
         loader.sampler.set_epoch(next(epochs))
@@ -78,8 +78,8 @@ class Stopwatch:
         self.seconds = harness.clock() - self.start
 
 
-def by_treadle(out: str, *case) -> Callable[[], float]:
-    model, optimizer, loader = parts(*case)
+def by_treadle(out: str, *case, shard=None) -> Callable[[], float]:
+    model, optimizer, loader = parts(*case, shard)
     updater, watch = treadle_torch.StandardUpdater(model, optimizer, F.cross_entropy), Stopwatch()
     trainer = treadle.Trainer(updater, loader, out=out, plugins=[TrainingDataMonitoring(), watch])
 
@@ -103,12 +103,16 @@ def main(folder: str) -> None:
         harness.table(("Two ranks, a step", "Hand-written DDP", "Treadle", "Ratio"), rows)
 
 
+def torchrun(*arguments: str) -> None:
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    subprocess.run([*command, *arguments], check=True, env=os.environ | loopback)
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         main(sys.argv[1])
     else:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         with tempfile.TemporaryDirectory() as out:
-            subprocess.run([*torchrun, __file__, out], check=True, env=os.environ | loopback)
+            torchrun(__file__, out)

@@ -1,5 +1,7 @@
 """The GAN and the fine-tuning example."""
 
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -35,12 +37,17 @@ def test_the_gan_draws_samples_and_resumes(tmp_path):
 
 
 @pytest.mark.long
-def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path, monkeypatch, ranks):
     """It needs transformers, fetches the model, and needs about 4 GB of disk."""
     text = tmp_path / "input.txt"
     text.write_text("".join(f"Loom {n % 7} weaves {n % 5} yards a day.\n" for n in range(150)))
     whole, killed = tmp_path / "whole", tmp_path / "killed"
-    command = [sys.executable, "-m", "treadle", "run", EXAMPLES / "finetune/train.toml"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
+    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [sys.executable, *(torchrun if ranks > 1 else ()), "-m", "treadle", "run"]
+    command += [EXAMPLES / "finetune/train.toml"]
     for change in (
         *(f"experiment.text={text}", "experiment.block_size=16", "experiment.accumulate=2"),
         *("budget=6 iterations", "experiment.device=cpu", "plugins.monitor.trigger=1 iteration"),
@@ -52,13 +59,16 @@ def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path):
     with subprocess.Popen([*command, "--out", killed]) as process:
         while process.poll() is None and not list(killed.glob("checkpoints/*02.safetensors")):
             time.sleep(0.01)
-        process.kill()
+        last_rank = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        victim = int(last_rank.read_text().split()[-1]) if ranks > 1 else process.pid
+        os.kill(victim, signal.SIGKILL)
     assert len(untimed(killed)) < 6
     resumed = subprocess.run(
         [*command, "--out", killed], check=True, capture_output=True, text=True
     )
 
     assert "resuming at iteration" in resumed.stderr
+    assert len(list(killed.glob("checkpoints/*.shard-*"))) == (ranks if ranks > 1 else 0)
     assert untimed(killed) == untimed(whole)
     assert untimed(whole)[-1]["main/loss"] < untimed(whole)[0]["main/loss"]
     files = [max(out.rglob("*model*.safetensors")) for out in (whole, killed)]

@@ -138,10 +138,10 @@ def test_ranks_share_weights_and_buffers_but_not_dropout_masks(two):
 
 def test_one_ranks_key_is_logged_and_its_stop_is_everyones(two):
     first, second = two["one_rank_only"]
-    assert first["iteration"] == second["iteration"] == 5
+    assert first["iteration"] == second["iteration"] == 6  # a step after rank 1 asked
     assert (first["log"][0]["rank0"], first["log"][0]["rank1"]) == (7.0, 7.0)
     saved = (two["folder"] / "one_rank_only/checkpoints").iterdir()
-    assert [path.name for path in saved] == ["checkpoint-00000005.safetensors"]
+    assert [path.name for path in saved] == ["checkpoint-00000006.safetensors"]
 
 
 def test_the_same_data_on_every_rank_draws_one_warning(two):

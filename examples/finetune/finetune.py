@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from treadle import ConfigError, SerialIterator, Trainer
-from treadle_torch import StandardUpdater
+from treadle_torch import StandardUpdater, join
 
 
 def read_blocks(text: Path, model: str, block_size: int) -> torch.Tensor:
@@ -34,6 +36,7 @@ def build(
     lr: float = 5e-5,
     device: str = "auto",
     precision: str = "fp32",
+    shard: bool = True,
 ) -> Trainer:
     blocks = read_blocks(text, model, block_size)
     held_out = max(1, len(blocks) // 20)
@@ -41,6 +44,12 @@ def build(
         {"input_ids": part, "labels": part} for part in (blocks[:-held_out], blocks[-held_out:])
     )
     network = AutoModelForCausalLM.from_pretrained(model).train()
+    if shard and (size := join().size) > 1:  # else each of torchrun's ranks holds the whole model
+        gpus = device != "cpu" and torch.cuda.is_available()
+        mesh = init_device_mesh("cuda" if gpus else "cpu", (size,))
+        layers = [m for m in network.modules() if type(m).__name__ in network._no_split_modules]
+        for module in (*layers, network):
+            fully_shard(module, mesh=mesh)
     updater = StandardUpdater(
         network,
         torch.optim.AdamW(network.parameters(), lr),

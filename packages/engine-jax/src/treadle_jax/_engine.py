@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 import treadle
+from treadle_jax import _global
+from treadle_jax._global import is_global
 
 _KEY = "key:"  # a typed key's "dtype" in a file: this, and its generator's name
 #: The values last reported, by id. No step is donated them.
@@ -69,6 +71,8 @@ class JaxEngine(treadle.Engine):
         return True
 
     def placed(self, value: Any, placement: Any) -> Any:
+        if is_global(value):  # it was read onto its devices
+            return value
         return (
             self.like(self.to_host(value), value)
             if is_key(value)
@@ -81,10 +85,22 @@ class JaxEngine(treadle.Engine):
         return value if id(value) in lasting else value.copy()
 
     def to_host(self, value: Any) -> NDArray[Any]:
-        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        array = _global.gathered(_bits(value))
         return array.astype(np.float32) if _numpy_lacks(array.dtype) else array
 
     def like(self, value: Any, template: Any) -> Any:
+        if is_global(value) and (is_global(template) or value.shape != template.shape):
+            value = value if is_key(value) else value.astype(template.dtype)
+            fits = is_global(template) and value.shape == template.shape
+            return jax.device_put(value, template.sharding) if fits else value
+        if is_global(template):
+            host = self.to_host(value) if isinstance(value, jax.Array) else np.asarray(value)
+            if is_key(template):
+                return _wrapped(_global.spread(host, _bits(template).sharding), template)
+            fits = host.shape == template.shape
+            sharding = _global.sharding_for(template, None if fits else {"mesh": None})
+            return _global.spread(host.astype(template.dtype, copy=False), sharding)
+        value = _global.gathered(value) if is_global(value) and not is_key(value) else value
         traced = isinstance(value, jax.core.Tracer)
         if not traced and getattr(value, "committed", False) and not template.committed:
             # It would keep its own device, and only by way of the host is it freed from that.
@@ -100,11 +116,13 @@ class JaxEngine(treadle.Engine):
         return jax.device_put(value, template.sharding if template.committed else None)
 
     def reduce(self, value: Any, how: str) -> Any:
+        if is_global(value):
+            return _reduce(value, how).addressable_data(0)
         # On the CPU, NumPy reads the same memory, and compiles nothing for each new shape.
         return super().reduce(value, how) if _on_cpu(value) else _reduce(value, how)
 
     def stack(self, values: Sequence[Any]) -> Any:
-        if _on_cpu(values[0]):
+        if _on_cpu(values[0]) and not is_global(values[0]):
             # Spares compiling a program for each number of values.
             return jax.device_put(np.array([np.asarray(value) for value in values]))
         return jnp.stack(values)
@@ -112,7 +130,7 @@ class JaxEngine(treadle.Engine):
     def to_bits(self, value: Any) -> tuple[NDArray[Any], str]:
         if is_key(value):
             return self.to_host(value), f"{_KEY}{jax.random.key_impl(value)}"
-        array = np.asarray(value)
+        array = _global.gathered(value)
         name = array.dtype.name
         return array.view(f"u{array.itemsize}") if _numpy_lacks(array.dtype) else array, name
 
@@ -123,11 +141,44 @@ class JaxEngine(treadle.Engine):
         with jax.default_device(_host()):
             return jax.device_put(array.view(jnp.dtype(dtype)))
 
+    def layout(self, value: Any) -> dict[str, Any] | None:
+        # One process can read all of an array on its own devices, as if it were not sharded.
+        return _global.layout(value) if is_global(value) else None
+
+    def to_shards(self, value: Any) -> list[tuple[tuple[int, ...], Any]]:
+        return _global.parts(value) if is_global(value) else super().to_shards(value)
+
+    def from_shards(
+        self, read: Callable[..., Any], shape: tuple[int, ...], template: Any, layout: Any
+    ) -> Any:
+        if not is_global(template):
+            return super().from_shards(read, shape, template, layout)
+        dtypes = []
+
+        def part(*box: tuple[int, ...]) -> NDArray[Any]:
+            array, dtype = read(*box)
+            dtypes.append(dtype)
+            return array if dtype.startswith(_KEY) else array.view(jnp.dtype(dtype))  # type: ignore[no-any-return]
+
+        made = _global.assembled(part, shape, _global.sharding_for(template, layout))
+        impl = dtypes[0].removeprefix(_KEY)
+        return made if impl == dtypes[0] else jax.random.wrap_key_data(made, impl=impl)
+
     def graph(self, values: Sequence[Any]) -> treadle.Graph:
         raise treadle.ConfigError(
             "a JAX array carries no graph: get one from treadle_jax.trace(function, params, x), "
             "which dump_graph takes too"
         )
+
+
+def replicated(leaf: jax.Array, sharding: Any) -> jax.Array:
+    """A copy of one of this process's own arrays on every device of a mesh."""
+    copies = _global.spread(np.asarray(_bits(leaf)), sharding)
+    return _wrapped(copies, leaf) if is_key(leaf) else copies
+
+
+def _bits(value: Any) -> Any:
+    return jax.random.key_data(value) if is_key(value) else value
 
 
 def _wrapped(data: Any, key: jax.Array) -> Any:

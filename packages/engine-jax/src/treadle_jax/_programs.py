@@ -33,7 +33,7 @@ class Optimizer:
             raise _unusable(error) from error
         # Some widen a part of their state at the first step, which would then compile twice.
         state = jax.tree.map(lambda x, y: x if is_key(x) else jnp.asarray(x, y.dtype), state, later)
-        self.state = Tree(state, "state")
+        self.state = Tree(state, "state", mesh=params.mesh)
         self.frozen = frozenset[str]()  # names in `params`
 
     def _update(self, gradients: Any, state: Any, params: Any) -> Any:
@@ -94,16 +94,24 @@ class Programs:
         self.modules: dict[str, Any] = {}
         self._inner: dict[Trace, list[tuple[Tag, Atom]]] = {}
         self._tracer = jax.jit(lambda *given: self._trace(self._arguments(*given)))
-        self.forward = jax.jit(self._forward)
+        self._mesh, own = params[name].mesh, params[name].shardings
+        reports = (None, self._mesh and self._mesh.replicated, state and state.shardings)
+
+        def staying(*results: Any) -> dict[str, Any]:
+            return {} if self._mesh is None else {"out_shardings": results}
+
+        self.forward = jax.jit(self._forward, **staying(*reports[:2], None))
         self._picker = jax.jit(self._pick, static_argnums=(0, 1))
-        self.gradients = jax.jit(self._gradients)
+        self.gradients = jax.jit(self._gradients, **staying(*reports, own))
         if optimizer is not None:
-            self._optimizer = optimizer
-            self.step = _by_frozen(self._step, donate_argnums=(0, 1, 2))
-            self.apply = _by_frozen(optimizer.apply, donate_argnums=(0, 1))
+            self._optimizer, moments = optimizer, optimizer.state.shardings
+            results = staying(*reports, own, moments)
+            self.step = _by_frozen(self._step, donate_argnums=(0, 1, 2), **results)
+            self.apply = _by_frozen(optimizer.apply, donate_argnums=(0, 1), **staying(own, moments))
 
     def _arguments(self, own: Leaves, state: Leaves, others: list[Leaves], *rest: Any) -> Any:
         batch, key, count = rest
+        batch = self._mesh.constrained(batch) if self._mesh else batch
         at = list(self._params).index(self.name)
         buffers = zip(self._params.values(), [*others[:at], own, *others[at:]], strict=True)
         groups = [tree.layout.unpack(each) for tree, each in buffers]

@@ -3,14 +3,17 @@
 import numpy as np
 
 from treadle import World, arrays
+from treadle_jax._global import is_global
 from treadle_jax._packing import Leaves
 from treadle_jax._trees import is_float
 
 
 def broadcast(world: World, leaves: Leaves) -> Leaves:
-    """Rank 0's leaves, on every rank."""
-    sent = world.broadcast(None if world.rank else [arrays.to_host(leaf) for leaf in leaves])
-    return [arrays.like(value, leaf) for value, leaf in zip(sent or [], leaves, strict=True)]
+    """Rank 0's leaves, on every rank. One that is cut into parts has no copies to differ."""
+    copied = [leaf for leaf in leaves if not is_global(leaf) or leaf.is_fully_replicated]
+    sent = world.broadcast(None if world.rank else [arrays.to_host(leaf) for leaf in copied])
+    new = {id(leaf): arrays.like(x, leaf) for x, leaf in zip(sent or [], copied, strict=True)}
+    return [new.get(id(leaf), leaf) for leaf in leaves]
 
 
 def average(

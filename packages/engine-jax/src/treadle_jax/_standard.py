@@ -20,7 +20,8 @@ class StandardUpdater(JaxUpdater):
     run's seed. `accumulate` batches make one update, each counting by its examples or by
     `weight(batch)`. `clip_norm` limits the gradients' joint norm. `split` makes the gradient and
     the update two programs, as a plugin with a gradient hook does. `predict(params, batch)`, or
-    with state `predict(params, state, batch)`, gives the model's outputs.
+    with state `predict(params, state, batch)`, gives the model's outputs. `batch_sharding`
+    says how a batch is spread over the devices of a mesh.
     """
 
     treadle_ignore = ("_predict", "_predicting")
@@ -38,6 +39,7 @@ class StandardUpdater(JaxUpdater):
         clip_norm: float | None = None,
         split: bool = False,
         predict: Callable[..., Any] | None = None,
+        batch_sharding: jax.sharding.NamedSharding | None = None,
     ) -> None:
         _check_signature(loss, ["params", *(["state"] * (state is not None)), "batch", "key"])
         super().__init__(
@@ -49,6 +51,7 @@ class StandardUpdater(JaxUpdater):
             weight=weight,
             clip_norm=clip_norm,
             split=split,
+            batch_sharding=batch_sharding,
         )
         self._loss, self._predict = loss, predict
 
@@ -73,7 +76,10 @@ class StandardUpdater(JaxUpdater):
         ):
             if self._predict is not None:
                 given = self._params["main"].buffers, self._state.buffers
-                return self._predicting(given, batch_of_arrays(batch))
+                if self._mesh is None:
+                    return self._predicting(given, batch_of_arrays(batch))
+                joined = self._mesh.join(batch_of_arrays(batch), True, None, False)
+                return self._mesh.own_rows(self._predicting(given, joined.arrays), joined)
             try:
                 self.evaluate(batch)
             except Exception as error:

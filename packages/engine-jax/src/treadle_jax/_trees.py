@@ -11,6 +11,8 @@ import numpy as np
 from treadle import ConfigError, arrays
 from treadle_jax._batches import path_name
 from treadle_jax._engine import is_key
+from treadle_jax._global import gathered, is_global
+from treadle_jax._mesh import Mesh
 from treadle_jax._packing import Layout, Leaves
 
 
@@ -43,13 +45,23 @@ def _own(leaf: Any) -> jax.Array:
     return array.astype(array.dtype) if getattr(array, "weak_type", False) else array
 
 
+def _local(leaf: Any) -> Any:
+    """An array that is compiled in must be whole in every process."""
+    if is_global(leaf) and is_key(leaf):
+        data = jnp.asarray(gathered(jax.random.key_data(leaf)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+    return gathered(leaf) if is_global(leaf) else leaf
+
+
 class Tree:
     """A pytree whose changing `leaves` are held apart from its structure and its `fixed` arrays.
 
     `bare` names a tree that is a single array. In a tree of `parameters`, only floats change.
     """
 
-    def __init__(self, tree: Any, bare: str, *, parameters: bool = False) -> None:
+    def __init__(
+        self, tree: Any, bare: str, *, parameters: bool = False, mesh: Mesh | None = None
+    ) -> None:
         pairs, structure = jax.tree.flatten_with_path(tree)
         self.structure: Any = structure
         self._all = [leaf for _, leaf in pairs]
@@ -69,12 +81,19 @@ class Tree:
         self.paths = [pairs[i][0] for i in self._places]
         self.names = [names[i] for i in self._places]
         leaves = [_own(self._all[i]) for i in self._places]
+        #: On a mesh, where each buffer stays. A program's results would otherwise go where the
+        #: compiler likes, and a resumed run would compile another program.
+        self.shardings = None
+        if mesh is not None:
+            leaves = list(map(mesh.placed, leaves))
+            self.shardings = [leaf.sharding for leaf in leaves]
+        self.mesh = mesh
         self.dtypes = [leaf.dtype for leaf in leaves]
         # A schedule sets a hyperparameter at every step, which is quick only if it stands alone.
         self.layout = Layout.of(leaves, [i for i, p in enumerate(self.paths) if is_injected(p)])
         #: The leaves as programs take and give them.
         self.buffers = self.layout.pack(leaves)
-        self.fixed = {names[i]: _own(self._all[i]) for i in self._fixed_places}
+        self.fixed = {names[i]: _own(_local(self._all[i])) for i in self._fixed_places}
         for i in (*self._places, *self._fixed_places):
             self._all[i] = None
 

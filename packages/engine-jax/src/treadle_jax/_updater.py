@@ -17,10 +17,12 @@ from treadle_jax._batches import batch_of_arrays
 from treadle_jax._engine import lasting, make_key
 from treadle_jax._graph import graph_of
 from treadle_jax._jaxprs import Atom
+from treadle_jax._mesh import Joined, mesh_of
 from treadle_jax._packing import Leaves
 from treadle_jax._programs import Optimizer, Programs, accumulated
 from treadle_jax._trace import Loss, Trace
 from treadle_jax._trees import Tree, check_fit, check_saved, fitted, subtrees
+from treadle_jax._world import JaxWorld
 
 _ISOLATED = 2**30  # where the count of keys stands in `isolated()`, clear of training's
 _MAX_LOSSES = 8
@@ -31,13 +33,14 @@ class JaxUpdater(treadle.Updater):
 
     `params` names pytrees, and `optimizers` gives an optax optimizer for each one that trains.
     `state` is a pytree that the loss changes, such as batch-norm statistics. The updater trains
-    copies: read the results from its `params` and `state`.
+    copies: read the results from its `params` and `state`. `batch_sharding` says how a batch is
+    spread over the devices of a mesh.
     """
 
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_params", "_optimizers", "_built", "_state", "_seed_key", "_key"),
         *("_count", "_whole", "_programs", "_gradients", "_filters", "_kept", "_converts"),
-        *("_hyperparameters", "_attempts"),
+        *("_hyperparameters", "_attempts", "_mesh"),
     )
 
     def __init__(
@@ -51,10 +54,12 @@ class JaxUpdater(treadle.Updater):
         weight: Callable[[Any], Any] | None = None,
         clip_norm: float | None = None,
         split: bool = False,
+        batch_sharding: jax.sharding.NamedSharding | None = None,
     ) -> None:
         _check_parts(params, optimizers)
         self._step_options = StepOptions(weight=weight, clip_norm=clip_norm)
-        self._params = {name: Tree(x, "params", parameters=True) for name, x in params.items()}
+        self._mesh = mesh = mesh_of(jax.tree.leaves((dict(params), state)), batch_sharding)
+        self._params = {k: Tree(x, "params", parameters=True, mesh=mesh) for k, x in params.items()}
         for name in optimizers:
             if not self._params[name].names:
                 raise ConfigError(
@@ -66,7 +71,7 @@ class JaxUpdater(treadle.Updater):
             for name, transform in optimizers.items()
         }
         self._built = self._injected()
-        self._stateful, self._state = state is not None, Tree(state, "value")
+        self._stateful, self._state = state is not None, Tree(state, "value", mesh=mesh)
         self._seed_key = self._key = make_key(key)  # the run's, and this rank's
         self._count = 0  # keys drawn, which is the same on every rank
         self.batches_per_step, self._split = accumulate, split
@@ -93,9 +98,11 @@ class JaxUpdater(treadle.Updater):
         return self._state.whole(_copies(self._state.leaves))
 
     def next_key(self) -> jax.Array:
-        """A new key, different on each rank, from the sequence that a resume goes on with."""
+        """A new key, different on each data rank, from the sequence that a resume goes on with."""
         self._count += 1
-        return jax.random.fold_in(self._key, self._count - 1)
+        key = jax.random.fold_in(self._key, self._count - 1)
+        share = self._mesh.data_rank if self._mesh else 0  # its programs have one key for all
+        return jax.random.fold_in(key, 2**32 - share) if share else key
 
     def step(self, name: str, loss: Loss, batch: Any) -> bool:
         """Lower `loss` by one update of `params[name]`, and report it as "NAME/loss".
@@ -111,7 +118,10 @@ class JaxUpdater(treadle.Updater):
         if not self._whole:
             return self._split_step(programs, optimizer, batch)
         own, moments, state = optimizer.params, optimizer.state, self._state
-        weight = self._step_options.weigh(batch)
+        if self._mesh is None:
+            weight = self._step_options.weigh(batch)
+        else:
+            [(batch, weight)] = self._weighed(batch)
         if weight != 0:
             traced, values, state.buffers, own.buffers, moments.buffers = self._run(
                 programs,
@@ -121,7 +131,7 @@ class JaxUpdater(treadle.Updater):
                 moments.buffers,
                 state.buffers,
             )
-            self._report(traced, values, weight)
+            self._report(traced, values, weight, batch)
         self._count += 1
         return weight != 0
 
@@ -131,12 +141,18 @@ class JaxUpdater(treadle.Updater):
             raise ConfigError.unknown("pytree", name, self._params)
         programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
         own = self._params[name].buffers
-        weight = self._step_options.weigh(batch)
+        weight, mesh = self._step_options.weigh(batch), self._mesh
+        if mesh is not None:
+            with treadle.intercept() as listeners:  # without any, it only keeps others company
+                counts = listeners.report is not None or not mesh.spans
+            batch = mesh.join(batch_of_arrays(batch), counts, weight, bool(self._filters))
+            weight = batch.weight
         if weight != 0:
             state = self._state.buffers
             traced, values, scored = self._run(programs, programs.forward, batch, own, state)
-            self._report(traced, values, weight)
-            for tag, leaves in scored.items():
+            if mesh is None or batch.speaks:
+                self._report(traced, values, weight, batch)
+            for tag, leaves in (mesh.own_rows(scored, batch) if mesh else scored).items():
                 treadle.tag(leaves[0] if len(leaves) == 1 else tuple(leaves), tag)
         self._count += self._count >= _ISOLATED
 
@@ -158,6 +174,8 @@ class JaxUpdater(treadle.Updater):
 
     def _run(self, programs: Programs, program: Any, batch: Any, *buffers: Leaves) -> Any:
         """Call a program, whose `buffers` begin with the parameters and end with the state."""
+        if self._mesh is not None:
+            return self._run_on_mesh(programs, program, batch, *buffers)
         given = batch_of_arrays(batch) if self._converts else batch
         others = [tree.buffers for tree in programs.others] if programs.others else []
         rest = (others, given, self._key, self._count)
@@ -174,23 +192,44 @@ class JaxUpdater(treadle.Updater):
         self._converts = True
         return self._run(programs, program, batch, *buffers)
 
-    def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> bool:
-        own, moments, first = optimizer.params, optimizer.state, self._count
-        weights: list[float] = []
+    def _run_on_mesh(
+        self, programs: Programs, program: Any, batch: Joined, *buffers: Leaves
+    ) -> Any:
+        assert self._mesh is not None
+        rest = ([tree.buffers for tree in programs.others], batch.arrays, self._key, self._count)
+        if self._filters and batch.watching:
+            for tag, value in programs.inner(self._wants, buffers[0], buffers[-1], *rest):
+                whole = self._mesh.local(value)
+                if batch.speaks:
+                    self.offer(tag, whole)
+        return program(*buffers, *rest)
+
+    def _weighed(self, batch: Any) -> list[tuple[Any, float]]:
+        """Each of the step's batches, as a program takes it, with its weight."""
+        found = []
         for part, examples in self.micro_batches(batch):
             weight = self._step_options.weigh(part) if examples else None
-            weights.append(examples if weight is None else weight)
+            if self._mesh is not None:
+                watching = bool(self._filters)
+                part = self._mesh.join(batch_of_arrays(part), bool(examples), weight, watching)
+                weight = part.weight
+            found.append((part, examples if weight is None else weight))
+        return found
+
+    def _split_step(self, programs: Programs, optimizer: Optimizer, batch: Any) -> bool:
+        own, moments, first = optimizer.params, optimizer.state, self._count
+        weighed = self._weighed(batch)
 
         def again() -> None:
             count, self._count = self._count, first  # for the same keys
             try:
-                self._differentiate(programs, own, batch, weights, reports=False)
+                self._differentiate(programs, own, batch, weighed, reports=False)
             finally:
                 self._count = count
 
         self.repeatable(again, pure=True)
         try:
-            state = self._differentiate(programs, own, batch, weights, reports=True)
+            state = self._differentiate(programs, own, batch, weighed, reports=True)
             if state is None or not self.gradient_hooks():
                 return False
             own.buffers, moments.buffers = programs.apply(optimizer.frozen)(
@@ -202,35 +241,48 @@ class JaxUpdater(treadle.Updater):
         return True
 
     def _differentiate(
-        self, programs: Programs, own: Tree, batch: Any, weights: list[float], reports: bool
+        self, programs: Programs, own: Tree, batch: Any, weighed: list[Any], reports: bool
     ) -> Leaves | None:
         """Leave the mean gradients, and return the new state, or None if nothing has any weight."""
-        total, gradients, state = sum(weights), None, self._state.buffers
-        for (part, _), weight in zip(self.micro_batches(batch), weights, strict=True):
+        total, gradients, state = sum(weight for _, weight in weighed), None, self._state.buffers
+        for _, (part, weight) in zip(self.micro_batches(batch), weighed, strict=True):
             if weight:  # a mean over nothing is NaN, and a share of that is still NaN
                 traced, values, state, new = self._run(
                     programs, programs.gradients, part, own.buffers, state
                 )
                 if reports:
-                    self._report(traced, values, weight)
+                    self._report(traced, values, weight, part)
                 gradients = new if weight == total else accumulated(gradients, new, weight / total)
             self._count += 1
         if gradients is None:
             gradients = [jnp.zeros_like(leaf) for leaf in own.leaves]
         elif any(g.dtype != dtype for g, dtype in zip(gradients, own.dtypes, strict=True)):
             gradients = [g.astype(dtype) for g, dtype in zip(gradients, own.dtypes, strict=True)]
-        if self.trainer is not None and self.trainer.world.size > 1:
+        if (
+            self.trainer is not None
+            and self.trainer.world.size > 1
+            and not self.trainer.world.sharded
+        ):
             gradients, state, total = _ranks.average(self.trainer.world, gradients, state, total)
         self._gradients = dict(zip(own.keys(f"{programs.name}/"), gradients, strict=True))
         return state if total else None
 
-    def _report(self, traced: Trace, values: Leaves, weight: float | None) -> None:
+    def _report(self, traced: Trace, values: Leaves, weight: float | None, batch: Any) -> None:
+        if self._mesh is not None:
+            values = list(map(self._mesh.local, values))
+            if not batch.speaks:  # they are the same on all ranks, and must count once
+                treadle.report({"loss": values[0]}, traced.name, 0)
+                for path, name, value, _ in traced.reports:
+                    treadle.report({} if values[value].ndim else {name: values[value]}, path, 0)
+                return
+        # Other processes' examples count too.
+        usual = (batch.size or None) if self._mesh else None
         lasting.clear()
         for each in values:
             lasting[id(each)] = each
         treadle.report({"loss": values[0]}, traced.name, weight)
         for path, name, value, place in traced.reports:
-            treadle.report({name: values[value]}, path, None if place is None else values[place])
+            treadle.report({name: values[value]}, path, usual if place is None else values[place])
         if config.keep_graph_on_report and self.trainer is not None:
             # By key, since a key reported twice reaches plugins as a new array, the mean.
             if self._kept[0] is not self.trainer.observation:
@@ -356,10 +408,24 @@ class JaxUpdater(treadle.Updater):
         finally:
             self._count = count
 
+    def attach(self, trainer: treadle.Trainer) -> None:
+        super().attach(trainer)
+        mesh = self._mesh
+        if mesh is not None and mesh.spans:
+            trainer.world = mesh.world
+        elif type(trainer.world) is not treadle.World and trainer.world.size == 1:
+            # A plain World is the user's own choice: separate runs.
+            trainer.world = JaxWorld() if jax.process_count() > 1 else trainer.world
+
     def begin(self) -> None:
         assert self.trainer is not None
         world = self.trainer.world
-        apart = self._split or self.has_gradient_hooks or world.size > 1
+        if self._mesh and self._mesh.spans and not world.sharded:
+            raise ConfigError(
+                "this mesh's processes train together through jax.distributed, and the trainer has "
+                "been given another world: drop the mpi plugin"
+            )
+        apart = self._split or self.has_gradient_hooks or (world.size > 1 and not world.sharded)
         self._whole = not apart and self.batches_per_step == 1
         if world.size > 1:
             moments = [optimizer.state for optimizer in self._optimizers.values()]
@@ -372,7 +438,7 @@ class JaxUpdater(treadle.Updater):
         self._find_key()
 
     def _find_key(self) -> None:
-        rank = self.trainer.world.rank if self.trainer else 0
+        rank = self.trainer.world.rank if self.trainer and not self.trainer.world.sharded else 0
         self._key = jax.random.fold_in(self._seed_key, 2**32 - rank) if rank else self._seed_key
 
     def _model(self) -> list[tuple[str, Tree]]:

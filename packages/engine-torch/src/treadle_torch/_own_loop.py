@@ -14,6 +14,7 @@ from treadle import ConfigError, World
 from treadle_torch import _ranks
 from treadle_torch._internals import next_node_number
 from treadle_torch._optimizers import Drive
+from treadle_torch._sharding import Sharding
 
 Progress = Literal["untouched", "begun", "updated"]
 
@@ -125,6 +126,7 @@ def averaging(
     roots: Mapping[str, nn.Module],
     drives: Mapping[str, Drive],
     weight: Callable[[], float],
+    sharding: Sharding | None,
 ) -> Iterator[None]:
     """Average the ranks' gradients as each backward pass ends, as DistributedDataParallel does.
 
@@ -136,12 +138,15 @@ def averaging(
     every = {id(p): p for drive in drives.values() for p in drive.parameters()}
     # A subclass, such as a sharded tensor, has its own way to be averaged.
     own = [p for key, p in every.items() if key not in theirs and type(p) is nn.Parameter]
-    queued = False
+    own, queued = list(every.values()) if sharding else own, False
 
     def average() -> None:
         nonlocal queued
         queued = False
-        _ranks.average_gradients(world, own, weight())
+        if sharding:
+            sharding.average(own)
+        else:
+            _ranks.average_gradients(world, own, weight())
 
     def reached(_: Tensor) -> None:
         nonlocal queued
@@ -150,6 +155,8 @@ def averaging(
             Variable._execution_engine.queue_callback(average)  # noqa: SLF001
 
     with ExitStack() as hooks:
+        if sharding:
+            hooks.enter_context(sharding.weighing())
         for p in (each for each in own if each.is_floating_point() or each.is_complex()):
             trained = p.requires_grad  # the body may unfreeze it, but a frozen one takes no hook
             handle = p.requires_grad_().register_post_accumulate_grad_hook(reached)  # type: ignore[no-untyped-call]

@@ -8,8 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ConfigError, StepOptions
+<<<<<<< HEAD
 from treadle_torch import _buffers, _modules
 from treadle_torch._checks import logger
+=======
+from treadle_torch import _buffers, _internals, _meshes, _modules
+from treadle_torch._dtensors import laid_like
+>>>>>>> eb9aed5 (wip)
 from treadle_torch._optimizers import Drive
 from treadle_torch._tensors import as_tensor
 
@@ -17,6 +22,7 @@ from treadle_torch._tensors import as_tensor
 class Parts:
     def __init__(self, roots: Mapping[str, nn.Module], drives: dict[str, Drive]) -> None:
         self.roots, self.drives = dict(roots), drives
+        self.units = _meshes.units(roots.values())
         #: The parts of the state that hold weights, each with its modules by their keys' prefix.
         self.sections = {"model": {f"{n}." * (len(roots) > 1): m for n, m in roots.items()}}
         self._frozen = {name for name, p in self.parameters().items() if not p.requires_grad}
@@ -35,7 +41,18 @@ class Parts:
         return list(_modules.walk(self.roots))
 
     def parameters(self) -> dict[str, nn.Parameter]:
+        self.reshard()
         return _modules.named_parameters(self.roots)
+
+    def reshard(self) -> None:
+        """After a forward pass alone, FSDP leaves gathered parameters where the real ones were."""
+        for unit in self.units:
+            unit.reshard()
+
+    def gathered(self) -> dict[int, Tensor]:
+        """What FSDP computes with in the place of each of its parameters, by that one's id."""
+        managed = (each for unit in self.units for each in _internals.fsdp_parameters(unit))
+        return {id(each.sharded): each.gathered for each in managed if each.gathered is not None}
 
     def names(self) -> dict[int, str]:
         """Each parameter's name by its id. Every optimizer's parameters must be among them."""
@@ -48,7 +65,7 @@ class Parts:
                 raise ConfigError(
                     f"the optimizer{which} is over other parameters: {foreign} of its {len(own)} "
                     f"are not in {' or '.join(self.roots)}. Make it from the parameters of the "
-                    "very modules that the updater gets, after any layer has been replaced."
+                    "very modules that the updater gets, after any layer is replaced or sharded."
                 )
         return names
 
@@ -75,7 +92,7 @@ class Parts:
                 raise ConfigError(
                     f"{name} has the shape {tuple(parameter.shape)}, not {tuple(value.shape)}"
                 )
-            pairs.append((parameter, value))
+            pairs.append((parameter, laid_like(value, parameter)))
         return pairs
 
     @functools.cached_property
@@ -165,6 +182,7 @@ class Parts:
 
     def held(self) -> list[object]:
         """The very tensors that `state_dict` saves."""
+        self.reshard()
         weights = (root.state_dict(keep_vars=True).values() for root in self.roots.values())
         moments = (
             x.values()

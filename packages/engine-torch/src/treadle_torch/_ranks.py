@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,19 +13,33 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 import treadle
 from treadle import arrays
+from treadle_torch import _meshes
+from treadle_torch._dtensors import from_local, local
 from treadle_torch._tensors import as_tensor, dense
 
 T = TypeVar("T")
+_BUCKET = 64 << 20  # bytes
+_DIRECT = 128 << 10  # bytes that gloo sends to all in one round sooner than round its ring
 
 
-def join() -> treadle.World:
+def join(*models: nn.Module) -> treadle.World:
     """Join the other processes that torchrun started. Without any, it is a world of one.
 
-    An updater does so itself. Call it for the `rank` and `size` that a sampler needs.
+    An updater does so itself. Call it before you make a device mesh, or for the `data_rank` and
+    `data_size` that a sampler needs.
+
+    Args:
+        models: Sharded models, whose meshes say which ranks read the same batches. All ranks
+            must then call it.
+
+    Example:
+        >>> world = join(torch.nn.Linear(2, 2))
+        >>> world.data_rank, world.data_size
+        (0, 1)
     """
     if not dist.is_available():
         return treadle.World()
@@ -37,7 +52,7 @@ def join() -> treadle.World:
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.register(_leave)
-    return TorchWorld() if dist.get_world_size() > 1 else treadle.World()
+    return TorchWorld(models) if dist.get_world_size() > 1 else treadle.World()
 
 
 def _unused_part(store: Any, rank: int, size: int) -> Any:
@@ -69,6 +84,7 @@ def _leave() -> None:
     # while Python shuts down aborts the process. Nothing waits for that, so give it time.
     time.sleep(0.2)
     _host_group.cache_clear()
+    _meshes.own_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
     gc.collect()  # a finished trainer's cycles hold the group, and so its threads
@@ -91,9 +107,15 @@ def exchanging() -> Iterator[None]:
 
 
 class TorchWorld(treadle.World):
-    def __init__(self) -> None:
+    data_rank: int = 0
+    data_size: int = 1
+
+    def __init__(self, models: Sequence[nn.Module] = ()) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         _ = self._group  # making it is a collective
+        shares = _meshes.data_ranks(self, models) if models else range(self.size)
+        self.sharded = bool(models) and _meshes.any_sharded(models)
+        self.data_rank, self.data_size = shares[self.rank], max(shares) + 1
 
     @property
     def _group(self) -> Any:
@@ -111,15 +133,15 @@ class TorchWorld(treadle.World):
             dist.all_reduce(tensor, group=self._group)
         return tensor.numpy()
 
-    def start_sum(self, number: float) -> Callable[[], float]:
-        """Begin a sum over ranks. The function returned waits for it."""
-        tensor = torch.tensor(number, dtype=torch.float64, device="cpu")
-        work = dist.all_reduce(tensor, group=self._group, async_op=True)
+    def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+        tensor = as_tensor(array).contiguous()
+        with exchanging():
+            work = dist.all_reduce(tensor, group=self._group, async_op=True)
 
-        def result() -> float:
+        def result() -> NDArray[Any]:
             with exchanging():
                 work.wait()
-            return tensor.item()
+            return tensor.numpy()
 
         return result
 
@@ -135,17 +157,26 @@ def _by_kind(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     return list(kinds.values())
 
 
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Tensors of one kind, so few at a time that a copy of them is no burden."""
+    for kind in _by_kind(tensors):
+        ends = itertools.accumulate(tensor.nbytes for tensor in kind)
+        for _, pairs in itertools.groupby(zip(ends, kind, strict=True), lambda x: x[0] // _BUCKET):
+            yield [tensor for _, tensor in pairs]
+
+
 @torch.no_grad()
-def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
-    """Overwrite `tensors` with rank 0's."""
-    for group in _by_kind(tensors):
+def broadcast(world: treadle.World, tensors: Sequence[Tensor], ranks: Any = None) -> None:
+    """Overwrite `tensors` with rank 0's, or with the first rank's in the group `ranks`."""
+    first = 0 if ranks is None else dist.get_global_rank(ranks, 0)
+    for group in _buckets(tensors):
         flat = torch.cat([tensor.reshape(-1) for tensor in group])
         if isinstance(world, TorchWorld):
             with exchanging():
-                dist.broadcast(flat.view(torch.uint8), 0, world.group_for(flat))
+                dist.broadcast(flat.view(torch.uint8), first, ranks or world.group_for(flat))
         else:
             flat = world.broadcast(flat.cpu())
-        if world.rank:
+        if world.rank != first:
             for tensor, part in zip(
                 group, torch.split(flat, [t.numel() for t in group]), strict=True
             ):
@@ -153,37 +184,57 @@ def broadcast(world: treadle.World, tensors: Sequence[Tensor]) -> None:
 
 
 @torch.no_grad()
-def average_gradients(world: treadle.World, parameters: Sequence[Tensor], weight: float) -> float:
-    """Make each gradient the weighted mean over ranks, and return the sum of their weights.
+def average_gradients(
+    world: treadle.World, parameters: Sequence[Tensor], weight: float, ranks: Any = None
+) -> bool:
+    """Make each gradient the weighted mean over ranks, and return whether any has a weight.
 
     A gradient that no rank has stays None, and one that is sparse wherever it is stays sparse.
+    A rank that has every gradient in full reads nothing from its device.
     """
-    total = weight
+    counts = bool(weight)
     for group in _by_kind([p for p in parameters if p.requires_grad]):
-        grads = [p.grad if weight else None for p in group]
-        sizes = [p.numel() for p in group]
-        dtype = torch.promote_types(group[0].dtype, torch.float32)
-        flat = group[0].new_zeros(sum(sizes) + 2 * len(group) + 1, dtype=dtype)
-        *parts, tail = torch.split(flat, [*sizes, 2 * len(group) + 1])
-        for part, grad in zip(parts, grads, strict=True):
-            if grad is not None:
-                part.copy_(dense(grad).reshape(-1)).mul_(weight)
+        grads = [local(p.grad) if weight and p.grad is not None else None for p in group]
+        used = [grad is not None for grad in grads]
         full = [grad is not None and not grad.is_sparse for grad in grads]
-        tail.copy_(torch.tensor([*(grad is not None for grad in grads), *full, weight]))
+        pairs = zip(group, grads, strict=True)
+        held = [torch.zeros_like(local(p)) if grad is None else dense(grad) for p, grad in pairs]
+        dtype = torch.promote_types(group[0].dtype, torch.float32)
+        tail = held[0].new_ones(2 * len(group) + 1, dtype=dtype)
+        if not (complete := all(x is not None and x.layout == torch.strided for x in grads)):
+            tail.copy_(torch.tensor([*used, *full, True]))
+        flat = torch.cat([*(each.reshape(-1) for each in held), tail])
+        if weight != 1:
+            flat.mul_(weight)
         if isinstance(world, TorchWorld):
-            with exchanging():
-                dist.all_reduce(flat, group=world.group_for(flat))
+            _add_up(flat, ranks or world.group_for(flat))
         else:
             flat.copy_(as_tensor(world.sum(arrays.to_host(flat))))
-        *counts, total = tail.real.tolist()
+        *parts, tail = torch.split(flat, [*(each.numel() for each in held), len(tail)])
+        flat[: -len(tail)].div_(tail[-1].real)
+        if complete:
+            for grad, part in zip(held, parts, strict=True):
+                grad.copy_(part.view(grad.shape))
+            continue
+        *flags, counts = map(bool, tail.real.tolist())
         for place, (parameter, part) in enumerate(zip(group, parts, strict=True)):
-            if not counts[place]:
-                parameter.grad = None
-                continue
-            mean = torch.empty_like(parameter).copy_(part.div_(total).view(parameter.shape))
-            any_full = counts[len(group) + place]
-            parameter.grad = mean if any_full else _sparse(world, mean, grads[place])
-    return total
+            mean = torch.empty_like(local(parameter)).copy_(part.view(held[place].shape))
+            if flags[len(group) + place]:
+                parameter.grad = from_local(mean, parameter)
+            else:
+                parameter.grad = _sparse(world, mean, grads[place]) if flags[place] else None
+    return counts
+
+
+def _add_up(flat: Tensor, group: Any) -> None:
+    size = dist.get_world_size(group)
+    with exchanging():
+        if not flat.is_cpu or flat.nbytes * size > _DIRECT:
+            dist.all_reduce(flat, group=group)
+            return
+        every = flat.new_empty(size, len(flat))
+        dist.all_to_all_single(every, flat.expand_as(every).contiguous(), group=group)
+    torch.sum(every, 0, out=flat)
 
 
 def _sparse(world: treadle.World, mean: Tensor, own: Tensor | None) -> Tensor:

@@ -5,22 +5,26 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from treadle import ConfigError, report, using_config
-from treadle_torch import _graph, _loaders, _ranks
+from treadle_torch import _graph, _ranks
 from treadle_torch._calls import Caller
 from treadle_torch._checks import checked_loss, logger
 from treadle_torch._optimizers import Drive
 from treadle_torch._updater import Interval, Precision, TorchUpdater
 
 _DDP = {"find_unused_parameters": True, "gradient_as_bucket_view": True}
+#: Bytes of gradients that would fill no more than PyTorch's first bucket. Nothing can overlap
+#: their exchange, so they take a single one, which also says which parameters were used.
+_ONE_BUCKET = 1 << 20
 _NO_LOSS = "Have the model return its mean loss, or give the updater a loss function."
 
 
@@ -33,7 +37,7 @@ class StandardUpdater(TorchUpdater):
     `ddp` holds keyword arguments for DistributedDataParallel.
     """
 
-    treadle_ignore = ("_ddp_options", "_replica", "_equal_weights")
+    treadle_ignore = ("_ddp_options", "_replica")
 
     def __init__(
         self,
@@ -74,9 +78,8 @@ class StandardUpdater(TorchUpdater):
         if device is not None and isinstance(loss, nn.Module):
             loss.to(self.device)  # it may have buffers that are not saved
         self._caller = Caller(model)
-        self._ddp_options = {**_DDP, **(ddp or {})}
+        self._ddp_options = None if ddp is None else {**_DDP, **ddp}
         self._replica: _Replica | None = None
-        self._equal_weights = False
         if not any(module.training for module in model.modules()) and not _ranks.join().rank:
             logger.warning("the model trains in eval mode, as it was given: call model.train()")
 
@@ -88,18 +91,13 @@ class StandardUpdater(TorchUpdater):
     def optimizer(self) -> Optimizer:
         return self._drives["main"].optimizer
 
-    def begin(self) -> None:
-        super().begin()
-        assert self.trainer is not None
-        # Where all ranks' batches are sure to weigh the same, a step needs one exchange less.
-        share = None if self._weight else _loaders.equal_share(self.trainer.data)
-        self._equal_weights = set(self._world.gather(share)) == {share} and share is not None
-
     def update(self, batch: Any) -> None:
         drive = self._drives["main"]
         self._learn(drive, functools.partial(self._differentiate, drive, batch))
 
     def _differentiate(self, drive: Drive, batch: Any) -> bool:
+        if self._sharding:
+            return self._accumulate(drive, functools.partial(self._loss, self._model))
         if self.batches_per_step == 1 and self._weight is None and self._world.size == 1:
             self._backward(drive, self._loss(self._model, batch, None))
             return True
@@ -158,20 +156,22 @@ class StandardUpdater(TorchUpdater):
         """`_accumulate`, with the exchange inside the last backward pass."""
         weights, replica = self._weights(), self._replicated()
         # The others' weights arrive during the forward pass.
-        pending = None if self._equal_weights else world.start_sum(sum(weights))
+        pending = None if self._equal_weights else world.start_sum(np.array([sum(weights)], float))
         total = sum(weights)  # the mean over ranks
         for number, (part, examples) in enumerate(self.micro_batches(self._batch)):
             weight, last = weights[number], number == len(weights) - 1
-            with nullcontext() if last else replica.ddp.no_sync():
+            with nullcontext() if last else replica.no_sync():
                 loss = replica.run(self._model, part, weight if self._weight else None)
                 if pending and not number:
-                    total = pending() / world.size
+                    total = float(pending()[0]) / world.size
                 if weight or not examples:  # a filler's loss is a real batch's
                     share = weight and weight / total
                     with nullcontext() if share else _no_sparse_rows(drive.parameters()):
                         self._backward(drive, loss if share == 1 else loss * share)
                 elif last:  # a mean over nothing is NaN, but the others are waiting
                     self._backward(drive, replica.nothing(loss))
+        if replica.ddp is None:
+            _ranks.average_gradients(world, drive.parameters(), 1)
         drive.accumulating = False
         return bool(total)
 
@@ -217,7 +217,9 @@ class _Objective(nn.Module):
 
 
 class _Replica:
-    """This rank's DistributedDataParallel."""
+    """This rank's DistributedDataParallel, or None for a model that is too small to gain by it."""
+
+    ddp: DistributedDataParallel | None
 
     def __init__(
         self,
@@ -226,18 +228,24 @@ class _Replica:
         loss: Callable[[nn.Module, Any, float | None], Tensor],
         trainable: list[bool],
         device: torch.device,
-        options: Mapping[str, Any],
+        options: Mapping[str, Any] | None,
     ) -> None:
         self.trainable, self._loss = trainable, loss
-        self._given = isinstance(model, DistributedDataParallel)
+        self._given, self._spare = isinstance(model, DistributedDataParallel), None
         if isinstance(model, DistributedDataParallel):
             self.ddp = model
             return
         objective = _Objective(roots)
+        trained = sum(p.nbytes for p in objective.parameters() if p.requires_grad)
+        sparse = any(getattr(module, "sparse", None) is True for module in objective.modules())
+        if options is None and trained <= _ONE_BUCKET and not sparse:
+            self.ddp = None
+            return
+        options = options or _DDP
         if options["find_unused_parameters"]:
             # Searching lets any model work, and keeps the buckets, and so the order of the sums,
             # the same after a resume. PyTorch complains unless the search finds something.
-            objective.spare = nn.Parameter(torch.zeros((), device=device))
+            objective.spare = self._spare = nn.Parameter(torch.zeros((), device=device))
         # The updater shares the buffers itself. PyTorch has renamed this switch.
         known = inspect.signature(DistributedDataParallel).parameters
         switch = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
@@ -245,9 +253,16 @@ class _Replica:
         self.ddp = DistributedDataParallel(objective, **options)
 
     def run(self, model: nn.Module, batch: Any, weight: float | None) -> Tensor:
-        if self._given:
+        if self._given or self.ddp is None:
             return self._loss(model, batch, weight)
+        if self._spare is not None:
+            # A rank that has not used a parameter waits to hear whether another has, and so does
+            # its GPU. Used outside the search, the spare one is found, and never waited for.
+            self._spare.backward(self._spare.detach())  # type: ignore[no-untyped-call]
         return self.ddp(lambda: self._loss(model, batch, weight))  # type: ignore[no-any-return]
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.ddp is None else self.ddp.no_sync()
 
     def nothing(self, loss: Tensor) -> Tensor:
         """A loss that reaches the same parameters as `loss`, and gives each a zero gradient."""

@@ -20,16 +20,20 @@ from treadle_torch import (
     _graph,
     _internals,
     _loaders,
+    _meshes,
     _modules,
     _ranks,
+    _refusals,
     _taps,
     _tensors,
 )
 from treadle_torch._checks import checked_loss, logger
+from treadle_torch._dtensors import is_sharded
 from treadle_torch._optimizers import Drive
 from treadle_torch._own_loop import OwnLoop, Progress, averaging
 from treadle_torch._parts import Parts
 from treadle_torch._relay import Relay, lasting
+from treadle_torch._sharding import Sharding
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Interval = Literal["iteration", "epoch"]
@@ -48,6 +52,7 @@ class TorchUpdater(treadle.Updater):
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_roots", "_drives", "_parts", "_at_hand", "_trace", "_relay", "_world"),
         *("_buffers", "_batch", "_said_opaque", "_said_padded", "_own_loop"),
+        *("_sharding", "_equal_weights"),
     )
 
     def __init__(
@@ -66,6 +71,7 @@ class TorchUpdater(treadle.Updater):
     ) -> None:
         schedulers = schedulers or {}
         _checks.check_parts(modules, optimizers)
+        _refusals.check_modules(modules)
         _checks.check_schedulers(schedulers, optimizers, scheduler_step, scheduler_metric)
         if precision not in _HALVES:
             raise ConfigError.unknown("precision", precision, _HALVES)
@@ -89,6 +95,9 @@ class TorchUpdater(treadle.Updater):
             drive.check_needs_no_closure()
         self._own_loop = OwnLoop(self._drives, self._ready, self.step)
         self._parts = Parts(self._roots, self._drives)
+        trained = {id(p) for drive in self._drives.values() for p in drive.parameters()}
+        named = self._parts.parameters().items()
+        _refusals.check_materialized({n: p for n, p in named if id(p) in trained or is_sharded(p)})
         _devices.make_current(self._device)
         if device is not None:
             self._parts.move(self._device)
@@ -97,6 +106,8 @@ class TorchUpdater(treadle.Updater):
         self._trace: _graph.Trace | None = None
         self._relay: Relay | None = None
         self._world = treadle.World()  # the trainer's, once a run has begun
+        self._sharding: Sharding | None = None
+        self._equal_weights = False  # all ranks' batches are sure to weigh the same
         self._buffers: list[tuple[nn.Module, str]] = []  # those that ranks share
         self._batch: Any = _NO_BATCH
         self._said_opaque = self._said_padded = False
@@ -198,11 +209,15 @@ class TorchUpdater(treadle.Updater):
             loss = loss_of(part, weight if self._weight else None)
             if weight:  # a mean over nothing is NaN
                 self._backward(drive, loss if weight == total else loss * (weight / total))
+            elif self._sharding:
+                self._backward(drive, loss, counts=False)
         return self._average(drive, total)
 
     def _average(self, drive: Drive, weight: float) -> bool:
         """Leave the mean of the ranks' gradients. False means that none has any weight."""
-        if self._world.size > 1:
+        if self._sharding:
+            weight = self._sharding.average(drive.parameters())
+        elif self._world.size > 1:
             if drive.scaler and not weight:  # it cannot unscale before it has ever scaled
                 drive.scaler.scale(torch.zeros((), device=self._device))
             weight = _ranks.average_gradients(self._world, drive.parameters(), weight)
@@ -214,7 +229,9 @@ class TorchUpdater(treadle.Updater):
             raise ConfigError.unknown("optimizer", name, self._drives)
         return self._drives[name]
 
-    def _backward(self, drive: Drive, loss: Tensor, *, held: bool = False) -> None:
+    def _backward(
+        self, drive: Drive, loss: Tensor, *, held: bool = False, counts: bool = True
+    ) -> None:
         """With `held`, or under accumulation, the model may run again before the update."""
         if not loss.requires_grad:
             raise ConfigError(
@@ -233,7 +250,10 @@ class TorchUpdater(treadle.Updater):
             drive.accumulating, drive.keeps_gradients = True, False
         at_risk = self._relay and (held or self.batches_per_step > 1)
         new = [p for p in drive.parameters() if p.grad is None] if at_risk else ()
-        (drive.scaler.scale(loss) if drive.scaler else loss).backward(inputs=inputs)  # type: ignore[no-untyped-call]
+        if self._sharding:
+            self._sharding.backward(loss, counts, inputs)
+        else:
+            (drive.scaler.scale(loss) if drive.scaler else loss).backward(inputs=inputs)  # type: ignore[no-untyped-call]
         for parameter in new:
             parameter.grad = lasting(parameter.grad)
 
@@ -260,10 +280,14 @@ class TorchUpdater(treadle.Updater):
     def _ready(self, drive: Drive) -> bool:
         """The gradient hooks and clipping. False means: skip the update."""
         self._at_hand = drive
+        if self._sharding:  # or a forward pass since would keep its copy of the old weights
+            self._sharding.reshard()
         if not self.gradient_hooks():
             return False
         if (limit := self._step_options.clip_norm) is not None:
-            _tensors.clip_norm(drive.parameters(), limit)
+            (self._sharding.clip if self._sharding else _tensors.clip_norm)(
+                drive.parameters(), limit
+            )
         return True
 
     @contextmanager
@@ -271,13 +295,15 @@ class TorchUpdater(treadle.Updater):
         with ExitStack() as stack:
             self._batch, self._trace = batch, None
             stack.callback(vars(self).update, _batch=_NO_BATCH, _at_hand=None)
-            if config.keep_graph_on_report or self._relay or self._world.size > 1:
+            if config.keep_graph_on_report or self._relay or self._world.size > 1 or self._sharding:
                 stack.enter_context(self._unusual_step(batch))
             yield self._take_plain_steps(stack)
 
     def _take_plain_steps(self, stack: ExitStack) -> Callable[[], Progress]:
         if self._world.size > 1:
-            stack.enter_context(averaging(self._world, self._roots, self._drives, self._share))
+            stack.enter_context(
+                averaging(self._world, self._roots, self._drives, self._share, self._sharding)
+            )
         return stack.enter_context(self._own_loop.body())
 
     def _share(self) -> float:
@@ -292,6 +318,7 @@ class TorchUpdater(treadle.Updater):
                 f"{type(self).__name__}.__init__ must call super().__init__(modules, optimizers)"
             )
         super().attach(trainer)
+        _refusals.check_modules(self._roots)
         _ = self._parts.first_switches
         self._parts.names()
         compiled = any(place.compiled for place in self._parts.places())
@@ -301,6 +328,11 @@ class TorchUpdater(treadle.Updater):
         chosen = type(trainer.world) is treadle.World or trainer.world.size > 1
         if not chosen and (world := _ranks.join()).size > 1:
             trainer.world = world
+        outside = [each for each in vars(self).values() if isinstance(each, nn.Module)]
+        if _meshes.any_sharded(models := [*self._roots.values(), *outside]):
+            _refusals.check_sharded(trainer.world, _ranks.join(), self._half)
+            trainer.world = _ranks.join(*models) if trainer.world.size > 1 else trainer.world
+            self._sharding = Sharding(trainer.world, self._parts, outside)
         self._unpad(trainer)
 
     def _unpad(self, trainer: treadle.Trainer) -> None:
@@ -314,9 +346,18 @@ class TorchUpdater(treadle.Updater):
         if self._world.size > 1:
             parameters = self._parts.parameters()
             _checks.check_sized(parameters)
-            self._buffers = _modules.saved_buffers(self._roots)
-            _ranks.broadcast(self._world, list(parameters.values()))
+            _refusals.check_one_model(self._world, parameters)
+            buffers = _modules.saved_buffers(self._roots)
+            self._buffers = [each for each in buffers if not is_sharded(getattr(*each))]
+            if self._sharding:
+                _refusals.check_sharded(self._world, self._sharding.world, self._half)
+                self._sharding.begin(fresh=not self.trainer.iteration)
+            else:
+                _ranks.broadcast(self._world, list(parameters.values()))
             self._share_buffers()
+            # Where the weights are known to be equal, a step needs one exchange less.
+            share = None if self._weight else _loaders.equal_share(self.trainer.data)
+            self._equal_weights = set(self._world.gather(share)) == {share} and share is not None
 
     def _share_buffers(self) -> None:
         _ranks.broadcast(self._world, [getattr(module, name) for module, name in self._buffers])
@@ -325,6 +366,8 @@ class TorchUpdater(treadle.Updater):
     def _unusual_step(self, batch: Any) -> Iterator[None]:
         """What a step takes besides for its graph, for compiled code, or with several ranks."""
         with ExitStack() as stack:
+            if self._sharding:
+                stack.enter_context(self._sharding.step(sum(self._weights()), self._equal_weights))
             if self._relay:
                 stack.enter_context(self._relay.open())
             if config.keep_graph_on_report:
@@ -348,6 +391,8 @@ class TorchUpdater(treadle.Updater):
     def isolated(self) -> Iterator[None]:
         with _modules.evaluating(self._roots), torch.no_grad():
             yield
+        if self._sharding:  # a plugin may have called the model itself
+            self._sharding.reshard()
 
     # Parameters and gradients.
 
@@ -402,7 +447,9 @@ class TorchUpdater(treadle.Updater):
     def graph(self, value: Any) -> treadle.Graph:
         values = value if isinstance(value, list | tuple) else [value]
         trace = self._trace or _graph.Trace(self._parts.places())
-        return _graph.build(values, self._parts.names(), trace)
+        names = self._parts.names()
+        names |= {id(each): names[key] for key, each in self._parts.gathered().items()}
+        return _graph.build(values, names, trace)
 
     def tapped(self) -> AbstractContextManager[Any]:
         places = self._parts.places()
@@ -452,7 +499,7 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
             if outer is not _NO_BATCH:  # a subclass called super().update
                 return update(self, batch)
             self._trace = None
-            if config.keep_graph_on_report or self._relay or self._world.size > 1:
+            if config.keep_graph_on_report or self._relay or self._world.size > 1 or self._sharding:
                 with self._unusual_step(batch):
                     return update(self, batch)
             return update(self, batch)
@@ -469,7 +516,10 @@ def _surrounded(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
 def _relayed(evaluate: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
     @functools.wraps(evaluate)
     def relayed(self: TorchUpdater, batch: Any) -> None:
-        with self._relay.open() if self._relay else nullcontext():
+        with (
+            self._sharding.running() if self._sharding else nullcontext(),
+            self._relay.open() if self._relay else nullcontext(),
+        ):
             return evaluate(self, batch)
 
     return relayed

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle._engine.engines import Engine, engines
+from treadle._engine.world import World
 from treadle._errors import ConfigError, logger
 
 
@@ -23,10 +24,12 @@ def seed(seed: int) -> None:
         engine.seed(int(seed))
 
 
-def diverge(rank: int) -> None:
-    """Give this rank draws of its own. Rank 0 keeps those of a single process."""
-    if rank:
+def diverge(world: World, generators: "Generators") -> None:
+    """Give each data rank draws of its own. The first keeps those of a single process."""
+    if rank := world.data_rank:
         seed(int(np.random.SeedSequence([np.random.randint(2**31), rank]).generate_state(1)[0]))
+    if world.data_size < world.size:  # ranks that read the same batches must drop the same units
+        generators.set(world.gather_data(generators.get())[rank])
 
 
 class _Builtin(Engine):

@@ -99,7 +99,7 @@ class Loop:
         parts.collector.batch = batch = list(batches) if count > 1 else batches[0]
         if count > 1 or ranks:
             parts.collector.weight = sum(map(examples_in, batches))
-            if ranks and self._position.iteration == 0:
+            if ranks and not ranks.compared:
                 ranks.compare(self._feed.data, batch, parts.isolated)
         return True
 

@@ -1,7 +1,7 @@
 """The parts behind a trainer, wired together. Each is given only what it needs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from operator import attrgetter
@@ -22,6 +22,7 @@ from treadle._state.variables import Variables
 from treadle._step.reports import Collector, config, context, switched
 from treadle._step.tally import Tally
 from treadle._step.updater import Updater
+from treadle._training.lockstep import Lockstep
 from treadle._training.stop import Stop
 
 
@@ -68,13 +69,21 @@ class Parts:
         if self.stop.signal is not None:
             for engine, data in product(engines().values(), self.trainer.eval_data.values()):
                 engine.drop_workers(data)
+        world, updater = self.world, self.updater
+        together = world.sharded and not isinstance(world, Lockstep)
         with (
             self.memory.isolated(),
             switched(config, train=False, keep_graph_on_report=False),
             switched(context, report=None, isolation=context.isolation + 1),
-            self.updater.isolated(),
+            updater.isolated(),
+            Lockstep(world, updater).standing_in(self.trainer) if together else nullcontext(),
         ):
             yield
+
+    def evaluate(self, batch: Any) -> None:
+        """Evaluate a batch of this rank's own, of which the others may have fewer."""
+        world = self.world
+        (world if isinstance(world, Lockstep) else self.updater).evaluate(batch)
 
     def _roots(self) -> Roots:
         data, trainer = self.feed.data, self.trainer

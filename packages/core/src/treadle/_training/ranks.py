@@ -19,6 +19,7 @@ from treadle._engine.engines import engines
 from treadle._engine.world import World
 from treadle._errors import ConfigError, TreadleError, logger, warn
 from treadle._position import Position
+from treadle._training.lockstep import check_same_batches
 from treadle._training.stop import Stop
 
 _FIX = "use treadle.SerialIterator or a DistributedSampler, or shard the data by rank"
@@ -33,12 +34,16 @@ class Ranks:
     def __init__(self, world: World, position: Position, stop: Stop, data: Any) -> None:
         self._world, self._position, self._stop = world, position, stop
         self._in_memory = type(data) in (SerialIterator, list, tuple, range)
+        self.compared = False
+        self._pending: Callable[[], Any] | None = None
+        self._overlaps = type(world).start_sum is not World.start_sum
         self.begin_together()
         self.agree(position.elapsed)
-        self._fragile = True
+        self._fragile, self._starting = True, self._overlaps
 
     def begin_together(self) -> None:
-        self._fragile = True  # a pass may be about to start its workers
+        # A pass may be about to start its workers, and the news of those comes a step late.
+        self._fragile, self._starting = True, self._overlaps
         lengths = self._world.gather(self._position.length)
         if len(set(lengths)) > 1:
             raise ConfigError(
@@ -47,12 +52,20 @@ class Ranks:
             )
 
     def agree(self, elapsed: float) -> None:
-        """The one exchange a step, which shares rank 0's clock and anyone's wish to stop."""
+        """The one exchange a step, which shares rank 0's clock and anyone's wish to stop.
+
+        It runs during the next step. Only a rank that wishes to stop waits for it at once, so
+        that a wish which all ranks have takes effect in this step, and any other in the next.
+        """
         stop, world = self._stop, self._world
         workers = not self._in_memory and _has_children()
-        mine = [0.0 if world.rank else elapsed, stop.request is not None, workers]
-        self.elapsed, requests, self._fragile = world.sum(np.array(mine, float)).tolist()
-        if requests:
+        mine = [0.0 if world.rank else elapsed, asked := stop.request is not None, workers]
+        earlier, self._pending = self._pending, world.start_sum(np.array(mine, float))
+        if earlier is None or not self._overlaps or self._position.spent():
+            earlier = self._pending
+        self.elapsed, requests, any_workers = earlier().tolist()
+        self._fragile, self._starting = bool(any_workers) or self._starting, False
+        if requests or (asked and self._pending()[1] == world.size):
             self._stop_together()
 
     def all_read(self, read: bool) -> bool:
@@ -74,7 +87,10 @@ class Ranks:
 
     def compare(self, data: Any, batch: Any, isolated: Callable[[], Any]) -> None:
         """Warn if the first batches show that the data is not shared out."""
-        if isinstance(data, SerialIterator):
+        self.compared = True
+        check_same_batches(self._world, batch, "training")
+        shared_out = isinstance(data, SerialIterator) or self._world.data_size == 1
+        if shared_out or self._position.iteration:
             return
         with isolated():
             samples = [engine.sample_of(data) for engine in engines().values()]

@@ -42,7 +42,7 @@ def steps(parts: Parts, restart: bool) -> Iterator[Iterator[Any]]:
             parts.random.set(parts.unpickled_random)
             parts.unpickled_random = None
         if at.iteration == 0:
-            diverge(parts.world.rank)
+            diverge(parts.world, parts.random)
             hook.restore(trainer=trainer)
         first = at.iteration
         held.enter_context(out.recording_failure(trainer.out, parts.world.rank, at))

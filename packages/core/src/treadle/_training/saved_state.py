@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle._errors import ConfigError, TreadleError, warn
+from treadle._state import shards
 from treadle._state.generators import diverge
 from treadle._state.memory import shared, unshared
 from treadle._training.parts import Parts
@@ -11,7 +12,7 @@ from treadle._training.parts import Parts
 
 def save(parts: Parts) -> dict[str, Any]:
     world, updater, at = parts.world, parts.updater, parts.position
-    changed = shared(parts.memory.state_dict(), world)
+    changed = shared(parts.memory.state_among(world), world)
     model = parts.memory.sides["updater"]
     weights = {
         key: each if key == "model" else model.packed(each)
@@ -22,26 +23,28 @@ def save(parts: Parts) -> dict[str, Any]:
             f"the updater {type(updater).__name__} has state_dict but no load_state_dict, so a "
             "resume would lose its state: define it"
         )
-    own = {
+    plugins = {n: p for n, p in parts.plugins.named.items() if hasattr(p, "state_dict")}
+    copied = [
+        name for name in plugins if world.rank and getattr(plugins[name], "replicated", False)
+    ]
+    own: dict[str, Any] = {
         "data": parts.feed.state_dict(),
         "random": parts.unpickled_random or parts.random.get(),
         "changed": changed,
-        "plugins": {
-            name: plugin.state_dict()
-            for name, plugin in parts.plugins.named.items()
-            if hasattr(plugin, "state_dict")
-            and not (world.rank and getattr(plugin, "replicated", False))
-        },
-    }
+        "plugins": {name: plugins[name].state_dict() for name in plugins if name not in copied},
+    } | ({"data_rank": world.data_rank} if world.data_rank != world.rank else {})
     if loop := parts.variables.state_dict():
         own["loop"] = shared(loop, world, "changed")
+    others = world.gather(shards.without(own) if world.rank else None)[1:]
+    if world.sharded:  # every rank has a part of their arrays to save
+        own["plugins"] = own["plugins"] | {name: plugins[name].state_dict() for name in copied}
     return own | {
         "iteration": at.iteration,
         "elapsed": at.elapsed,
         "elapsed_before": at.elapsed_before,
         "updater": weights,
         "log": parts.log.state_dict(),
-        "ranks": world.gather(own if world.rank else None)[1:],
+        "ranks": others,
     }
 
 
@@ -53,12 +56,15 @@ def load(parts: Parts, state: Mapping[str, Any], replay: bool) -> None:
             "request_stop, load the state, and call run() again"
         )
     ranks = [state, *state["ranks"]]
-    same_world = len(ranks) == world.size
-    own = ranks[world.rank if same_world else 0]
+    then = [each.get("data_rank", rank) for rank, each in enumerate(ranks[1:], 1)]
+    same_world = [0, *then] == world.gather(world.data_rank)
+    own = shards.restored(ranks[world.rank], state) if same_world and world.rank else state
     if not same_world and world.rank == 0:
+        was, now = _ranks(len(ranks), len({0, *then})), _ranks(world.size, world.data_size)
         warn(
-            f"the run had {len(ranks)} ranks and now has {world.size}. Weights and optimizer go "
-            "on; data order, random draws and the plugins' open windows are no longer exact."
+            f"the run had {was} and now has {now.replace(' ranks', '')}. Weights and optimizer go "
+            "on; random draws and the plugins' open windows are no longer exact. Nor is the data's "
+            "order, unless it is a SerialIterator's and all ranks' batches add up as before."
         )
     model = parts.memory.sides["updater"]
     weights = state["updater"].items()
@@ -78,6 +84,10 @@ def load(parts: Parts, state: Mapping[str, Any], replay: bool) -> None:
             plugins[name].load_state_dict(saved)
     parts.random.set(own["random"])  # last, since loading the rest may have drawn
     if not same_world:
-        diverge(world.rank)
+        diverge(world, parts.random)
     parts.restored, parts.unpickled_random = True, None
     at.updated = parts.feed.failed = False
+
+
+def _ranks(size: int, shares: int) -> str:
+    return f"{size} ranks" + f" (data_size {shares})" * (shares != size)

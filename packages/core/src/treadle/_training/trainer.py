@@ -248,7 +248,7 @@ class Trainer:
         collector = Collector(self._position, self.updater.path_of, audit, f"{stream}/")
         collector.observation, collector.batch = {}, batch
         with switched(context, report=collector.add):
-            self.updater.evaluate(batch)
+            self._parts.evaluate(batch)
         return collector.observation
 
     def state_dict(self) -> dict[str, Any]:

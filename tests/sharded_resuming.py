@@ -1,0 +1,195 @@
+"""What the ranks run for test_sharded_checkpoints.py."""
+
+import copy
+import errno
+import shutil
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+from sharded_models import Network, adam, batches, examples, network, on_host, outcome, shard
+from torch.nn import functional as F
+
+import treadle
+from treadle import Trainer, arrays
+from treadle_checkpoint import Checkpoint, _tensors
+from treadle_monitoring import Evaluator, TrainingDataMonitoring
+from treadle_schedule import AverageWeights
+from treadle_torch import StandardUpdater, join
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+class Taught(StandardUpdater):
+    """Its teacher, a moving average of the model, is in no `state_dict`."""
+
+    def __init__(self, model, teacher):
+        super().__init__(model, adam(model), self.loss)
+        self.teacher, self.targets = teacher.eval(), list(teacher.parameters())
+
+    def loss(self, logits, y):
+        taught = F.mse_loss(logits, self.guess) if treadle.config.train else 0
+        return F.cross_entropy(logits, y) + taught
+
+    def update(self, batch):
+        with torch.no_grad():
+            self.guess = self.teacher(batch[0])
+        super().update(batch)
+        del self.guess
+        with torch.no_grad():
+            for target, parameter in zip(self.targets[:-1], self.model.parameters(), strict=False):
+                target.lerp_(parameter, 0.3)
+            # Of this one, only the first rank's part ever changes.
+            self.targets[-1].add_(arrays.like(torch.tensor([0.01, 0, 0]), self.targets[-1]))
+
+
+class Drift:
+    """A stranger's plugin, whose state is a list of arrays with no names."""
+
+    def __init__(self):
+        self.start = []
+
+    @treadle.hookimpl
+    def after_step(self, trainer, batch):
+        now = list(trainer.updater.parameters().values())[-4:]
+        self.start = self.start or [arrays.copy(value) for value in now]
+        moved = (p - arrays.like(q, p) for p, q in zip(now, self.start, strict=True))
+        drift = sum(float(arrays.reduce(each, "norm")) for each in moved)
+        seen = trainer.world.gather_data(
+            [x[0][:, 0].tolist() for x, n in trainer.updater.micro_batches(batch) if n]
+        )
+        trainer.log.record({"drift": drift, "seen": sorted(x for a in seen for b in a for x in b)})
+
+    def state_dict(self):
+        return {"start": self.start}
+
+    def load_state_dict(self, state):
+        self.start = [arrays.copy(value) for value in state["start"]]
+
+
+def build(out, layout, steps, dropout=0.0, **options):
+    treadle.seed(0)
+    model = Network(dropout)
+    teacher = shard(copy.deepcopy(model), layout)
+    updater = Taught(shard(model, layout), teacher)
+    plugins = [TrainingDataMonitoring(trigger="2 iterations"), Evaluator(), Drift()]
+    plugins += [AverageWeights(decay=0.5), Checkpoint("2 iterations", **options)]
+    streams = {"validation": batches(model, examples(5), 4)}
+    data, budget = batches(model, examples(17)), (steps, "iteration")
+    return Trainer(updater, data, budget, out=out, eval_data=streams, plugins=plugins)
+
+
+def caught(function):
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        return function() | {"warnings": [str(each.message) for each in found]}
+
+
+def resumed(out, layout):
+    build(out / "broken", layout, 2, 0.3).run()
+    return [outcome(build(out / name, layout, 4, 0.3)) for name in ("whole", "broken")]
+
+
+def relay(out, layout):
+    """Take the one run that all layouts share two steps further."""
+    out = out.with_name("relay")
+    steps = 2 + max(
+        [0, *(row["iteration"] for row in treadle.read_log(out))] if out.exists() else [0]
+    )
+    join().barrier()
+    return caught(lambda: outcome(build(out, layout, steps, keep="all")))
+
+
+def unbroken(out, layout):
+    return outcome(build(out, layout, 12))
+
+
+def simple(out, layout, steps, *plugins, seed=0, **options):
+    model = network(layout, seed=seed)
+    model.first.requires_grad_(False)
+    plugins = [Checkpoint("1 iteration", **options), *plugins]
+    updater, data = (
+        StandardUpdater(model, adam(model), F.cross_entropy),
+        batches(model, examples(17)),
+    )
+    return Trainer(updater, data, (steps, "iteration"), out=out, plugins=plugins)
+
+
+def damaged(out, layout):
+    def flip(path):
+        content = bytearray(path.read_bytes())
+        content[-1] ^= 1
+        path.write_bytes(content)
+
+    def stale(path):
+        shutil.copy(path.with_name("checkpoint-00000001.shard-1.safetensors"), path)
+
+    def cut(path):
+        path.write_bytes(path.read_bytes()[:-9])
+
+    def killed(path):
+        path.with_name("checkpoint-00000002.safetensors").unlink()
+
+    found = {"whole": outcome(simple(out / "whole", layout, 2))}
+    for name, harm in {
+        "flip": flip,
+        "stale": stale,
+        "cut": cut,
+        "gone": Path.unlink,
+        "killed": killed,
+    }.items():
+        if join().rank == 0:
+            shutil.copytree(out / "whole", out / name)
+            harm(out / name / "checkpoints/checkpoint-00000002.shard-1.safetensors")
+        join().barrier()
+        budget = 1 if name == "killed" else 2  # so that the leftovers are not simply overwritten
+        found[name] = caught(
+            lambda name=name, budget=budget: outcome(simple(out / name, layout, budget))
+        )
+    return found
+
+
+def options(out, layout):
+    class Listener:
+        @treadle.hookimpl
+        def checkpoint_saved(self, paths):
+            heard.append([path.name for path in paths if path.exists()])
+
+    class Stop:
+        @treadle.hookimpl
+        def before_training(self, trainer):
+            trainer.request_stop("only the weights are wanted")
+
+    heard = []
+    found = outcome(simple(out / "full", layout, 3, Listener(), keep=1, save_separately=["model"]))
+    simple(out / "light", layout, 2, frozen=False).run()
+    found["light"] = outcome(simple(out / "light", layout, 3, frozen=False))
+    plain = out / "full/checkpoints/checkpoint-00000003.model.safetensors"
+    for name, source in {"from run": out / "full", "from plain": plain}.items():
+        found[name] = outcome(simple(out / name, "tp", 1, Stop(), seed=1, init_from=source))
+    trainer = simple(out / "full", layout, 3, seed=1)
+    with trainer.prepared():
+        trainer.plugins["checkpoint"].evaluate_load(trainer, None)
+        found["evaluated"] = {"weights": on_host(trainer.updater.state_dict()["model"])}
+    return found | {"heard": heard}
+
+
+def full_disk(out, layout):
+    simple(out, layout, 1).run()
+    trainer, full = simple(out, layout, 2), OSError(errno.ENOSPC, "No space left on device")
+    write = mock.Mock(side_effect=full) if join().rank else _tensors.write
+    try:
+        with mock.patch.object(_tensors, "write", write):
+            trainer.run()
+    except treadle.TreadleError as error:
+        return str(error)
+
+
+def fixture(out, layout):
+    if join().rank == 0:
+        shutil.copytree(FIXTURES / "run-v2/torch", out)
+    join().barrier()
+    # With another seed, only the checkpoint can lead to the unbroken run's log.
+    trainer = treadle.load_config(FIXTURES / "run-v2/train.toml", ["seed=1"], out=out)
+    return caught(lambda: outcome(trainer))
