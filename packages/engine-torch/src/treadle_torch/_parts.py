@@ -8,13 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ConfigError, StepOptions
-<<<<<<< HEAD
-from treadle_torch import _buffers, _modules
-from treadle_torch._checks import logger
-=======
 from treadle_torch import _buffers, _internals, _meshes, _modules
+from treadle_torch._checks import logger
 from treadle_torch._dtensors import laid_like
->>>>>>> eb9aed5 (wip)
 from treadle_torch._optimizers import Drive
 from treadle_torch._tensors import as_tensor
 
