@@ -17,6 +17,8 @@ class Notes:
     @treadle.hookimpl
     def after_step(self, trainer):
         print(trainer.iteration, file=trainer.log.file("notes.txt"))
+        if trainer.iteration % 9 == 3:
+            trainer.log.attach("step", str(trainer.iteration), "txt")
 
 
 def train(out, steps):
@@ -26,9 +28,6 @@ def train(out, steps):
 @pytest.fixture
 def out(tmp_path):
     train(tmp_path / "out", 14)
-    (tmp_path / "out/media").mkdir()
-    for iteration in (4, 9):
-        (tmp_path / f"out/media/a-1-{iteration}.png").write_text(str(iteration))
     return tmp_path / "out"
 
 
@@ -37,7 +36,8 @@ def test_the_next_run_goes_on_from_the_checkpoint_and_nothing_is_deleted(out, tm
     code, said = command(capsys, "rewind", out, 7)
     assert code == 0 and "to iteration 4" in said
     assert [row["iteration"] for row in treadle.read_log(out)] == [1, 2, 3, 4]
-    assert sorted(os.listdir(out / "media")) == ["a-1-4.png", "a-1-9.png.set-aside-1"]
+    assert os.listdir(out / "media") == ["step-00000003.txt"]
+    assert (out / "media.1/step-00000012.txt").read_text() == "12"
     (line,) = map(json.loads, (out / "rewinds.jsonl").read_text().splitlines())
     assert line.keys() == {"id", "iteration"} and line["iteration"] == 4
     again = train(out, 10)
@@ -65,7 +65,7 @@ def test_a_kill_at_any_rename_leaves_the_run_as_it_was_or_rewound(out, tmp_path,
         assert set(before.values()) <= set(contents(copy).values())
         finished = shutil.copytree(copy, tmp_path / f"{step}-finished")
         resumed = train(copy, 16)
-        assert outcome(resumed) == whole
+        assert outcome(resumed) == whole and len(os.listdir(copy / "media")) == 2
         starts.append(16 - len(resumed.updater.seen))
         assert command(capsys, "rewind", finished, 5)[0] == 0
         assert [each for each in files(finished) if each.endswith("safetensors")][-1] == name(4)

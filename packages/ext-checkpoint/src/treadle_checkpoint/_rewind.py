@@ -20,7 +20,7 @@ _ATTACHED = re.compile(r".*-([0-9]+)\.[\w.]+")
 
 def rewind(argv: Sequence[str]) -> None:
     """Take a run back to its newest checkpoint at or before an iteration, so that the next
-    `treadle run` goes on from there. What came later is renamed, and nothing is deleted."""
+    `treadle run` goes on from there. What came later is set aside, and nothing is lost."""
     parser = argparse.ArgumentParser(prog="treadle rewind", description=rewind.__doc__)
     parser.add_argument("out", type=Path, metavar="OUT", help="the run's folder")
     parser.add_argument("iteration", type=int, metavar="ITERATION", help="0 is the beginning")
@@ -46,7 +46,7 @@ def _rewind(run: Run, wanted: int) -> list[str]:
     folder = out / _folder.NAME
     saved = _folder.named_by(folder) if folder.is_dir() else []
     later = [entry for entry in reversed(saved) if entry.iteration > iteration]
-    media = [path for path in sorted(out.glob("media/**/*")) if _attached_at(path) > iteration]
+    media = [path for path in out.glob("media/*") if _attached_at(path) > iteration]
     log = out / _runs.LOG
     with log.open("a+b") as file:
         kept = _runs.offset_after(file, iteration)
@@ -55,19 +55,16 @@ def _rewind(run: Run, wanted: int) -> list[str]:
         return [f"{out} has nothing after iteration {iteration}, so nothing was changed."]
     _note(out / REWINDS, iteration)
     lines = [f"Rewound {out} to iteration {iteration}. The next run goes on from there."]
-    if has_rows:
-        copy = _copy_aside([out / _runs.RUN, log, *_own_files(out, target)])[1]
-        lines.append(f"The whole log as it was is in {copy}.")
-    for path in media:
-        files.move_aside([path], lambda path, n: path.with_name(f"{path.name}.set-aside-{n}"))
+    if has_rows or media:
+        number = _copy_aside(out, [out / _runs.RUN, log, *_own_files(out, target)])
+        lines.append(f"The whole log as it was is in {out / f'log.{number}.jsonl'}.")
     moved = [_folder.set_aside(entry.path) for entry in later]
-    if has_rows:
-        with log.open("r+b") as file:
-            file.truncate(kept)
+    with log.open("r+b") as file:
+        file.truncate(kept)
+    for path in media:  # their copies are with the old log
+        path.unlink()
     if moved:
         lines.append(f"Later checkpoints set aside: {len(moved)}. The newest is {moved[-1]}.")
-    if media:
-        lines.append(f"Later files set aside in {out / 'media'}: {len(media)}.")
     left = {entry.series for entry in saved if entry.iteration <= iteration}
     for series in sorted({entry.series for entry in later} - left) if target else ():
         lines.append(f"{series!r} has no checkpoint left until it saves again.")
@@ -111,13 +108,15 @@ def _own_files(out: Path, target: Contents | None) -> list[Path]:
     return [p for p in paths if p.is_file() and p.resolve().is_relative_to(out.resolve())]
 
 
-def _copy_aside(paths: list[Path]) -> list[Path]:
-    """Copy NAME.SUFFIX to NAME.N.SUFFIX, with the first N that is free for all."""
+def _copy_aside(out: Path, paths: list[Path]) -> int:
+    """Copy NAME.SUFFIX to NAME.N.SUFFIX and media/ to media.N/, with the first N that is free."""
     for number in itertools.count(1):
-        copies = [path.with_name(f"{path.stem}.{number}{path.suffix}") for path in paths]
-        if not any(map(os.path.lexists, copies)):
+        copies = {path: path.with_name(f"{path.stem}.{number}{path.suffix}") for path in paths}
+        if not any(map(os.path.lexists, [*copies.values(), out / f"media.{number}"])):
             break
-    for path, copy in zip(paths, copies, strict=True):
+    for path in filter(Path.is_file, out.glob("media/*")):
+        copies[path] = out / f"media.{number}" / path.name
+    for path, copy in copies.items():
         with path.open("rb") as source, files.staged(copy) as file:
             shutil.copyfileobj(source, file)
-    return copies
+    return number
