@@ -16,13 +16,13 @@ from treadle_monitoring._moments import is_real, real_batches
 from treadle_monitoring._skip_steps import is_listed
 from treadle_monitoring._skipping import (
     Buffers,
+    NotFiniteError,
     check_limits,
     fields_of,
     keep_batch,
     named,
     not_finite,
 )
-from treadle_monitoring._skipping import NotFiniteError as NotFiniteError
 from treadle_monitoring._text import short
 
 _logger = logging.getLogger("treadle")
