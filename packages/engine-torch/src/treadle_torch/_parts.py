@@ -129,7 +129,7 @@ class Parts:
 
     def state_dict(self) -> dict[str, Any]:
         names = self.names()
-        state = {key: _modules.weights(roots) for key, roots in self.sections.items()}
+        state: dict[str, Any] = {key: _modules.weights(x) for key, x in self.sections.items()}
         if switched := _modules.switches(self.roots).items() - self.first_switches.items():
             state["switched"] = dict(sorted(switched))
         if resized := self._buffers.changed():
