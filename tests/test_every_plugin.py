@@ -60,7 +60,7 @@ CASES = {
     "show": [(OFTEN | {"function": pictures, "at_start": True}, {})],
     "tensorboard": [({}, MONITORED)],
     "provenance": [({}, {})],
-    "mlflow": [({}, MONITORED)],
+    "mlflow": [({"uri": "http://never-asked.invalid"}, MONITORED)],
     "wandb": [({"mode": "offline"}, MONITORED)],
     "schedule": [
         ({"kind": "cosine", "warmup": "2 iterations"}, {"observer": False}),

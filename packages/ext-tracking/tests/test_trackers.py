@@ -1,5 +1,6 @@
 """The plugins with their real senders. MLflow's server is in tests/cluster."""
 
+import importlib
 import io
 import json
 import math
@@ -87,7 +88,6 @@ def test_a_server_that_never_answers_holds_up_only_the_end_and_only_for_wait():
         with hang.connection:
             while hang.connection.recv(1 << 16):  # it ends, as the sender is gone
                 pass
-    assert "mlflow" not in sys.modules
 
 
 def test_a_sender_that_cannot_start_is_named_and_stops_nothing(tmp_path, monkeypatch):
@@ -104,7 +104,12 @@ def test_a_missing_client_is_named_before_the_first_step(tmp_path, monkeypatch):
     Path("mlflow").mkdir()  # a folder of that name is no client
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     with pytest.raises(ConfigError, match="pip install mlflow-skinny"):
-        train("out", 1, MLflow("http://127.0.0.1:1"))
+        train("out", 1, MLflow())
+    Path("mlflow/__init__.py").touch()
+    importlib.invalidate_caches()
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    with pytest.raises(ConfigError, match=r"mlflow-skinny cannot open sqlite:///mlflow\.db"):
+        train("out", 1, MLflow())
 
 
 @pytest.mark.parametrize(

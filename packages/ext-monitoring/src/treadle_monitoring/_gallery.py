@@ -50,8 +50,9 @@ def gallery(runs: Sequence[Run], keys: Sequence[str]) -> str:
             f"<figure>{contents[path]}<small>{who}iteration {at:,}</small></figure>"
             for at, path in moments
         )
+    style = "gallery one" if len(runs) == 1 else "gallery"  # one run's newest picture is larger
     blocks = [
-        f'<h3>{text(key)}</h3><div class="gallery">{"".join(each)}</div>'
+        f'<h3>{text(key)}</h3><div class="{style}">{"".join(each)}</div>'
         for key, each in figures.items()
     ]
     more = len(blocks) - _OPEN

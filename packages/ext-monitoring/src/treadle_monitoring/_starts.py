@@ -54,7 +54,7 @@ def _cells(start: dict[str, Any], folder: Path, details: dict[str, str]) -> list
         more = f"\nMore in {git['diff']}." * (len(diff) > _MAX_DIFF)
         code[0] += f" + {titled('diff', diff[:_MAX_DIFF] + more)}"
     versions = "\n".join(f"{name} {version}" for name, version in start["packages"].items())
-    code.append(f"Python {text(start['python'])}, {titled('packages', versions)}")
+    code.append(f"Python {text(start['python'])}, {titled('package list', versions)}")
     parts = [f"{machine['cpu']}, {machine['cores']} cores", *machine["accelerators"]]
     return [
         f"iteration {start['iteration']:,}<br><small>{text(start['time'])}</small>",

@@ -71,8 +71,7 @@ class Sender:
                     self._say("warning", f"{name} has caught up")
                 failures, warned = 0, None
             except Exception as error:
-                why = without_passwords(" ".join(str(error).split()) or repr(error))[:400]
-                self._say("trouble", why)
+                self._say("trouble", why := _reason(error))
                 failures, tries = failures + 1, tries + bool(status)
                 if failures == 1:
                     print(without_passwords(traceback.format_exc()), file=sys.stderr, flush=True)
@@ -172,6 +171,15 @@ class Sender:
             self._described = size
 
 
+def _reason(error: BaseException) -> str:
+    """A client wraps "Connection refused" in several layers of its own words."""
+    cause = error
+    while inner := cause.__cause__ or cause.__context__:
+        cause = inner
+    shown = cause if isinstance(cause, OSError) else error
+    return without_passwords(" ".join(str(shown).split()) or repr(shown))[:400]
+
+
 def _listen(sender: Sender) -> None:
     sender.status = json.loads(sys.stdin.readline() or '"GONE"')
     sender.woken.set()
@@ -194,6 +202,7 @@ def main() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     messages = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # what a client prints goes to the file
+    sys.stdout = sys.stderr  # which escapes what the locale lacks, such as MLflow's emoji
 
     def say(kind: str, text: Any) -> None:
         with suppress(OSError):

@@ -217,6 +217,16 @@ class MLflow(_Tracker):
             name, keys, diff, wait, uri=uri, experiment=experiment, tags=dict(tags or {})
         )
 
+    @hookimpl
+    def setup(self) -> None:
+        super().setup()
+        default = "mlruns" if os.path.isdir("mlruns") else "sqlite:///mlflow.db"  # as in MLflow
+        uri = self._options["uri"] or os.environ.get("MLFLOW_TRACKING_URI") or default
+        if uri.startswith("sqlite:") and not importlib.util.find_spec("alembic"):
+            raise ConfigError(
+                f"mlflow-skinny cannot open {uri}. Set uri to a server, or run: pip install mlflow"
+            )
+
 
 class WandB(_Tracker):
     """Send the config, the log and its attachments to W&B, as one run over all resumes.
