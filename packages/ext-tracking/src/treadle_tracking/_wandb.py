@@ -61,7 +61,8 @@ class Service:
         self._run = run
         run.config.update(job.settings, allow_val_change=True)
         if not run.resumed:
-            return Mark(), f"wandb sync {Path(run.dir).parent}" if offline else str(run.url)
+            later = f"offline. To upload it: wandb sync {Path(run.dir).parent}"
+            return Mark(), later if offline else str(run.url)
         mark = Mark(*json.loads(run.summary.get(_MARK, "[]")))
         # The summary and the history are uploaded apart, and the history counts.
         last = run.step - 1
