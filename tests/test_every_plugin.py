@@ -52,6 +52,8 @@ CASES = {
     "probe": [(OFTEN | {"roles": ["tagged", "weight"]}, {})],
     "statistics": [(OFTEN, {})],
     "nan-guard": [({}, {}), ({"skip": True}, {})],
+    "skip-steps": [({"iterations": [3, "7..8"]}, {"observer": False})],
+    "spike-guard": [({}, {})],
     "timing": [(OFTEN, {"ignore": ["time/*"]})],
     "watchdog": [({}, {})],
     "print": [({}, MONITORED)],

@@ -85,7 +85,7 @@ def test_a_replay_under_torchrun_is_faithful(tmp_path):
     torchrun(2, "-m", "treadle", "run", *digits("digits_torch", tmp_path / "run"))
     replay = ["-m", "treadle", "replay", "--iterations=45..50", f"--output={tmp_path / 'again'}"]
     said = torchrun(2, *replay, *digits("digits_torch", tmp_path / "run", *LOOKING))
-    assert said.count("Faithful: it matches 5 rows of the original's log and its weights") == 1
+    assert said.count("Faithful: it matches 6 rows of the original's log and its weights") == 1
     assert_it_looked(tmp_path / "again", "batch-45-rank-1.npz")
 
 
