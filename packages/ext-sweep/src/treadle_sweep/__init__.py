@@ -1,0 +1,3 @@
+"""`treadle sweep`: one config, trained with many settings and seeds."""
+
+__all__: list[str] = []

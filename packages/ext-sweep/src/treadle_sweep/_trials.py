@@ -1,0 +1,54 @@
+"""A trial: one choice of values, with a run for each seed."""
+
+import math
+import statistics
+from dataclasses import dataclass, field
+
+from treadle_sweep._job import Job
+from treadle_sweep._plan import Plan, Values
+
+
+@dataclass
+class Trial:
+    """How it stands at the last point to which it was sent."""
+
+    plan: Plan
+    number: int
+    values: Values
+    stage: int = 0
+    scores: dict[str, float] = field(default_factory=dict)  # these three are by the run's name
+    iterations: dict[str, int] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+
+    def name(self, seed: int) -> str:
+        return f"trial-{self.number:03d}-seed-{seed}"
+
+    def send(self, stage: int, until: str) -> list[Job]:
+        plan, jobs = self.plan, []
+        self.stage, self.scores, self.iterations = stage, {}, {}
+        for seed in plan.seeds:
+            name, sets = self.name(seed), plan.sets(self.values, seed)
+            for plugin, url in plan.mirrors().items():
+                sets.append(f"plugins.{plugin}.url={url.rstrip('/')}/{name}")
+            jobs.append(
+                Job(str(plan.out.resolve() / name), str(plan.config.resolve()), sets, until)
+            )
+        return jobs
+
+    @property
+    def done(self) -> bool:
+        return len(self.scores) + len(self.errors) == len(self.plan.seeds)
+
+    @property
+    def ranked(self) -> bool:
+        """A mean over only the seeds that survived would flatter it."""
+        return not self.errors and all(map(math.isfinite, self.scores.values()))
+
+    @property
+    def mean(self) -> float:
+        return statistics.mean(self.scores.values())
+
+    @property
+    def cost(self) -> float:
+        """Lower is better."""
+        return (self.mean if self.plan.way == "min" else -self.mean) if self.ranked else math.inf

@@ -1,0 +1,157 @@
+"""The process that does a job. It is started with the job as JSON."""
+
+import json
+import logging
+import math
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from treadle import ConfigError, Duration, Trainer, Trigger, files, hookimpl, load_config
+from treadle_sweep._job import END, Job, load, store
+
+_PAUSED = "paused by the sweep"
+_REHEARSAL = 20  # seconds, at most, of training in search of the goal's key
+_trainers: list[Trainer] = []
+
+
+class Pause:
+    """Stops the run and leaves its budget alone, so schedules are those of an unbroken run."""
+
+    def __init__(self, until: str) -> None:
+        self._until = None if until == END else Duration.parse(until)
+
+    @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        self.began_at = trainer.iteration
+
+    @hookimpl
+    def should_stop(self, trainer: Trainer) -> str | None:
+        reached = self._until and trainer.progress(self._until.unit) >= self._until.amount
+        return _PAUSED if reached and not trainer.is_last else None
+
+
+class Rehearsal:
+    """Trains until the goal's key is logged, or is known to be wrong."""
+
+    def __init__(self, trainer: Trainer, goal: str) -> None:
+        self._goal, self._budget = goal, trainer.budget
+
+    @hookimpl
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.iteration == 1:  # plugins that measure all write in a run's last iteration
+            trainer.budget = "1 iteration"
+
+    @hookimpl
+    def should_stop(self, trainer: Trainer) -> bool:
+        trainer.budget = self._budget
+        if self._goal in (last := trainer.log.last):
+            if not isinstance(last[self._goal], int | float):
+                raise ConfigError(f"goal: {self._goal} is not a single number")
+            return True
+        if not (trainer.hook.on_report or trainer.hook.after_epoch or last):
+            raise ConfigError("goal: nothing is logged. Add [plugins.evaluate] to the config.")
+        try:
+            Trigger({"max": self._goal})(trainer)  # it knows when a key can no longer come
+        except ConfigError:
+            raise ConfigError(f"goal: {ConfigError.unknown('key', self._goal, last)}") from None
+        return trainer.epoch > 0 or trainer.elapsed > _REHEARSAL
+
+
+def _saves(plugin: object) -> bool:
+    return any(spec.__name__ == "checkpoint_saved" for spec in getattr(plugin, "hookspecs", ()))
+
+
+def _check(job: Job) -> dict[str, Any]:
+    """Refuse what fails for every trial tried. Anything else is that trial's own failure."""
+    errors = []
+    for sets in job.checks or ():
+        try:
+            with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+                trainer = load_config(job.config, sets, out=scratch)
+                for name, plugin in list(trainer.plugins.items()):
+                    if getattr(plugin, "external", False) or _saves(plugin):
+                        trainer.remove(name)
+                trainer.extend(Rehearsal(trainer, job.goal), "sweep")
+                trainer.run()
+            return {} if trainer.stop_signal else {"logged": list(trainer.log.last)}
+        except ConfigError as error:
+            errors.append(str(error))
+        except Exception:
+            traceback.print_exc()
+    return {"refused": errors[0]} if len(errors) == len(job.checks or ()) else {}
+
+
+def _train(job: Job) -> dict[str, Any]:
+    if job.row() is not None:
+        return {}
+    _trainers.append(trainer := load_config(job.config, job.sets, out=job.folder))
+    if not any(map(_saves, trainer.plugins.values())):
+        trainer.extend(entry_points(group="treadle.plugins")["checkpoint"].load()(), "checkpoint")
+    pause = trainer.extend(Pause(job.until), "sweep")
+    trainer.run()
+    if trainer.stop_signal and not trainer.is_last:
+        name, advanced = (
+            signal.Signals(trainer.stop_signal).name,
+            trainer.iteration > pause.began_at,
+        )
+        again = advanced and name in ("SIGUSR1", "SIGUSR2", "SIGXCPU")  # its time was up
+        return {"error": f"stopped by {name} at iteration {trainer.iteration}", "again": again}
+    row = {
+        key: value if math.isfinite(value) else json.dumps(value)
+        for key, value in trainer.log.last.items()
+        if isinstance(value, int | float)
+    }
+    point = job.until if trainer.stop_reason == _PAUSED else END
+    store(job.scores, load(job.scores) | {point: row | {"iteration": trainer.iteration}})
+    return {}
+
+
+def _stop_with_the_sweep(pipe: int) -> None:
+    """The pipe closes when the sweep ends, however it ends."""
+    os.read(pipe, 1)
+    if not any(trainer.stop_signal for trainer in _trainers):  # a second one would save nothing
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _wait_for_lock(folder: Path, held: ExitStack) -> None:
+    """A process of a sweep that was killed may still be saving this run."""
+    while True:
+        try:
+            return held.enter_context(files.locked(folder))
+        except ConfigError as error:
+            if not isinstance(error.__context__, BlockingIOError):
+                raise
+        time.sleep(0.2)
+
+
+def main(written: str, *flags: str) -> None:
+    job = Job(**json.loads(written))
+    if "--tied" in flags:
+        threading.Thread(target=_stop_with_the_sweep, args=[os.dup(0)], daemon=True).start()
+    with open(os.devnull) as nothing, job.output.open("ab") as output:
+        for number, file in enumerate([nothing, output, output]):
+            os.dup2(file.fileno(), number)
+    logging.getLogger("treadle").addHandler(logging.StreamHandler())
+    logging.getLogger("treadle").setLevel(logging.INFO)
+    with ExitStack() as held:
+        _wait_for_lock(job.ending.parent, held)
+        try:
+            ending = _check(job) if job.checks else _train(job)
+        except Exception as error:
+            traceback.print_exc()
+            ending = {"error": f"{type(error).__name__}: {error}"}
+        store(job.ending, ending)
+    sys.exit("error" in ending)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
