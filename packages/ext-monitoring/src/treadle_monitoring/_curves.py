@@ -1,6 +1,7 @@
 """A log's numbers as curves that take a fixed amount of memory."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -31,6 +32,7 @@ class Curve:
     last: Point = (0, math.nan)
     #: The first place at which a span holds a value that is not finite.
     _spans: list[tuple[Point | None, Point | None, float | None]] = field(default_factory=list)
+    _sums: list[complex] = field(default_factory=list)  # of each span's points, as x + iy
     _first: Point | None = None
     _size: int = 1
     _count: int = 0
@@ -42,11 +44,14 @@ class Curve:
         spans = self._spans
         if self._count % self._size:
             spans[-1] = _joined(spans[-1], span)
+            self._sums[-1] += complex(x, y)
         else:
             if len(spans) == _MAX_SPANS:
                 spans[:] = map(_joined, spans[::2], spans[1::2])
+                self._sums[:] = map(operator.add, self._sums[::2], self._sums[1::2])
                 self._size *= 2
             spans.append(span)
+            self._sums.append(complex(x, y))
         self._count += 1
 
     def points(self) -> list[Point]:
@@ -54,6 +59,11 @@ class Curve:
         found = {p for span in self._spans for p in span[:2] if p}
         found |= {p for p in (self._first, self.last) if p and math.isfinite(p[1])}
         return sorted([*found, *((x, math.nan) for x in self.breaks())], key=lambda p: p[0])
+
+    def means(self) -> list[Point]:
+        """Each span's mean point. Unlike extremes, these can be averaged over runs."""
+        sizes = (min(self._size, self._count - n) for n in range(0, self._count, self._size))
+        return [(z.real / n, z.imag / n) for z, n in zip(self._sums, sizes, strict=True)]
 
     def breaks(self) -> list[float]:
         return [x for _, _, x in self._spans if x is not None]

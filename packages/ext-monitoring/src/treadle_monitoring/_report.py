@@ -10,6 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from treadle_monitoring._chart import Line, chart
+from treadle_monitoring._comparison import Comparison
 from treadle_monitoring._curves import legend, panels
 from treadle_monitoring._gallery import gallery, histograms
 from treadle_monitoring._keys import POSITION, Keys
@@ -27,14 +28,20 @@ def page(runs: Sequence[Run], keys: Keys) -> str:
     title = text(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs"
     listed = keys.choose({key for run in runs for key in run.last if key not in POSITION})
     media = {key for run in runs for key in run.media}
+    numbers = [key for key in listed if key not in media]
+    values, many = _values(runs, numbers), Comparison(runs, numbers, bool(keys.wanted))
+    shown = runs
+    if grouped := many.needed:
+        shown, values = many.examples, folded("Each run", _overview(runs) + values)
     sections = {
-        "Curves": _charts(runs, listed),
-        "Pictures and text": gallery(runs, keys.choose(media)),
-        "Histograms": histograms(runs, keys.choose(media)),
-        "Final and best values": _values(runs, [key for key in listed if key not in media]),
-        "Config": _config(runs),
+        "Score by setting": many.scores() if grouped else "",
+        "Curves": many.curves() if grouped else _charts(runs, listed),
+        "Pictures and text": gallery(shown, keys.choose(media)),
+        "Histograms": histograms(shown, keys.choose(media)),
+        "Final and best values": values,
+        "Config": many.config() if grouped else _config(runs),
         "Provenance": provenance(runs),
-        "Graph": _graphs(runs),
+        "Graph": _graphs(shown),
     }
     style = resources.files(__package__).joinpath("_report.css").read_text("utf-8")
     return "\n".join(
@@ -43,7 +50,7 @@ def page(runs: Sequence[Run], keys: Keys) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             f"<title>Treadle: {title}</title><style>{style}</style></head><body><h1>{title}</h1>",
-            _overview(runs),
+            many.ranking() if grouped else _overview(runs),
             *(f"<h2>{name}</h2>\n{content}" for name, content in sections.items() if content),
             "</body></html>\n",
         ]
