@@ -108,6 +108,20 @@ def ext_mirror():
     assert "resuming at iteration 4" in train(plugins, "--out=elsewhere")
 
 
+def ext_sweep():
+    Path("train.toml").write_text(TINY + '[plugins.last]\nuse = "last:Last"')
+    Path("last.py").write_text(
+        "import treadle\nclass Last:\n    @treadle.hookimpl\n"
+        "    def on_report(self, trainer, observation):\n"
+        "        trainer.log.record({'loss': observation['main/loss'].value})\n"
+    )
+    Path("sweep.toml").write_text(
+        'config = "train.toml"\ngoal = { min = "loss" }\ntrials = 1\n'
+        '[vary]\nbudget = ["1 epoch", "2 epochs"]'
+    )
+    assert "To reproduce the best" in treadle("sweep", "sweep.toml")
+
+
 def ext_tracking():
     train("[plugins.provenance]")
     assert '"treadle-tracking": "0.1' in Path("result/provenance.jsonl").read_text()

@@ -31,7 +31,7 @@ def write(name, values, seed=None, ended=None, plugins=None, **experiment):
     settings |= {} if seed is None else {"seed": seed}
     (folder / "run.json").write_text(json.dumps({"run": name, "settings": settings}))
     if ended is not None:
-        (folder / ".sweep").mkdir()
+        (folder / "output.txt").touch()
         (folder / "scores.json").write_text(json.dumps({"end" if ended else "1 epoch": {}}))
 
 
@@ -79,11 +79,11 @@ def test_the_ranking_follows_the_sweeps_goal_with_unfinished_and_diverged_trials
     for lr, finals in cases.items():
         for seed, final in enumerate(finals):
             write(f"{lr}-{seed}", [0, final], seed, ended=lr != 0.4, lr=lr)
-    assert [row[0] for row in ranking(report())] == ["0.1", "0.2", "0.4", "0.3"]
+    assert [row[0] for row in ranking(report())] == ["0.1", "0.2", "0.4", "0.3"]  # by its name
     Path("runs/sweep.json").write_text(json.dumps({"goal": {"max": KEY}}))
     assert ranking(report()) == [
         ["0.2", "5.000 ± 0", "2"],
-        ["0.1", "2.000 ± 1.4", "2"],
+        ["0.1", "2.000 ± 1.41", "2"],
         ["0.4", "8.000 ± 0", "2 unfinished"],
         ["0.3", "not finite", "2"],
     ]

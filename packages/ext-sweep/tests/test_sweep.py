@@ -105,8 +105,10 @@ def table(shown):
 def test_a_grid_is_ranked_by_its_mean_over_seeds_and_can_grow(sweep):
     shown = sweep('seeds = [0, 1]\njobs = 2\n[vary]\n"experiment.lr" = [0.001, 0.1]')
     scores = [outcome(f"sweep/trial-001-seed-{seed}")[1][-1][GOAL] for seed in (0, 1)]
-    spread = f"{statistics.mean(scores):#.4g} ± {statistics.stdev(scores):.2g}"
-    assert scores[0] != scores[1] and table(shown)[0] == ["1", "001", "0.1", spread, "16"]
+    *best, score, iterations = table(shown)[0]
+    assert scores[0] != scores[1] and (best, iterations) == (["1", "001", "0.1"], "16")
+    expected = [statistics.mean(scores), statistics.stdev(scores)]
+    assert list(map(float, score.split("±"))) == pytest.approx(expected, rel=0.01)
     assert "[4/4]" in shown and len(steps()) == 4 * 16
 
     shown = sweep("seeds = [0]\n[vary]\nexperiment.lr = [0.01, 0.1]")
@@ -231,6 +233,18 @@ def test_old_scores_are_not_mixed_with_those_of_a_changed_config(sweep, instant)
     sweep(text, "--allow-changes")
     Path("sweep/sweep.json").unlink()
     assert "runs beside it are unknown" in sweep(text, code=2)
+
+
+def test_a_config_edited_during_the_sweep_trains_nothing(sweep, monkeypatch):
+    start = _launchers.Local.start
+
+    def edit_and_start(self, job):
+        if not job.checks:
+            Path("train.toml").write_text(CONFIG.replace("4 epochs", "5 epochs"))
+        start(self, job)
+
+    monkeypatch.setattr(_launchers.Local, "start", edit_and_start)
+    assert "was changed while the sweep ran" in sweep("", code=1) and not steps()
 
 
 def test_a_search_learns_and_chooses_alike_whatever_the_kills_and_the_timing(sweep, instant):

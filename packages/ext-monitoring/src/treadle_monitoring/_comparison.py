@@ -56,7 +56,8 @@ class Comparison:
     def _score(self, group: Group) -> str:
         if not (finals := group.finals(self._goal)):
             return "not finite" if all(self._goal in run.last for run in group.runs) else "missing"
-        spread = f" ± {statistics.stdev(finals):.2g}" if finals[1:] else ""
+        digits = 3 - math.floor(math.log10(max(map(abs, finals)) or 1))  # those shown of the mean
+        spread = f" ± {round(statistics.stdev(finals), digits):.3g}" if finals[1:] else ""
         return short(float(statistics.mean(finals))) + spread
 
     def ranking(self) -> str:

@@ -31,7 +31,7 @@ class Group:
     @property
     def unfinished(self) -> bool:
         """As far as can be known: a sweep notes each run's end."""
-        swept = (run.folder for run in self.runs if (run.folder / ".sweep").is_dir())
+        swept = (run.folder for run in self.runs if _in_sweep(run))
         return any("end" not in _read(folder / "scores.json") for folder in swept)
 
     def band(self, key: str, place: str) -> tuple[Curve, list[tuple[float, float, float]]] | None:
@@ -51,6 +51,10 @@ class Group:
         for x, y in zip(xs.tolist(), middle.tolist(), strict=True):
             mean.add(round(x), y)
         return mean, [(float(x), float(low), float(high)) for x, low, high in edges]
+
+
+def _in_sweep(run: Run) -> bool:
+    return (run.folder / "output.txt").exists() and (run.folder / ".." / "sweep.json").exists()
 
 
 def _read(path: Path) -> dict[str, Any]:

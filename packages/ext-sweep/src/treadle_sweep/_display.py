@@ -1,5 +1,6 @@
 """What the terminal shows: progress, and the ranking."""
 
+import math
 import os
 import re
 import shlex
@@ -104,9 +105,15 @@ def _result(trial: Trial) -> list[str]:
     iterations = " to ".join(dict.fromkeys(f"{f(trial.iterations.values()):,}" for f in (min, max)))
     if not trial.ranked:
         return ["not finite", iterations, ""]
-    spread = f" ± {statistics.stdev(scores):.2g}" if scores[1:] else ""
+    spread = f" ± {_deviation(scores):.3g}" if scores[1:] else ""
     note = f"stopped at {plan.halving[trial.stage]}" if plan.halving[trial.stage :] else ""
     return [f"{trial.mean:#.4g}{spread}", iterations, note]
+
+
+def _deviation(scores: Sequence[float]) -> float:
+    """To the digits that are shown of the scores."""
+    size = max(map(abs, scores)) or 1
+    return round(statistics.stdev(scores), 3 - math.floor(math.log10(size)))
 
 
 def _command(plan: Plan, trial: Trial) -> str:
@@ -116,7 +123,7 @@ def _command(plan: Plan, trial: Trial) -> str:
     home = plan.home.resolve()
     config, folder = (
         str(each.relative_to(home) if each.is_relative_to(home) else each)
-        for each in (plan.config.resolve(), out)
+        for each in (plan.config.parent.resolve() / plan.config.name, out)
     )
     words = ["treadle", "run", config, *(w for s in sets for w in ("--set", s)), "--out", folder]
     return f"cd {shlex.quote(str(home))} && " * (home != Path.cwd()) + shlex.join(words)

@@ -17,6 +17,7 @@ class Job:
 
     folder: str
     config: str
+    digest: str  # of the config as the sweep read it
     sets: list[str]
     until: str = END
     goal: str = ""

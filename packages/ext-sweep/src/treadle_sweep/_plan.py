@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from treadle import ConfigError, Duration
 from treadle_sweep import _toml
+from treadle_sweep._job import Job
 
 #: A value for each varied key, written as TOML.
 Values: TypeAlias = dict[str, str]
@@ -67,6 +68,10 @@ class Plan:
         """What `--set` is given for one run."""
         key = "experiment.seed" if "seed" in _table(self.settings, "experiment") else "seed"
         return [f"{key}={value}" for key, value in (values | {key: str(seed)}).items()]
+
+    def job(self, name: str, sets: list[str], **more: Any) -> Job:
+        folder, config = self.out.resolve() / name, self.config.absolute()
+        return Job(str(folder), str(config), _toml.digest(self.settings), sets, **more)
 
     def mirrors(self) -> dict[str, str]:
         """The `url` of each mirror plugin, below which each run needs a place of its own."""

@@ -25,8 +25,8 @@ class Record:
             )
         if begun:
             _refuse_changes(plan, old, config, allow_changes)
-        #: Whether an earlier start has checked just these settings.
-        self.checked = all(old.get(key) == value for key, value in self._now.items())
+        #: Whether an earlier start has seen the goal logged, with just these settings.
+        self.checked = bool(old.get("checked")) and self._now.items() <= old.items()
         self.trials: list[Values] = old.get("trials", [])
         self._numbers = {_identity(values): n for n, values in enumerate(self.trials)}
 
@@ -37,7 +37,7 @@ class Record:
         return number
 
     def save(self) -> None:
-        _job.store(self._path, self._now | {"trials": self.trials})
+        _job.store(self._path, self._now | {"checked": self.checked, "trials": self.trials})
 
 
 def _identity(values: Values) -> str:

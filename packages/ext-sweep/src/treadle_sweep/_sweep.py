@@ -23,7 +23,7 @@ class Sweep:
         self._plan, self._record, self._launcher = plan, record, launcher
         self._progress = Progress(plan)
         self._trials: list[Trial] = []
-        self._goal_seen = False
+        self._goal_seen = record.checked
 
     def run(self) -> list[Trial]:
         plan = self._plan
@@ -46,8 +46,7 @@ class Sweep:
         """In a job like any other, since the config may need a GPU that this machine lacks."""
         plan = self._plan
         checks = [plan.sets(values, plan.seeds[0]) for values in plan.corners()]
-        folder, config = str(plan.out.resolve() / ".check"), str(plan.config.resolve())
-        job = Job(folder, config, [], goal=plan.goal, checks=checks)
+        job = plan.job(".check", [], goal=plan.goal, checks=checks)
         self._progress.say("Checking the config and the goal")
         self._start(job)
         while not self._launcher.ended():
@@ -61,7 +60,7 @@ class Sweep:
             error = ConfigError.unknown("key", plan.goal, ending["logged"])
             _logger.warning("the first iterations did not log the goal, which may come: %s", error)
         else:
-            self._goal_seen = True
+            self._goal_seen = self._record.checked = True
 
     def _searched(self, count: int) -> Iterator[Trial | None]:
         """None, while the next trial has to wait for a score.

@@ -1,5 +1,6 @@
 """TOML in and out."""
 
+import hashlib
 import io
 import json
 import tomllib
@@ -32,6 +33,10 @@ def spelt(value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False)
         return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
     return str(value)
+
+
+def digest(table: dict[str, Any]) -> str:
+    return hashlib.sha256(spelt(table).encode()).hexdigest()[:16]
 
 
 def flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -30,9 +30,7 @@ class Trial:
             name, sets = self.name(seed), plan.sets(self.values, seed)
             for plugin, url in plan.mirrors().items():
                 sets.append(f"plugins.{plugin}.url={url.rstrip('/')}/{name}")
-            jobs.append(
-                Job(str(plan.out.resolve() / name), str(plan.config.resolve()), sets, until)
-            )
+            jobs.append(plan.job(name, sets, until=until))
         return jobs
 
     @property

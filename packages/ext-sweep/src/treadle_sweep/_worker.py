@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle import ConfigError, Duration, Trainer, Trigger, files, hookimpl, load_config
+from treadle_sweep import _toml
 from treadle_sweep._job import END, Job, load, store
 
 _PAUSED = "paused by the sweep"
@@ -93,6 +94,8 @@ def _check(job: Job) -> dict[str, Any]:
 def _train(job: Job) -> dict[str, Any]:
     if job.row() is not None:
         return {}
+    if _toml.digest(_toml.read(Path(job.config), may_extend=True)) != job.digest:
+        raise ConfigError(f"{job.config} was changed while the sweep ran")
     _trainers.append(trainer := load_config(job.config, job.sets, out=job.folder))
     if not any(map(_saves, trainer.plugins.values())):
         trainer.extend(entry_points(group="treadle.plugins")["checkpoint"].load()(), "checkpoint")
@@ -144,6 +147,7 @@ def main(written: str, *flags: str) -> None:
     logging.getLogger("treadle").setLevel(logging.INFO)
     with ExitStack() as held:
         _wait_for_lock(job.ending.parent, held)
+        job.ending.unlink(missing_ok=True)
         try:
             ending = _check(job) if job.checks else _train(job)
         except Exception as error:
