@@ -7,12 +7,14 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from sharded_models import Network, adam, batches, examples, network, on_host, outcome, shard
 from torch.nn import functional as F
 
 import treadle
 from treadle import Trainer, arrays
+from treadle._cli import main
 from treadle_checkpoint import Checkpoint, _tensors
 from treadle_monitoring import Evaluator, TrainingDataMonitoring
 from treadle_schedule import AverageWeights
@@ -193,3 +195,26 @@ def fixture(out, layout):
     # With another seed, only the checkpoint can lead to the unbroken run's log.
     trainer = treadle.load_config(FIXTURES / "run-v2/train.toml", ["seed=1"], out=out)
     return caught(lambda: outcome(trainer))
+
+
+def for_commands() -> Trainer:
+    model = network("fsdp" if join().size > 1 else "whole")
+    updater = StandardUpdater(model, adam(model), F.cross_entropy)
+    streams = {"validation": batches(model, examples(5), 4, shuffle=False)}
+    return Trainer(updater, batches(model, examples(17)), eval_data=streams)
+
+
+def commands(out, layout):
+    """Train, lose the disk, go on from the mirror, and use the result."""
+    config, mirror = Path(f"{join().rank}.toml"), out.with_name(f"mirror-{layout}")
+    config.write_text(
+        'budget = "4 iterations"\nexperiment.factory = "sharded_resuming:for_commands"\n[plugins]\n'
+        f'monitor.trigger = "1 iteration"\ncheckpoint = {{}}\nmirror.url = "{mirror.as_uri()}"\n'
+    )
+    lost, new = ([str(config), "--out", str(out / name)] for name in ("lost", "new"))
+    codes = [main(["run", *lost, "--set", "budget=2 iterations"]), main(["run", *new])]
+    codes += [main(["predict", *new, "--output", str(out / "outputs.npz")])]
+    codes += [main(["replay", *new, "--iterations", "4..4", "--output", str(out / "replay")])]
+    with np.load(out / "outputs.npz") as outputs:
+        log = list(treadle.read_log(out / "new"))
+        return {"codes": codes, "outputs": outputs["output"], "log": log}

@@ -84,7 +84,7 @@ def every_plugin(out, layout):
     plugins = [
         TrainingDataMonitoring(trigger="2 iterations", aggregate={"main/count": "sum"}),
         Evaluator(aggregate={"main/count": "sum"}, metrics={"n": lambda x: len(x["main/targets"])}),
-        Statistics("3 iterations"),
+        Statistics("3 iterations", histograms="main/head/*"),
         Probe(modules=["main/blocks/0/*"], statistics=["mean", "std", "norm"], trigger="1 epoch"),
         NanGuard(),
         AverageWeights(decay=0.5, out_name="average.npz"),

@@ -24,10 +24,10 @@ pytestmark = pytest.mark.xdist_group("sharded checkpoints")  # so that the ranks
 FIXTURE = Path(__file__).parent / "fixtures/run-v2"
 SAVED = "checkpoints/checkpoint-00000004.safetensors"
 JOBS = [
-    [1, [["unbroken", "whole"], ["relay", "whole"], ["fixture", "whole"]]],
+    [1, [["unbroken", "whole"], ["relay", "whole"], ["fixture", "whole"], ["commands", "whole"]]],
     [2, [[name, "fsdp"] for name in ("relay", "resumed", "damaged", "options", "fixture")]],
     [4, [["relay", "fsdp and tp"], ["relay", "hybrid"]]],
-    [2, [["relay", "tp"], ["resumed", "tp"], ["full_disk", "fsdp"]]],
+    [2, [["relay", "tp"], ["resumed", "tp"], ["commands", "fsdp"], ["full_disk", "fsdp"]]],
     [1, [["relay", "whole"]]],
 ]
 
@@ -137,6 +137,23 @@ def test_export_and_inspect_need_no_framework(results, folder, tmp_path):
     assert_close(
         load_file(tmp_path / "w.safetensors"), results["options", 2, "fsdp"][0]["weights"], 0
     )
+
+
+def test_a_mirrored_run_goes_on_elsewhere_and_predicts_and_replays(results, folder):
+    [alone], (first, second) = results["commands", 1, "whole"], results["commands", 2, "fsdp"]
+    assert first["codes"] == second["codes"] == [0, 0, 0, 0]
+    np.testing.assert_allclose(first["outputs"], alone["outputs"], atol=1e-5)
+    assert first["log"][:2] == list(treadle.read_log(folder / "commands 2 fsdp/lost"))
+    assert "2.shard-1.safetensors" in names(folder / "commands 2 fsdp/new")
+
+
+def test_diff_reads_shards_and_rewind_sets_them_aside(results, folder, tmp_path):
+    runs = folder / "damaged 2 fsdp"
+    assert main(["diff", str(runs / "whole"), str(runs / "flip")]) == 0
+    assert main(["diff", *(str(runs / "whole" / SAVED.replace("4", n)) for n in "12")]) == 1
+    out = shutil.copytree(runs / "whole", tmp_path / "run")
+    assert not main(["rewind", str(out), "1"])
+    assert {name[0] for name in names(out) if "set-aside" not in name} == {"1"}
 
 
 def test_inspect_names_a_missing_shard(tmp_path, capsys):

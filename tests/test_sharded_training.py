@@ -53,7 +53,10 @@ def results(tmp_path_factory):
 def assert_close(one, other, tolerance):
     assert one.keys() == other.keys()
     for key in one:
-        np.testing.assert_allclose(one[key], other[key], tolerance, tolerance, err_msg=key)
+        if isinstance(one[key], dict):
+            assert_close(one[key], other[key], tolerance)
+        else:
+            np.testing.assert_allclose(one[key], other[key], tolerance, tolerance, err_msg=key)
 
 
 def assert_same_run(one, other, tolerance=0):

@@ -60,7 +60,7 @@ class Mesh:
         #: Whether it has other processes' devices.
         self.spans = not self.replicated.is_fully_addressable
         # Which of the batch's slices each process's devices take.
-        slices = self._sharding((self._spec or ())[:1]).devices_indices_map((mesh.size,))
+        slices: Any = self._sharding((self._spec or ())[:1]).devices_indices_map((mesh.size,))
         starts = sorted({index[0].start or 0 for index in slices.values()})
         held: dict[int, set[int]] = {}
         for device, index in slices.items():

@@ -115,7 +115,7 @@ def laid_like(value: Any, template: Any) -> Any:
     full = _internals.awaited(whole(value))
 
     def read(start: Box, shape: Box) -> Tensor:
-        part = full[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))]
+        part: Tensor = full[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))]
         return part.clone(memory_format=torch.contiguous_format)
 
     return assembled(read, full.shape, template, None if full.shape == template.shape else _NOWHERE)

@@ -137,7 +137,9 @@ def averaging(
     theirs = {id(p) for each in wrapped for p in each.parameters()}
     every = {id(p): p for drive in drives.values() for p in drive.parameters()}
     # A subclass, such as a sharded tensor, has its own way to be averaged.
-    own = [p for key, p in every.items() if key not in theirs and type(p) is nn.Parameter]
+    own: list[Tensor] = [
+        p for key, p in every.items() if key not in theirs and type(p) is nn.Parameter
+    ]
     own, queued = list(every.values()) if sharding else own, False
 
     def average() -> None:

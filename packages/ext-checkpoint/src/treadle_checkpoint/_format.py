@@ -69,7 +69,7 @@ class Contents:
         self.path = path
         #: Arrays that have been read for a trainer, by name.
         self.ready: dict[str, Any] = {}
-        self._shards: dict[int, Any] = {}
+        self._shards: dict[int, _File] = {}
         self._last: tuple[Any, NDArray[Any]] | None = None
         if manifest is not None:
             self.manifest = manifest

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from treadle._data.feed import checksum
+from treadle._data.trail import checksum
 from treadle._engine.world import World
 from treadle._errors import ConfigError
 from treadle._step.reports import context, switched
