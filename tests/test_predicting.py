@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import treadle
 import treadle_numpy
@@ -149,9 +149,9 @@ def own(kind: str):
     return treadle.Trainer(updater, data, "1 iteration", eval_data={"only": data})
 
 
-def written(kind, name):
+def written(kind, name, factory="own"):
     Path("own.toml").write_text(
-        f'[experiment]\nfactory = "{__name__}:own"\nkind = "{kind}"\n[plugins.checkpoint]\n'
+        f'[experiment]\nfactory = "{__name__}:{factory}"\nkind = "{kind}"\n[plugins.checkpoint]\n'
     )
     treadle.load_config("own.toml").run(restart=True)
     predict(["own.toml", "--output", name])
@@ -183,6 +183,40 @@ def test_what_a_format_cannot_hold_is_refused_and_the_old_file_stays():
             written(kind, name)
     assert len(Path("out.jsonl").read_text().splitlines()) == 5
     assert not list(Path().glob("*out.[nc]*"))
+
+
+class Echo(Own):
+    def predict(self, batch):
+        return batch
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+    def __len__(self):
+        return 5
+
+
+def loaded(kind: str):
+    five = list(range(5))
+    loader = {
+        "batches in order": DataLoader(five, batch_sampler=[[0, 1, 2], [3, 4]]),
+        "iterable": DataLoader(Counting(), 2),
+        "half": DataLoader(five, 2, sampler=DistributedSampler(five, 2, 1)),
+        "bucketed": DataLoader(five, batch_sampler=[[0, 3], [1, 2, 4]]),
+        "cut short": DataLoader(five, batch_sampler=[[0, 1], [2, 3]]),
+        "by length": DataLoader(five, 2, sampler=five[::-1]),
+    }[kind]
+    return treadle.Trainer(Echo(kind), [0], "1 iteration", eval_data={"only": loader})
+
+
+def test_a_loader_gives_the_dataset_in_order_or_is_refused():
+    for kind in ("batches in order", "iterable", "half"):
+        assert np.load(written(kind, "out.npz", "loaded"))["output"].tolist() == [0, 1, 2, 3, 4]
+    for kind in ("bucketed", "cut short", "by length"):
+        with pytest.raises(ConfigError, match="rows would not be the dataset's"):
+            written(kind, "out.npz", "loaded")
 
 
 def test_the_outputs_are_never_all_in_memory():

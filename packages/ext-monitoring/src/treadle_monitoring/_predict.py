@@ -3,8 +3,8 @@
 import argparse
 import copy
 import logging
-from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import chain, repeat, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -83,11 +83,11 @@ class _Batches:
         self._warned = False
 
     def __iter__(self) -> Iterator[Columns]:
-        world, data = self._trainer.world, _in_order(self._given, self._name)
+        world = self._trainer.world
+        data = _in_order(self._given, self._name, world)
         for mine in chain(map(self._predicted, self._in_step(data)), repeat(None)):
-            if (
-                batch := mine and mine[1] if world.size == 1 else self._joined(world, mine)
-            ) is None:
+            batch = self._joined(world, mine) if world.size > 1 else mine and mine[1]
+            if batch is None:
                 break
             if list(batch) != (names := self._names or list(batch)):
                 raise ConfigError(f"predict() gave {names} for one batch, and then {list(batch)}")
@@ -145,21 +145,35 @@ def _interleave(columns: list[Any]) -> Any:
     return np.stack(rows) if alike else rows
 
 
-def _in_order(data: Any, name: str) -> Any:
+def _in_order(data: Any, name: str, world: World) -> Any:
     """The same data, with no example shuffled, dropped or repeated."""
     if isinstance(data, SerialIterator):
         data = copy.copy(data)
         data.shuffle = data.drop_last = False
         return data
-    sampler = getattr(data, "sampler", None)
-    shuffles = type(sampler).__name__.endswith("RandomSampler")
-    if not (shuffles or getattr(data, "drop_last", False) or _shares.is_interleaved(data)):
+    if not ((shared := _shares.is_interleaved(data)) or _reorders(data)):
         return data
-    if type(data).__name__ != "DataLoader" or type(sampler).__name__ not in _STOCK_SAMPLERS:
+    stock = type(data).__name__ == "DataLoader" and type(data.sampler).__name__ in _STOCK_SAMPLERS
+    if not stock or (data.batch_size is None and data.batch_sampler is not None):
         raise ConfigError(
-            f"{name} shuffles, drops or shares out examples in a way of its own: use a plain "
-            "DataLoader or a SerialIterator"
+            f"{name} orders, drops or shares out examples in a way of its own, so the rows would "
+            "not be the dataset's: use a DataLoader without that sampler, or a SerialIterator"
         )
-    share = getattr(sampler, "rank", 0), len(data.dataset), getattr(sampler, "num_replicas", 1)
+    first, step = (world.data_rank, world.data_size) if shared else (0, 1)
     kept = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "pin_memory")
-    return type(data)(data.dataset, sampler=range(*share), **{k: getattr(data, k) for k in kept})
+    share = range(first, len(data.dataset), step)
+    return type(data)(data.dataset, sampler=share, **{k: getattr(data, k) for k in kept})
+
+
+def _reorders(data: Any) -> bool:
+    """Whether a loader may give anything but each of its dataset's examples in turn."""
+    sampler, batches = (getattr(data, key, None) for key in ("sampler", "batch_sampler"))
+    shuffles = type(sampler).__name__.endswith("RandomSampler")
+    if shuffles or getattr(data, "drop_last", False) or not getattr(data, "in_order", True):
+        return True
+    if not (isinstance(sampler, Iterable) and isinstance(getattr(data, "dataset", None), Sized)):
+        return False
+    indices = chain.from_iterable(map(np.ravel, sampler if batches is None else batches))
+    pairs = zip_longest(indices, range(len(data.dataset)), fillvalue=-1)
+    # An IterableDataset has its own order, and every index is None.
+    return next((index is not None for index, due in pairs if index != due), False)
