@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -27,6 +28,16 @@ def test_run_is_the_same_loop_with_update_as_its_body():
         for batch in steps:
             trainer.updater.update(batch)
     assert trainer.updater.seen == ran.updater.seen and rows() == rows("ran") != []
+
+
+def test_a_loop_that_a_signal_cuts_short_does_not_pass_for_finished(caplog):
+    for last, said in [(8, False), (3, True)]:
+        with make(out=f"result{last}").steps() as steps:
+            for number, _ in enumerate(steps, 1):
+                if number == last:
+                    signal.raise_signal(signal.SIGTERM)
+        assert number == last
+        assert (f"SIGTERM stopped the loop at iteration {last}" in caplog.text) == said
 
 
 class Average:

@@ -1,5 +1,6 @@
 """`trainer.steps()`: the one loop, with the user's code as its body."""
 
+import signal
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -111,6 +112,13 @@ class Steps:
             )
         elif self._bodies > 1 and not self._updated:
             logger.warning("the loop never updated the weights that the updater holds")
+        if parts.stop.signal and parts.world.rank == 0 and not parts.position.spent():
+            logger.warning(
+                "%s stopped the loop at iteration %d, and the code after it now runs, on an "
+                "unfinished model. To skip that code, test trainer.stop_signal.",
+                signal.Signals(parts.stop.signal).name,
+                parts.position.iteration,
+            )
 
     def release(self) -> None:
         self._released, self._opener = True, None
