@@ -89,17 +89,26 @@ def test_the_ranking_follows_the_sweeps_goal_with_unfinished_and_diverged_trials
     ]
 
 
+def test_a_diverged_trial_does_not_flatten_the_others():
+    for lr, final in enumerate([1, 2, 3, 1e30]):
+        for seed in (0, 1):
+            write(f"{lr}-{seed}", [final], seed, lr=lr)
+    against_lr = report().partition(" by lr")[2].partition("</svg>")[0]
+    heights = [float(y) for y in re.findall('cy="(.*?)"', against_lr)]
+    assert len(heights) == 3 and max(heights) - min(heights) > 150 and "▲" in against_lr
+
+
 def test_a_hundred_runs_make_a_small_page_that_loads_nothing_and_keeps_text_as_text():
     for n in range(100):
         trial, kind = n // 2, ["<script>a</script>", "b", [1, 2]][n // 2 % 3]
-        values = [trial + n % 2 + 1 / step for step in range(1, 21)]
+        values = [100 + trial + n % 2 + 1 / step for step in range(1, 21)]
         write(f"r{n:03}", values, n % 2, lr=10 ** (-trial / 10), kind=kind, same=7)
     page = report()
     assert len(ranking(page)) == 50 and ranking(page)[0][1] == "<script>a</script>"
     assert "<script" not in page and not re.search(r"\b(src|href)=", page) and len(page) < 200_000
     assert page.count('class="band"') == page.count("<li>") == 8
-    assert re.findall('aria-label="(.*?)"', page) == ["experiment.lr", "experiment.kind", KEY]
-    against_lr = page.partition('aria-label="experiment.lr"')[2].partition("</svg>")[0]
+    assert re.findall('aria-label="(.*?)"', page) == [f"{KEY} by lr", f"{KEY} by kind", KEY]
+    against_lr = page.partition(f'aria-label="{KEY} by lr"')[2].partition("</svg>")[0]
     points = sorted(
         (float(x), float(y)) for x, y in re.findall(r'cx="(.*?)" cy="(.*?)"', against_lr)
     )

@@ -76,11 +76,11 @@ def level(values: Sequence[float], margin: float, span: float = math.inf) -> Axi
     return _axis(values, _LEFT, _WIDTH - _RIGHT, margin, span)
 
 
-def upright(values: Sequence[float], edges: Sequence[float] = ()) -> Axis:
+def upright(values: Sequence[float], edges: Sequence[float], span: float = 1000) -> Axis:
     """It also holds the `edges`, but for those that a logarithmic axis cannot."""
-    axis = _axis(values, _HEIGHT - _BOTTOM, _TOP, 0.05, 1000)
+    axis = _axis(values, _HEIGHT - _BOTTOM, _TOP, 0.05, span)
     held = [y for y in edges if abs(y) < _LARGEST and (y > 0 or not axis.log)]
-    return _axis([*values, *held], axis.start, axis.end, 0.05, 1000 if axis.log else math.inf)
+    return _axis([*values, *held], axis.start, axis.end, 0.05, span if axis.log else math.inf)
 
 
 def frame(x: Axis, y: Axis, ticks: Sequence[tuple[float, str]], name: str) -> str:

@@ -14,6 +14,7 @@ from treadle_monitoring._runs import Run
 from treadle_monitoring._text import short
 
 _OPEN_ROWS, _OPEN_CHARTS, _MAX_LABELS = 12, 6, 8
+_FAR = 100  # times the median score
 _FAINT = 'style="color:var(--faint)" opacity="0.45"'
 
 
@@ -85,33 +86,44 @@ class Comparison:
 
     def scores(self) -> str:
         scored = [(n, group) for n, group in enumerate(self._groups) if group.finals(self._goal)]
-        figures = [self._scatter(key, scored) for key in self._varied] if scored else []
-        note = f"{text(self._goal)}: a point for each row of the table, with its deviation."
+        pairs = zip(self._varied, self._headings, strict=True)
+        figures = [self._scatter(key, heading, scored) for key, heading in pairs if scored]
+        note = "A point for each row of the table, with its deviation."
+        note += " Triangles are off the scale." * any('class="break"' in each for each in figures)
         note += " Hollow ones are unfinished." * any(group.unfinished for _, group in scored)
         return f"<p><small>{note}</small></p>{_grid(figures)}" if figures else ""
 
-    def _scatter(self, key: str, scored: Sequence[tuple[int, Group]]) -> str:
+    def _scatter(self, key: str, heading: str, scored: Sequence[tuple[int, Group]]) -> str:
         x, places, ticks = _across(key, [group for _, group in scored])
         finals = [group.finals(self._goal) for _, group in scored]
         bars = [(statistics.mean(f), statistics.stdev(f) if f[1:] else 0) for f in finals]
-        y = _chart.upright(
-            [mean for mean, _ in bars], [m + s * k for m, s in bars for k in (-1, 1)]
-        )
+        # A trial that diverged would flatten all the others.
+        limit = _FAR * statistics.median_low(abs(mean) for mean, _ in bars) or math.inf
+        near = [bar for n, bar in enumerate(bars) if abs(bar[0]) <= limit or n == 0]
+        y = _chart.upright([m for m, _ in near], [m + s * k for m, s in near for k in (-1, 1)], 50)
+        beside: dict[float, list[str]] = {}
+        for at, (_, group) in zip(places, scored, strict=True):
+            beside.setdefault(at, []).append(group.runs[0].name)
         parts = []
         for index, (number, group) in enumerate(scored):
             (mean, spread), at = bars[index], places[index]
-            beside = places.count(at)  # points of one value stand side by side
-            at += (places[:index].count(at) - (beside - 1) / 2) * min(8, 28 / beside)
+            # Points of one value stand side by side: by name, as their ranks would draw a slope.
+            names = sorted(beside[at])
+            shift = names.index(group.runs[0].name) - (len(names) - 1) / 2
+            at += shift * min(8, 28 / len(names))
             style = f'class="c{number}"' if number < COLOURS else _FAINT
             fill = "var(--paper)" if group.unfinished else "currentColor"
-            parts.append(
-                f"<g {style}><title>{text(self._label(group))}: {self._score(group)}</title>"
+            mark = (
                 f'<path class="line" d="M{at:.1f} {y(mean - spread)}V{y(mean + spread)}"/>'
                 f'<circle cx="{at:.1f}" cy="{y(mean)}" r="3.6" '
-                f'style="fill:{fill};stroke:currentColor;stroke-width:1.5"/></g>'
+                f'style="fill:{fill};stroke:currentColor;stroke-width:1.5"/>'
+                if (mean, spread) in near
+                else f'<text class="break" x="{at:.1f}" y="{y(mean) + 4}">{"▼▲"[mean > 0]}</text>'
             )
+            tip = f"<title>{text(self._label(group))}: {self._score(group)}</title>"
+            parts.append(f"<g {style}>{tip}{mark}</g>")
         drawn = _chart.frame(x, y, ticks, text(key[-60:]) + ", log scale" * x.log)
-        return _chart.figure(key, y, drawn + "".join(reversed(parts)))
+        return _chart.figure(f"{self._goal} by {heading}", y, drawn + "".join(reversed(parts)))
 
     def curves(self) -> str:
         keys = sorted(self._keys, key=lambda key: key != self._goal)
@@ -132,7 +144,9 @@ class Comparison:
                     lines.append(Line(self._label(group), band[0], number, 0, edges, faint))
             figures.append(_chart.chart(f"{key} [{place}]" if place else key, lines))
         note = "Each line is a mean over seeds, in a band of one standard deviation."
-        note += f" Rows after the first {COLOURS} are grey." * (len(self._groups) > COLOURS)
+        note += f" Rows after the first {COLOURS} are grey, and may be off the scale." * (
+            len(self._groups) > COLOURS
+        )
         return f"<p><small>{note}</small></p>{_grid(figures)}" if figures else ""
 
     def config(self) -> str:
@@ -164,6 +178,7 @@ def _across(key: str, groups: Sequence[Group]) -> tuple[Axis, list[float], list[
         ticks = [(x(value), f"{value:.6g}") for value in sorted(set(values))]
         gaps = (b[0] - a[0] for a, b in pairwise(ticks))
         if min(gaps, default=math.inf) < 44:
+            x = _chart.level(values, margin=0.08, span=100)  # so that it has several ticks
             ticks = x.ticks(smallest=all(type(value) is int for value in values))
         return x, [x(value) for value in values], ticks
     shown = [_shown(group, key) for group in groups]

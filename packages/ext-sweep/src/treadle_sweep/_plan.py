@@ -70,7 +70,7 @@ class Plan:
         return [f"{key}={value}" for key, value in (values | {key: str(seed)}).items()]
 
     def job(self, name: str, sets: list[str], **more: Any) -> Job:
-        folder, config = self.out.resolve() / name, self.config.absolute()
+        folder, config = self.out.resolve() / name, self.config.parent.resolve() / self.config.name
         return Job(str(folder), str(config), _toml.digest(self.settings), sets, **more)
 
     def mirrors(self) -> dict[str, str]:
