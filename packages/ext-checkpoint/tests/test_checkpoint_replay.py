@@ -83,6 +83,60 @@ def test_it_says_when_there_is_nothing_to_check_against(replay):
     assert code == 0 and "Not checked" in said and "next row is at iteration 12" in said
 
 
+def test_rows_before_the_range_do_not_vouch_for_it(replay):
+    code, said = replay("--iterations=16..17", "--set=plugins.c.use=checkpoint_experiments:Clamp")
+    assert code == 0 and "Faithful" not in said and "Not checked" in said
+    assert "up to iteration 15, it matches 2 rows" in said
+
+
+def test_it_says_how_far_it_was_checked_and_which_settings_were_left_out(replay):
+    code, said = replay("--iterations=14..16", "--set=plugins.Uploads=false")
+    assert code == 0 and "Faithful up to iteration 15, and not checked after it" in said
+    assert "plugins.Uploads.use was" in said
+
+
+class HalvesAtTheEnd:
+    @treadle.hookimpl
+    def after_training(self, trainer):
+        trainer.updater.parameters()["main/weight"] /= 2
+
+
+def test_the_plugins_see_no_ending_before_the_range(replay, capsys):
+    ending = f"--set=plugins.end.use={__name__}:HalvesAtTheEnd"
+    assert command(capsys, "run", "train.toml", "--out=other", ending)[0] == 0
+    code, said = replay("--iterations=14..15", "--out=other", ending)
+    assert code == 0 and "Faithful: it matches 2 rows" in said
+
+
+class ByHand(treadle.Updater):
+    weight = np.zeros(2)
+
+    def update(self, batch):
+        self.weight = self.weight + np.random.rand(2)
+
+
+def by_hand():
+    return treadle.Trainer(ByHand(), range(5), "20 iterations")
+
+
+class Draws:
+    @treadle.hookimpl
+    def after_step(self):
+        np.random.rand()
+
+
+def test_the_weights_of_an_updater_that_names_no_model_are_compared(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    mine = config(more=SAVING), f"--set=experiment.factory={__name__}:by_hand"
+    assert command(capsys, "run", *mine)[0] == 0
+    replay = functools.partial(command, capsys, "replay", *mine, "--iterations=18..20")
+    assert "Faithful: it matches the original's weights" in replay("--output=same")[1]
+    assert replay("--output=other", f"--set=plugins.d.use={__name__}:Draws")[0] == 1
+    assert command(capsys, "diff", "result", "same")[0] == 0
+    code, said = command(capsys, "diff", "result", "other")
+    assert code == 1 and "Weights at iteration 20: 1 of 1 tensors differ" in said
+
+
 def test_rows_of_a_plugin_with_other_options_raise_no_alarm(replay):
     code, said = replay("--iterations=19..20", "--set=plugins.mean.trigger=1 iteration")
     assert code == 0 and "matches the original's weights" in said and "the clock: mean." in said

@@ -48,6 +48,14 @@ def test_the_next_run_goes_on_from_the_checkpoint_and_nothing_is_deleted(out, tm
     assert len({*(out / "rewinds.jsonl").read_text().splitlines()}) == 2
 
 
+def test_a_plugins_file_is_kept_though_the_log_has_no_later_row(out, capsys):
+    log = out / "log.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:12]))
+    notes = (out / "notes.txt").read_text()
+    assert command(capsys, "rewind", out, 12)[0] == 0
+    assert (out / "notes.1.txt").read_text() == notes
+
+
 def test_a_kill_at_any_rename_leaves_the_run_as_it_was_or_rewound(out, tmp_path, capsys):
     before, whole, starts = contents(out), outcome(train(tmp_path / "whole", 16)), []
     for step in itertools.count():

@@ -13,7 +13,7 @@ from typing import Any
 import treadle
 from treadle import ConfigError, printable
 from treadle_checkpoint import _distances, _folder, _format, _inspect, _loading, _rows, _runs
-from treadle_checkpoint._distances import WEIGHTS, Distance
+from treadle_checkpoint._distances import Distance
 from treadle_checkpoint._elsewhere import listed
 from treadle_checkpoint._format import Contents
 from treadle_checkpoint._runs import Run
@@ -88,6 +88,8 @@ def diff(argv: Sequence[str]) -> int:
         return asked or key.startswith(prefixes) or _rows.is_time(key)
 
     same = {"logs": _logs(a, b, ignored), "weights": _weights(a, b)}
+    if all(equal is None for equal in same.values()):
+        raise ConfigError("there is nothing to compare: no rows of a log, and no weights")
     differing = [part for part, equal in same.items() if equal is False]
     parts = " and ".join(differing or [part for part, equal in same.items() if equal])
     print(f"\nThe {parts} {'differ' if differing else 'are the same'}.")
@@ -150,7 +152,8 @@ def _logs(a: _Side, b: _Side, ignored: Callable[[str], bool]) -> bool | None:
             )
     if ends[0] != ends[1]:
         lines.append(f"A ends at iteration {ends[0]}, and B at {ends[1]}.")
-    print("\nLogs" if lines else f"\nLogs: the same, in {count:,} rows")
+    verdict = f"the same, in {count:,} rows" if count else "not compared, as they have no values"
+    print("\nLogs" if lines else f"\nLogs: {verdict}")
     for number, line in enumerate(lines):
         print(f"  {line}")
         if parted and not number:
@@ -158,7 +161,7 @@ def _logs(a: _Side, b: _Side, ignored: Callable[[str], bool]) -> bool | None:
             _inspect.table([("", "A", "B"), *shown])
     if left_out := [key for key, out in verdicts.items() if out and key not in _rows.POSITION]:
         print(f"  Ignored: {listed(left_out)}.")
-    return not lines
+    return not lines if lines or count else None
 
 
 def _weights(a: _Side, b: _Side) -> bool | None:
@@ -177,22 +180,23 @@ def _weights(a: _Side, b: _Side) -> bool | None:
                 next(_format.read(e.path) for e in s if e.iteration == max(common)) for s in saved
             )
             level = False
+    prefixes, total = _distances.weights_in(one, other)
     found = _distances.distances(one, other)
     when = " and ".join(dict.fromkeys(str(each.manifest["iteration"]) for each in (one, other)))
-    weights = [each for each in found if each.name.startswith(WEIGHTS)]
-    total = sum(n.startswith(WEIGHTS) for n in {*_distances.names(one), *_distances.names(other)})
+    weights = [each for each in found if each.name.startswith(prefixes)]
     verdict = f"{len(weights):,} of {total:,} tensors differ" if weights else "the same"
+    verdict = verdict if prefixes else "not compared, as neither updater has saved an array"
     print(f"\nWeights at iteration {when}: {verdict}")
-    _show(weights, WEIGHTS)
-    if rest := [each for each in found if not each.name.startswith(WEIGHTS)]:
+    _show(weights)
+    if rest := [each for each in found if not each.name.startswith(prefixes)]:
         print(f"\nOther saved state: {len(rest):,} tensors differ")
-        _show(rest, "state/", _MAX_SHOWN // 4)
-    return level and not weights
+        _show(rest, _MAX_SHOWN // 4)
+    return level and not weights if prefixes else None
 
 
-def _show(found: list[Distance], prefix: str, most: int = _MAX_SHOWN) -> None:
+def _show(found: list[Distance], most: int = _MAX_SHOWN) -> None:
     rows = [
-        (name.removeprefix(prefix), *("" if x is None else f"{x:.3g}" for x in sizes), what)
+        (_distances.short(name), *("" if x is None else f"{x:.3g}" for x in sizes), what)
         for name, what, *sizes in found[:most]
     ]
     _inspect.table([("", "largest difference", "relative", "elements"), *rows] if rows else [])

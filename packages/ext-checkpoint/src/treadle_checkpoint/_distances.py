@@ -13,6 +13,7 @@ from treadle_checkpoint import _snapshot, _tree
 from treadle_checkpoint._format import TREE, Contents
 
 WEIGHTS = "state/updater/model/"
+_UPDATER = ("state/updater/", "state/changed/updater/", "state/loop/")
 _CHUNK = 1 << 18  # elements
 
 
@@ -33,6 +34,24 @@ def distances(one: Contents, other: Contents) -> list[Distance]:
     plain = (key for key in a | b if repr(a.get(key)) != repr(b.get(key)))  # a module's extra state
     differing += [Distance(f"{WEIGHTS}{key}", "another value") for key in plain]
     return sorted(differing, key=lambda each: -(math.inf if each.largest is None else each.largest))
+
+
+def weights_in(one: Contents, other: Contents) -> tuple[tuple[str, ...], int]:
+    """How the weights' names begin, and how many tensors they are.
+
+    An updater or a loop that was written by hand may name no model. Then all its arrays count.
+    """
+    every = {*names(one), *names(other)}
+    models = (_tree.branch(each.tree, *_snapshot.MODEL) for each in (one, other))
+    named = any(_tree.decode(model, lambda name: None) for model in models)
+    named = named or any(name.startswith(WEIGHTS) for name in every)
+    prefixes = (WEIGHTS,) if named else _UPDATER
+    count = sum(name.startswith(prefixes) for name in every)
+    return prefixes if named or count else (), count
+
+
+def short(name: str) -> str:
+    return name.removeprefix(WEIGHTS).removeprefix("state/")
 
 
 def names(contents: Contents) -> list[str]:

@@ -123,8 +123,9 @@ class _Replay:
         self._trainer.run()
 
     def _verdict(self, added: bool) -> bool:
-        trainer, start = self._trainer, self._start
-        faithful, lines = _faithful.check(trainer, self._past, start, self._incomparable, added)
+        faithful, lines = _faithful.check(
+            self._trainer, self._past, self._start, self._first, self._incomparable, added
+        )
         print(*map(printable, lines), sep="\n", flush=True)
         return faithful
 
@@ -166,7 +167,13 @@ class _Replay:
             if edited or re.search("second|minute|hour", str(trigger)):
                 unsteady.append(name)
         _elsewhere.wrap_hooks(trainer, unsteady, _RECORDING, self._noting_keys)
+        others = trainer.plugins.keys() - _elsewhere.savers(trainer).keys()
+        _elsewhere.wrap_hooks(trainer, others, ["after_training"], self._only_at_the_end)
         return added
+
+    def _only_at_the_end(self, plugin: str, hook: str, call: Callable[[], Any]) -> Any:
+        """The original did not end just before the range, and an ending may change the model."""
+        return call() if self._stop == self._last else None
 
     def _noting_keys(self, plugin: str, hook: str, call: Callable[[], Any]) -> Any:
         """A monitor with another trigger averages other steps, under the same keys."""

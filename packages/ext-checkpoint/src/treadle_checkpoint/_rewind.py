@@ -51,12 +51,14 @@ def _rewind(run: Run, wanted: int) -> list[str]:
     with log.open("a+b") as file:
         kept = _runs.offset_after(file, iteration)
     has_rows = kept < log.stat().st_size
-    if not (later or media or has_rows):
+    own = _own_files(out, target)
+    has_lines = any(path.stat().st_size > length for path, length in own.items())
+    if not (later or media or has_rows or has_lines):
         return [f"{out} has nothing after iteration {iteration}, so nothing was changed."]
     _note(out / REWINDS, iteration)
     lines = [f"Rewound {out} to iteration {iteration}. The next run goes on from there."]
-    if has_rows or media:
-        number = _copy_aside(out, [out / _runs.RUN, log, *_own_files(out, target)])
+    if has_rows or media or has_lines:
+        number = _copy_aside(out, [out / _runs.RUN, log, *own])
         lines.append(f"The whole log as it was is in {out / f'log.{number}.jsonl'}.")
     moved = [_folder.set_aside(entry.path) for entry in later]
     with log.open("r+b") as file:
@@ -101,11 +103,14 @@ def _note(path: Path, iteration: int) -> None:
         file.writelines(line + b"\n" for line in lines)
 
 
-def _own_files(out: Path, target: Contents | None) -> list[Path]:
-    """The plugins' files that a resume cuts back, as it does the log."""
-    names = target and _tree.branch(target.tree, "log", "files")
-    paths = (out / name for name in (_tree.decode(names, str) if names else ()))
-    return [p for p in paths if p.is_file() and p.resolve().is_relative_to(out.resolve())]
+def _own_files(out: Path, target: Contents | None) -> dict[Path, int]:
+    """The plugins' files that a resume cuts back, as it does the log, and to what lengths."""
+    marks = _tree.decode(target and _tree.branch(target.tree, "log", "files"), str) or {}
+    return {
+        path: length
+        for name, (length, _) in marks.items()
+        if (path := out / name).is_file() and path.resolve().is_relative_to(out.resolve())
+    }
 
 
 def _copy_aside(out: Path, paths: list[Path]) -> int:
