@@ -6,8 +6,7 @@ import treadle
 
 figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), layout="constrained")
 for label, log in (("at first", "result/log.1.jsonl"), ("rewound, with a skip", "result")):
-    # A skipped step's loss is logged, but the model has not learnt from it.
-    rows = [row for row in treadle.read_log(log) if "skip-steps/skipped" not in row]
+    rows = list(treadle.read_log(log))
     for panel, key in zip(panels, ("main/loss", "validation/main/loss"), strict=True):
         points = [(row["iteration"], row[key]) for row in rows if key in row]
         panel.semilogy(*zip(*points, strict=True), label=label)

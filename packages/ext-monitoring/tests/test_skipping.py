@@ -8,7 +8,13 @@ from monitoring_parts import Line, Saver, fit, points, run, together
 
 import treadle
 from treadle import ConfigError
-from treadle_monitoring import NanGuard, NotFiniteError, SkipSteps, SpikeGuard
+from treadle_monitoring import (
+    NanGuard,
+    NotFiniteError,
+    SkipSteps,
+    SpikeGuard,
+    TrainingDataMonitoring,
+)
 
 
 def noisy(*bad, times=100.0, field="y"):
@@ -35,6 +41,29 @@ def test_skipped_steps_leave_the_model_as_if_their_batches_were_not_there(tmp_pa
     skips, model = trained(tmp_path, NanGuard(), SkipSteps([1, " 11 .. 13"]), data=data)
     assert skips == [1, 11, 12, 13]
     assert model == trained(tmp_path, data=without(data, *skips))[1]
+
+
+@pytest.mark.parametrize("make", [lambda: SkipSteps(51), SpikeGuard])
+def test_a_skipped_steps_loss_stays_out_of_the_curve(tmp_path, make):
+    def loss(*plugins, data):
+        return run(fit(tmp_path, TrainingDataMonitoring(), *plugins, data=data, budget="1 epoch"))
+
+    data = noisy(201)
+    assert loss(make(), data=data)[-1]["main/loss"] == loss(data=without(data, 51))[-1]["main/loss"]
+
+
+def test_a_monitor_knows_its_keys_though_every_step_is_skipped(tmp_path):
+    rows = run(fit(tmp_path, TrainingDataMonitoring("main/loss"), SkipSteps("1..10")))
+    assert [row["iteration"] for row in rows if "main/loss" in row] == [20]
+
+
+def test_it_warns_of_listed_iterations_that_were_trained_before_it_came(tmp_path):
+    trainer = fit(tmp_path, budget="5 iterations")
+    trainer.run()
+    trainer.extend(SkipSteps(["4..7", 5, 2]))
+    trainer.budget = "8 iterations"
+    with pytest.warns(treadle.TreadleWarning, match="trained on 3 of the iterations.*rewind"):
+        trainer.run()
 
 
 @pytest.mark.parametrize("written", [0, "3..2", "3-5", "1..", 2.5, True, [3]])

@@ -21,7 +21,7 @@ def check(
     """
     end, prefixes = trainer.iteration, _runs.time_prefixes(past.settings)
     allowed = _ROUNDING if added and _elsewhere.is_jax(trainer) else None
-    count, checked, gaps, following, lacking = 0, start, [], None, set()
+    count, checked, gaps, following, lacking = 0, start, [], None, set[str]()
     logs = (_runs.rows_after(folder, start) for folder in (past.folder, trainer.out))
     for iteration, then, now in _rows.paired(*logs):
         keys = [

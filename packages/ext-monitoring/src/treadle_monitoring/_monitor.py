@@ -34,12 +34,17 @@ class TrainingDataMonitoring:
         self._has_own = selection.has_own
         self._named = Keys(keys).wanted
         self._measured: dict[str, Report] = {}
+        self._skipped: int | None = None  # an iteration whose reports are left out
 
     @hookimpl
     def on_report(self, trainer: Trainer, observation: Mapping[str, Report]) -> None:
         if self._measured:
             observation, self._measured = {**self._measured, **observation}, {}
-        self._window.add(observation)
+        if self._skipped == trainer.iteration:
+            self._skipped = None
+            self._window.name(observation)
+        else:
+            self._window.add(observation)
         if self._unmatched and trainer.iteration == 1:
             seen = {key for keys in trainer.world.gather(list(observation)) for key in keys}
             self._unmatched = check_globs(self._unmatched, seen, sure=False)
@@ -80,6 +85,16 @@ class TrainingDataMonitoring:
 def record_measured(trainer: Trainer, values: Mapping[str, Any]) -> None:
     """In `after_step`: log one step's values, and show them to the monitors."""
     trainer.log.record(values)
-    for plugin in trainer.plugins.values():
-        if isinstance(plugin, TrainingDataMonitoring):
-            plugin._take(trainer, values)  # noqa: SLF001
+    for monitor in _monitors(trainer):
+        monitor._take(trainer, values)  # noqa: SLF001
+
+
+def record_skip(trainer: Trainer, plugin: object, count: int) -> None:
+    """In `after_step`: log the plugin's count of skips, and keep this step out of the monitors."""
+    trainer.log.record({f"{trainer.name_of(plugin)}/skipped": count})
+    for monitor in _monitors(trainer):
+        monitor._skipped = trainer.iteration  # noqa: SLF001
+
+
+def _monitors(trainer: Trainer) -> list[TrainingDataMonitoring]:
+    return [each for each in trainer.plugins.values() if isinstance(each, TrainingDataMonitoring)]

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle import ConfigError, Trainer, hookimpl
+from treadle_monitoring._keys import warn
+from treadle_monitoring._monitor import record_skip
 from treadle_monitoring._skipping import Buffers
 
 _RANGE = re.compile(r"\s*(\d[\d_]{0,20})\s*(?:\.\.\s*(\d[\d_]{0,20})\s*)?")
@@ -39,6 +41,19 @@ class SkipSteps:
         trainer.require("gradients")
 
     @hookimpl
+    def before_training(self, trainer: Trainer) -> None:
+        passed = end = 0  # the ranges may overlap
+        for each in sorted(self._ranges, key=lambda each: each.start):
+            passed += len(range(max(each.start, end), min(each.stop, trainer.iteration + 1)))
+            end = max(end, each.stop)
+        if passed > self._skipped and trainer.world.rank == 0:
+            warn(
+                f"the run is at iteration {trainer.iteration}, and has trained on "
+                f"{passed - self._skipped} of the iterations that {trainer.name_of(self)!r} lists. "
+                "To leave those out too, take the run back with `treadle rewind`."
+            )
+
+    @hookimpl
     def before_step(self, trainer: Trainer) -> None:
         self._due, self._buffers = trainer.iteration + 1 in self, None
         if self._due and trainer.updater.implements("state_dict"):
@@ -57,7 +72,7 @@ class SkipSteps:
             buffers.put_back(trainer)
         if self._due:
             self._skipped += 1
-            trainer.log.record({f"{trainer.name_of(self)}/skipped": self._skipped})
+            record_skip(trainer, self, self._skipped)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped": self._skipped}

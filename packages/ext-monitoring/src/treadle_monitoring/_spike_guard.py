@@ -13,6 +13,7 @@ from treadle import ConfigError, Trainer, arrays, hookimpl
 from treadle_monitoring import _skipping
 from treadle_monitoring._keys import Globs, Keys, check_globs, warn
 from treadle_monitoring._moments import is_real, numbers, real_batches
+from treadle_monitoring._monitor import record_skip
 from treadle_monitoring._skip_steps import is_listed
 from treadle_monitoring._text import short
 
@@ -99,7 +100,7 @@ class SpikeGuard:
             if self._buffers:
                 self._buffers.put_back(trainer)
             self._skipped, self._in_a_row = self._skipped + 1, self._in_a_row + 1
-            trainer.log.record({f"{trainer.name_of(self)}/skipped": self._skipped})
+            record_skip(trainer, self, self._skipped)
         else:
             self._in_a_row = 0
             for key, value in self._values.items():

@@ -195,6 +195,12 @@ class Window:
                 if len(values) >= track.room:
                     track.pack(self._steps)
 
+    def name(self, observation: Mapping[str, Report]) -> None:
+        """Note that these keys have been reported, and leave their values out."""
+        for key, report in observation.items():
+            if key not in self._tracks:
+                self._open(key, report.value)
+
     def _open(self, key: str, first: Any = None) -> _Track | None:
         how = self._selection.of(key)
         track = self._tracks[key] = None if how is None else _Track(key, how, first)
