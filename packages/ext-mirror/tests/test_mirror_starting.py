@@ -136,6 +136,16 @@ def test_another_config_is_refused_and_the_live_run_keeps_its_mirror(a, b, store
     assert contents(store) == contents(a)
 
 
+def test_another_experiment_is_told_whose_checkpoint_it_gets(a, b, store, caplog):
+    first, other = make(a, 4, store), make(b, 8, store)
+    first.settings, other.settings = ({"experiment": {"lr": lr}} for lr in (1, 2))
+    first.run()
+    with pytest.raises(ConfigError, match="experiment has changed"):
+        other.run()
+    assert "give it another url and an empty out" in caplog.text
+    assert contents(store) == contents(a)
+
+
 def test_a_run_that_was_put_there_by_hand_is_not_overwritten(a, store):
     run(store, 4, None)
     with pytest.raises(ConfigError, match="no record of it"):

@@ -33,13 +33,18 @@ def reconcile(ledger: Ledger, trainer: Trainer, restart: bool) -> None:
         ledger.commit()  # before out is emptied, or a kill would bring the old run back
         return
     if not local and record.run and record.writer not in _out.starts(out):
-        # Once there is a checkpoint, its plugin says which changes of [experiment] are allowed.
-        for key in ("seed",) if record.checkpoints else record.config:
-            if record.config[key] != _config(trainer)[key]:
+        for key in (k for k, crc in _config(trainer).items() if record.config[k] != crc):
+            other = f"the mirror at {url} is of a run with another {key}"
+            if key == "seed" or not record.checkpoints:
                 raise ConfigError(
-                    f"the mirror at {url} is of a run with another {key}. Give this run another "
-                    "url, or use --restart to set that one aside."
+                    f"{other}. Give this run another url, or use --restart to set that one aside."
                 )
+            # The checkpoint plugin says which changes are allowed, but knows nothing of mirrors.
+            logger.warning(
+                "%s, and is fetched. If this is a new run, give it another url and an empty out: "
+                "--restart would set that run's mirror aside.",
+                other,
+            )
     _apply_rewinds(ledger, out, local)
     present = set(ledger.store.names(_out.CHECKPOINTS))
     for saved in record.newest_first():
