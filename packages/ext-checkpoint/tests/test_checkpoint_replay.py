@@ -95,6 +95,11 @@ def test_it_says_how_far_it_was_checked_and_which_settings_were_left_out(replay)
     assert "plugins.Uploads.use was" in said
 
 
+def test_a_replay_that_crashes_says_how_far_it_was_faithful(replay):
+    code, said = replay("--iterations=14", "--set=plugins.c.use=checkpoint_experiments:Crashes")
+    assert code == 1 and "planted" in said and "up to iteration 12, it matches 1 row" in said
+
+
 class HalvesAtTheEnd:
     @treadle.hookimpl
     def after_training(self, trainer):

@@ -54,6 +54,7 @@ def test_a_plugins_file_is_kept_though_the_log_has_no_later_row(out, capsys):
     notes = (out / "notes.txt").read_text()
     assert command(capsys, "rewind", out, 12)[0] == 0
     assert (out / "notes.1.txt").read_text() == notes
+    assert "nothing was changed" in command(capsys, "rewind", out, 12)[1]
 
 
 def test_a_kill_at_any_rename_leaves_the_run_as_it_was_or_rewound(out, tmp_path, capsys):

@@ -6,6 +6,7 @@ import pytest
 from monitoring_parts import Echo, Line, fit, points, run, together
 
 import treadle
+import treadle.testing
 from treadle import ConfigError, SerialIterator, Tag, Trainer
 from treadle_monitoring import (
     Evaluator,
@@ -214,3 +215,14 @@ def test_a_monitor_aggregates_what_is_measured_once_a_step(tmp_path, size, place
 def test_a_measured_key_needs_a_prefix_for_its_aggregate(tmp_path):
     with pytest.raises(ConfigError, match="give it a prefix"):
         fit(tmp_path, Statistics("1 iteration"), TrainingDataMonitoring("total_step_norm")).run()
+
+
+def test_a_parameter_that_a_plugin_unfreezes_later_may_be_named(tmp_path):
+    class BiasLast:
+        @treadle.hookimpl
+        def before_step(self, trainer):
+            (trainer.updater.unfreeze if trainer.epoch else trainer.updater.freeze)("main/bias")
+
+    plugins = [BiasLast(), Statistics(parameters="main/bias")]
+    rows = run(treadle.testing.tiny_trainer(out=tmp_path, plugins=plugins))
+    assert ["parameters/main/bias/norm" in row for row in rows] == [False, True, True]

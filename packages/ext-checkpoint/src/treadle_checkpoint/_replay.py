@@ -97,7 +97,7 @@ class _Replay:
                     trainer.extend(plugin, name)
             if trainer.stop_reason in (None, "replayed") and not trainer.stop_signal:
                 self._train(self._last)
-        except TreadleError:  # as from nan-guard, which has found what it was added for
+        except Exception:  # such as nan-guard's, or the very crash that is being looked into
             if trainer.iteration > self._start >= 0 and trainer.world.rank == 0:
                 self._verdict(bool(added))
             raise

@@ -50,19 +50,18 @@ def _rewind(run: Run, wanted: int) -> list[str]:
     log = out / _runs.LOG
     with log.open("a+b") as file:
         kept = _runs.offset_after(file, iteration)
-    has_rows = kept < log.stat().st_size
-    own = _own_files(out, target)
-    has_lines = any(path.stat().st_size > length for path, length in own.items())
-    if not (later or media or has_rows or has_lines):
+    lengths = {log: kept, **_own_files(out, target)}
+    longer = [path for path, length in lengths.items() if path.stat().st_size > length]
+    if not (later or media or longer):
         return [f"{out} has nothing after iteration {iteration}, so nothing was changed."]
     _note(out / REWINDS, iteration)
     lines = [f"Rewound {out} to iteration {iteration}. The next run goes on from there."]
-    if has_rows or media or has_lines:
-        number = _copy_aside(out, [out / _runs.RUN, log, *own])
+    if longer or media:
+        number = _copy_aside(out, [out / _runs.RUN, *lengths])
         lines.append(f"The whole log as it was is in {out / f'log.{number}.jsonl'}.")
     moved = [_folder.set_aside(entry.path) for entry in later]
-    with log.open("r+b") as file:
-        file.truncate(kept)
+    for path in longer:
+        os.truncate(path, lengths[path])
     for path in media:  # their copies are with the old log
         path.unlink()
     if moved:

@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treadle import ConfigError, Trainer, Trigger, TriggerSpec, arrays, hookimpl
-from treadle_monitoring._keys import Globs, Keys, check_globs, prefixed
+from treadle_monitoring._keys import Globs, Keys, check_globs, matches, prefixed
 from treadle_monitoring._media import histogram
 from treadle_monitoring._moments import gather_lists, is_real, measure, numbers, pool, real_batches
 from treadle_monitoring._monitor import record_measured
@@ -82,7 +82,7 @@ class Statistics:
     @hookimpl
     def after_step(self, trainer: Trainer, batch: Any) -> None:
         for keys in filter(None, [self._chosen, self._binned]) if trainer.iteration == 1 else ():
-            check_globs(keys.wanted, trainer.updater.parameters(), sure=True)
+            _check_names(trainer, keys.wanted)
         if not self._due:
             return
         values = self._values | (self._compare(trainer) if self._before else {})
@@ -119,6 +119,18 @@ class Statistics:
     @hookimpl
     def finalize(self, trainer: Trainer) -> None:
         self._forget()
+
+
+def _check_names(trainer: Trainer, globs: Sequence[str]) -> None:
+    """A parameter that a plugin has frozen is missing from `parameters()`, but may train later."""
+    updater, known = trainer.updater, list(trainer.updater.parameters())
+    missing = [glob for glob in globs if not any(matches(name, glob) for name in known)]
+    if missing and updater.implements("unfreeze"):
+        # The saved names are the framework's own, in which a lone model has no "main/".
+        saved = updater.state_dict()["model"].keys() - set(updater.frozen())
+        names = [top + name.replace(".", "/") for name in saved for top in ("", "main/")]
+        missing = [glob for glob in missing if not any(matches(name, glob) for name in names)]
+    check_globs(missing, known, sure=True)
 
 
 def _norms(values: Mapping[str, Any]) -> dict[str, float]:
