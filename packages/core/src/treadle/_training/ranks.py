@@ -59,13 +59,15 @@ class Ranks:
         """
         stop, world = self._stop, self._world
         workers = not self._in_memory and _has_children()
-        mine = [0.0 if world.rank else elapsed, asked := stop.request is not None, workers]
+        asked, base = stop.request is not None, world.size + 1
+        mine = [0.0 if world.rank else elapsed, workers * base + asked]  # two counts in one sum
         earlier, self._pending = self._pending, world.start_sum(np.array(mine, float))
         if earlier is None or not self._overlaps or self._position.spent():
             earlier = self._pending
-        self.elapsed, requests, any_workers = earlier().tolist()
+        self.elapsed, counts = earlier().tolist()
+        any_workers, requests = divmod(counts, base)
         self._fragile, self._starting = bool(any_workers) or self._starting, False
-        if requests or (asked and self._pending()[1] == world.size):
+        if requests or (asked and self._pending()[1] % base == world.size):
             self._stop_together()
 
     def all_read(self, read: bool) -> bool:
