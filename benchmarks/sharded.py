@@ -4,6 +4,7 @@ The step is raced against a hand-written loop, with `ddp.py`'s network, data and
 and the load are raced against `torch.distributed.checkpoint`, on 84 million parameters with Adam.
 A save's figure is how long it blocks the loop. Treadle's load is all that a resume adds to a run's
 start, checksums included; the peer's is its `load` call alone, into tensors that exist already.
+A second row adds the peer's calls that make those tensors and hand them to the optimizer.
 Files come from the page cache. Memory is rank 0's peak above the imports', on Linux only.
 It needs two idle cores, and 3 GB each of memory and of disk.
 """
@@ -12,6 +13,7 @@ import itertools
 import os
 import re
 import shutil
+import statistics
 import sys
 import tempfile
 import tracemalloc
@@ -26,7 +28,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 
@@ -54,7 +56,7 @@ def step(folder: Path) -> list[tuple[str, ...]]:
     return [row("A step; the peer is a hand-written loop", harness.race(contenders, rounds=9), bar)]
 
 
-def row(name: str, times: dict[str, float], bar: float) -> tuple[str, ...]:
+def row(name: str, times: dict[str, float], bar: float | None) -> tuple[str, ...]:
     theirs, ours = times.values()
     return name, *map(harness.seconds, (theirs, ours)), harness.bar(ours / theirs, at_most=bar)
 
@@ -135,18 +137,32 @@ def load(folder: Path) -> list[tuple[str, ...]]:
         return watch.seconds
 
     def theirs() -> float:
+        trainer = large(folder / "other")
+        model, optimizer = trainer.updater.model, trainer.updater.optimizer
         dist.barrier()
-        return harness.timed(lambda: dcp.load(state, checkpoint_id=folder / "theirs"))()
+        start = harness.clock()
+        state = their_state(trainer)
+        seconds = harness.timed(lambda: dcp.load(state, checkpoint_id=folder / "theirs"))()
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        resumes.append(harness.clock() - start)
+        return seconds
 
+    resumes: list[float] = []
     import torch._dynamo  # noqa: F401 (an optimizer's constructor would, in the part that is measured)
 
     before = resident()
     ours()
     share = harness.bar((resident() - before) / STATE, at_most=1.0)
-    state = their_state(large(folder / "other"))
     times = harness.race({"theirs": theirs, "ours": ours}, rounds=3)
     memory = ("Peak memory of a resume, as a share of the state", "", share, "")
-    return [row("A load; the peer is `load`", times, 1.2), memory]
+    whole = times | {"theirs": statistics.median(resumes[1:])}
+    return [
+        row("A load; the peer is `load`", times, 1.2),
+        row("The same, with `get_state_dict` and `set_state_dict`", whole, None),
+        memory,
+    ]
 
 
 if __name__ == "__main__":

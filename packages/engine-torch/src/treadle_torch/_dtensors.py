@@ -22,7 +22,7 @@ def is_sharded(value: object) -> bool:
 def local(value: Any) -> Tensor:
     """This rank's part, which shares the tensor's memory."""
     if not is_sharded(value):
-        return value.detach()  # type: ignore[no-any-return]
+        return value.detach() if value.requires_grad else value  # type: ignore[no-any-return]
     with torch.no_grad():
         return _internals.awaited(value.to_local()).detach()  # type: ignore[no-any-return]
 

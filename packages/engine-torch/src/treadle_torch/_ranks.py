@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ import treadle
 from treadle import arrays
 from treadle_torch import _meshes
 from treadle_torch._dtensors import from_local, local
-from treadle_torch._tensors import as_tensor, dense
+from treadle_torch._tensors import as_tensor
 
 T = TypeVar("T")
 _BUCKET = 64 << 20  # bytes
@@ -134,14 +135,14 @@ class TorchWorld(treadle.World):
         return tensor.numpy()
 
     def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
-        tensor = as_tensor(array).contiguous()
-        with exchanging():
-            work = dist.all_reduce(tensor, group=self._group, async_op=True)
+        total = np.array(array, order="C")
+        with exchanging():  # the group's own method costs half as much, and this runs every step
+            work = self._group.allreduce([torch.from_numpy(total)])
 
         def result() -> NDArray[Any]:
             with exchanging():
                 work.wait()
-            return tensor.numpy()
+            return total
 
         return result
 
@@ -198,7 +199,7 @@ def average_gradients(
         used = [grad is not None for grad in grads]
         full = [grad is not None and not grad.is_sparse for grad in grads]
         pairs = zip(group, grads, strict=True)
-        held = [torch.zeros_like(local(p)) if grad is None else dense(grad) for p, grad in pairs]
+        held = [torch.zeros_like(local(p)) if x is None else x.to_dense() for p, x in pairs]
         dtype = torch.promote_types(group[0].dtype, torch.float32)
         tail = held[0].new_ones(2 * len(group) + 1, dtype=dtype)
         if not (complete := all(x is not None and x.layout == torch.strided for x in grads)):
@@ -210,11 +211,11 @@ def average_gradients(
             _add_up(flat, ranks or world.group_for(flat))
         else:
             flat.copy_(as_tensor(world.sum(arrays.to_host(flat))))
-        *parts, tail = torch.split(flat, [*(each.numel() for each in held), len(tail)])
-        flat[: -len(tail)].div_(tail[-1].real)
+        *parts, tail = torch.split(flat, [*(each.numel() for each in held), tail.numel()])
+        flat[: -tail.numel()].div_(tail[-1].real)
         if complete:
             for grad, part in zip(held, parts, strict=True):
-                grad.copy_(part.view(grad.shape))
+                grad.copy_(part.view_as(grad))
             continue
         *flags, counts = map(bool, tail.real.tolist())
         for place, (parameter, part) in enumerate(zip(group, parts, strict=True)):
@@ -232,8 +233,8 @@ def _add_up(flat: Tensor, group: Any) -> None:
         if not flat.is_cpu or flat.nbytes * size > _DIRECT:
             dist.all_reduce(flat, group=group)
             return
-        every = flat.new_empty(size, len(flat))
-        dist.all_to_all_single(every, flat.expand_as(every).contiguous(), group=group)
+        every = flat.new_empty(size, flat.numel())
+        dist.all_to_all_single(every, torch.stack([flat] * size), group=group)
     torch.sum(every, 0, out=flat)
 
 

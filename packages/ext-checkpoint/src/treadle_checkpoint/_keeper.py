@@ -82,7 +82,7 @@ class Keeper:
         trainer = self._trainer
         state = trainer.state_dict()
         self.saved[series.name] = trainer.iteration
-        sharded = trainer.world.size > 1 and _shards.any_in(state)
+        sharded = trainer.world.sharded or (trainer.world.size > 1 and _shards.any_in(state))
         self._sharded |= sharded
         if trainer.world.rank and not sharded:
             return
