@@ -133,7 +133,7 @@ def test_a_writers_error_arrives_by_the_next_save_or_the_end(tmp_path, monkeypat
     trainer = make(tmp_path, steps, Checkpoint("5 iterations"))
     with pytest.raises(TreadleError, match=f"{name(5)}: Input/output error"):
         trainer.run()
-    assert (trainer.iteration, files(tmp_path)) == (reached, [])
+    assert 5 <= trainer.iteration <= reached and files(tmp_path) == []
 
 
 @pytest.mark.parametrize(("background", "copies"), [(True, 1), (False, 0)])

@@ -86,7 +86,7 @@ class Logs:
             name: [x.cpu() if isinstance(x, Tensor) else x for x in each]
             for name, each in self.sums.items()
         }
-        ranks, self.sums, scores = world.gather((mine, self.reported, self.hidden)), {}, {}
+        ranks, self.sums, scores = world.gather_data((mine, self.reported, self.hidden)), {}, {}
         reported, hidden = (set().union(*(each[i] for each in ranks)) for i in (1, 2))
         metrics = []
         for name in dict.fromkeys(name for each in ranks for name in each[0]):
