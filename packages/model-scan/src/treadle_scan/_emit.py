@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ._expressions import expression, shape_text
+from ._expressions import Expression, shape_text
 from ._ir import TOTALS, UFUNCS, VIEWS, Loop, Node, Place, ordered
 from ._passes.in_place import share, writes
 
@@ -17,10 +17,10 @@ _BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 131_072, 8, 128
 _ADDERS = {"total": "add_steps", "total_product": "add_products", "total_rows": "add_rows"}
 
 
-def emit(loop: Loop) -> tuple[str, int]:
+def emit(loop: Loop, expression: Expression) -> tuple[str, int]:
     """The source, and the number of steps in a block."""
     _settle(loop)
-    writer = _Writer(loop)
+    writer = _Writer(loop, expression)
     return writer.source(), writer.size
 
 
@@ -34,7 +34,8 @@ def _settle(loop: Loop) -> None:
 
 
 class _Writer:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, expression: Expression) -> None:
+        self.expression = expression
         self.loop, self.nodes, self.users = loop, loop.nodes(), loop.users()
         self.number = {node: i for i, node in enumerate(self.nodes)}
         self.at = {place: [node for node in self.nodes if node.place is place] for place in Place}
@@ -105,9 +106,9 @@ class _Writer:
         name = self.many if node.place in (Place.BEFORE, Place.AFTER) else self.one
         out = self.outs.get(node)
         if node.op == "add_up":
-            ones, rows = map(name, node.args)
-            return f"{ones}.dot({rows}, ({name(node)} := {out}).ravel())"
-        text = expression(node, [name(arg) for arg in node.args], out)
+            row = f"({name(node)} := {out}).ravel()"
+            return self.expression(node, [name(arg) for arg in node.args], row)
+        text = self.expression(node, [name(arg) for arg in node.args], out)
         return text if out == name(node) else f"{name(node)} = {text}"
 
     def plan_carries(self) -> set[Node]:
@@ -195,13 +196,14 @@ class _Writer:
         self.opening += map(self.line, self.at[Place.BEFORE])
         for node in dict.fromkeys(read):
             if node.place is Place.BEFORE:
-                self.walk(self.one(node), self.rows.get(node, self.many(node)))
+                self.walk(self.one(node), self.rows.get(node, f"rows_of({self.many(node)})"))
 
     def held(self, node: Node) -> str:
         values = self.many(node)
         if node.op in VIEWS and node.place is not Place.STEP:  # of a buffer, perhaps
-            return f"({values}.copy(),) * 2"
-        return f"({values}, {values if node.dtype.hasobject else self.rows.get(node, values)})"
+            return f"(held := spread({values}, {values}.shape), rows_of(held))"
+        rows = values if node.dtype.hasobject else self.rows.get(node, f"rows_of({values})")
+        return f"({values}, {rows})"
 
     def source(self) -> str:
         loop = self.loop

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ._ir import ELEMENTWISE, UFUNCS, Node, Place
 from ._ops import Ranges
 
+Expression = Callable[[Node, Sequence[str], str | None], str]
 _REDUCERS = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
@@ -33,7 +34,7 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
     if op in UFUNCS:
         named = f", out={out}" if out and op in ("maximum", "minimum") else into
         return f"{op}({', '.join(args)}{named})"
-    x = args[0]
+    x = args[0] if args else ""
     match op:
         case "where":
             return f"where({', '.join(args)})"
@@ -64,6 +65,8 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
             return f"{op}({x}, {param}{into})"
         case "matmul":
             return _product(node, x, args[1], timed, out)
+        case "add_up":
+            return f"{x}.dot({args[1]}, {out})"
         case "take":
             return f"take({x}, {args[1]}, {param})"
         case "scatter":

@@ -54,6 +54,10 @@ def _gradient(op: str, param: object, args: Sequence[Node], y: Node, g: Node, i:
             return mul(g, mul(y, sub(1, y)))
         case "relu":
             return mul(g, test("greater", y, 0))
+        case "center":
+            return ops.unary("center", g)
+        case "normalize":
+            return mul(sub(g, mul(y, ops.row_means(mul(g, y)))), other)
         case "softplus":
             return mul(g, neg(ufunc("expm1", neg(y))))
         case "cast":
@@ -98,7 +102,7 @@ def _inputs_with_gradient(node: Node) -> range:
     return range(node.op == "where", len(node.args))
 
 
-def _active(loop: Loop, wanted: Collection[int]) -> set[Node]:
+def active_nodes(loop: Loop, wanted: Collection[int]) -> set[Node]:
     """The nodes that depend on a wanted slot in a way that has a slope."""
     nodes, active, carries = loop.nodes(), set[Node](), set[int]()
     while True:
@@ -189,7 +193,7 @@ def differentiate(
     `given` says which of the loop's results and stacks have a gradient; output i's is read from
     slot `slots + i`. What it needs of the forward steps is looked up in `kept`, or added there.
     """
-    active = _active(loop, wanted)
+    active = active_nodes(loop, wanted)
     nodes, values, stand_ins = loop.nodes(), dict[Node, Node](), dict[Node, Node]()
     for node in nodes:
         # A gate's `1 - z` is computed again, as the gate's own gradient needs it anyway.

@@ -14,6 +14,11 @@ from treadle import TreadleError
 Array: TypeAlias = npt.NDArray[Any]
 
 
+def rows_of(x: Array) -> Array:
+    """What the steps walk through, forwards or backwards."""
+    return x
+
+
 def spread(x: Array, shape: tuple[int, ...]) -> Array:
     out = np.empty(shape, x.dtype)
     out[...] = x

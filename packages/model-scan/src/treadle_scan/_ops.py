@@ -108,6 +108,21 @@ def index(x: Node, ranges: Ranges) -> Node:
     return Node("index", (x,), tuple(len(range(*cut)) for cut in ranges), x.dtype, ranges)
 
 
+def ranges(key: Sequence[Any], shape: Shape) -> Ranges | None:
+    """What an index of integers, slices (as tuples), None and `...` cuts; None for any other."""
+    parts = [part for part in key if part is not None]
+    if not all(part is ... or type(part) in (int, tuple) for part in parts):
+        return None
+    at = parts.index(...) if ... in parts else len(parts)
+    before, after = parts[:at], parts[at + 1 :]
+    parts = [*before, *[(None,)] * (len(shape) - len(before) - len(after)), *after]
+    cuts = [
+        range(size)[slice(*part)] if type(part) is tuple else range(part % size, part % size + 1)
+        for part, size in zip(parts, shape, strict=True)
+    ]
+    return tuple((r.start, r.stop, r.step) if r else (0, 0, 1) for r in cuts)
+
+
 def part(x: Node, axis: int, start: int, stop: int) -> Node:
     ranges = [(0, size, 1) for size in x.shape]
     ranges[axis] = (start, stop, 1)
@@ -160,6 +175,18 @@ def sigmoid_divisor(x: Node) -> Node:
     return add(ufunc("exp", mul(x, -1)), 1)
 
 
+def row_means(x: Node) -> Node:
+    """The mean of each row of a matrix. A product is several times as fast as a reduction."""
+    width = x.shape[1]
+    return matmul(x, broadcast(literal(1 / width, x.dtype), (width, 1)))
+
+
+def normalize(x: Node, eps: float) -> Node:
+    """Each row of a matrix over its root mean square. The gradient rule covers the divisor."""
+    scale = ufunc("power", add(row_means(ufunc("square", x)), eps), -0.5)
+    return Node("normalize", (x, unary("stop", scale)), x.shape, x.dtype)
+
+
 def expand(node: Node) -> Node:
     """Spell out an operation that was kept whole only for the sake of its gradient."""
     match node.op, node.args:
@@ -170,6 +197,10 @@ def expand(node: Node) -> Node:
         case "softplus", (x,):
             tail = ufunc("log1p", ufunc("exp", neg(ufunc("absolute", x))))
             return add(ufunc("maximum", x, 0), tail)
+        case "center", (x,):
+            return sub(x, row_means(x))
+        case "normalize", (x, scale):
+            return mul(x, scale)
         case "stop", (x,):
             return x
     return node

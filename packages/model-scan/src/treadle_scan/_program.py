@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import NamedTuple
 
-from ._gradient import differentiate
+from ._gradient import active_nodes, differentiate
 from ._ir import Loop, Node
 from ._ops import expand
 from ._passes import (
@@ -18,7 +18,7 @@ from ._passes import (
     merge_loops,
     simplify,
 )
-from ._runtime import Code
+from ._runtime import NUMPY, Code, Library
 
 PASSES = (
     "simplify",
@@ -58,8 +58,10 @@ class Compiled(NamedTuple):
 class Program:
     """Loops that run as one, reading `slots` arrays between them."""
 
-    def __init__(self, loops: Sequence[Loop], slots: int, off: frozenset[str]) -> None:
-        self._slots, self._off = slots, off
+    def __init__(
+        self, loops: Sequence[Loop], slots: int, off: frozenset[str], library: Library = NUMPY
+    ) -> None:
+        self._slots, self._off, self._library = slots, off, library
         self._notes: Notes = {}
         for loop in loops:
             self._apply(_BEFORE_GRADIENT, loop, self._notes)
@@ -92,6 +94,26 @@ class Program:
             )
         return self._backward[wanted, given]
 
+    def slopes(self, wanted: frozenset[int]) -> tuple[list[bool], dict[int, list[bool]]]:
+        """Which outputs depend on the wanted slots, and which operands of each opaque call."""
+        loop, active = self._loop, active_nodes(self._loop, wanted)
+        calls = {n.param: [arg in active for arg in n.args] for n in loop.extra if n.op == "call"}
+        return [node in active for node in (*loop.results, *loop.stacks)], calls
+
+    def explain(self, wanted: frozenset[int], which: str) -> str:
+        """What each pass did, and the code. `which` goes in the titles."""
+        loops = {"Forward": self.forward(wanted)}
+        if wanted:
+            loops["Backward"] = self.backward(wanted, (True,) * self.outputs)
+        sections = []
+        for title, (code, notes, *_) in loops.items():
+            lines = [f"{title} loop{which}, in blocks of {code.block_size} steps"]
+            for name in PASSES:
+                did = "off" if name in self._off else "; ".join(notes.get(name, ()))
+                lines.append(f"  {name + ':':18}{did or 'nothing to do'}")
+            sections.append("\n".join([*lines, "", code.source]))
+        return "\n\n".join(sections)
+
     def _finish(self, loop: Loop, earlier: Notes) -> tuple[Code, Notes]:
         notes = {name: list(lines) for name, lines in earlier.items()}
         notes["merge-loops"] = self._merged
@@ -99,7 +121,7 @@ class Program:
         self._apply([("simplify", simplify.shorten_gates)], loop, notes)
         loop.rewrite(lambda old, new: expand(new))  # a copy, as the passes change the nodes
         self._apply(_EACH_LOOP, loop, notes)
-        return Code(loop), notes
+        return Code(loop, self._library), notes
 
     def _apply(self, stages: list[Stage], loop: Loop, notes: Notes) -> None:
         for name, stage in stages:

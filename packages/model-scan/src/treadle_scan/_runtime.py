@@ -12,7 +12,8 @@ import numpy as np
 from . import _kernels
 from ._buffers import Lease
 from ._emit import emit
-from ._ir import UFUNCS, Loop
+from ._expressions import expression
+from ._ir import UFUNCS, DType, Loop
 from ._kernels import Array
 
 _NUMPY = [*UFUNCS, "array", "zeros", "where", "matmul", "concatenate", "broadcast_to", "s_"]
@@ -20,14 +21,33 @@ _NUMPY += ["ascontiguousarray", "inf", "nan"]
 _NAMES = {**vars(_kernels), **{name: getattr(np, name) for name in _NUMPY}}
 
 
+class Library:
+    """The arrays and functions that generated code works with: here, NumPy's."""
+
+    names: Mapping[str, Any] = _NAMES
+    expression = staticmethod(expression)
+
+    def dtype(self, dtype: DType) -> Any:
+        return dtype
+
+    def lease(self, pooled: bool) -> Lease:
+        return Lease(pooled)
+
+    def new(self, shape: tuple[int, ...], dtype: DType, zeroed: bool = False) -> Any:
+        return (np.zeros if zeroed else np.empty)(shape, dtype)
+
+
+NUMPY = Library()
+
+
 class Code:
     """A loop, ready to run."""
 
-    def __init__(self, loop: Loop) -> None:
-        self.source, self.block_size = emit(loop)
-        names: dict[str, Any] = _NAMES | {
-            f"{node.dtype.name}_": node.dtype for node in loop.nodes()
-        }
+    def __init__(self, loop: Loop, library: Library) -> None:
+        self.library = library
+        self.source, self.block_size = emit(loop, library.expression)
+        dtypes = {node.dtype for node in loop.nodes()}
+        names = {**library.names, **{f"{each.name}_": library.dtype(each) for each in dtypes}}
         exec(compile(self.source, "<scan>", "exec"), names)
         self._function: Callable[[Run], list[Array]]
         self._function = names["backward" if loop.backward else "forward"]
@@ -58,7 +78,7 @@ class Run:
         self, code: Code, arrays: Sequence[Array | None], calls: Mapping[int, Any]
     ) -> None:
         self.code, self.arrays, self.calls = code, arrays, calls
-        self.lease = Lease(code.in_place)
+        self.lease = code.library.lease(code.in_place)
         self.outputs: list[Array] = []
 
     def blocks(self) -> Iterator[tuple[Block, int, int]]:
@@ -80,7 +100,7 @@ class Forward(Run):
         self.history: deque[Block] = deque()
         # With `until`, the length is only a limit, so the outputs grow as the steps need.
         room = min(length, code.block_size) if code.stops_early else length
-        whole = [np.empty((room, *shape), dtype) for shape, dtype in code.stacks]
+        whole = [code.library.new((room, *shape), dtype) for shape, dtype in code.stacks]
         self.outputs = in_step_order(whole, flipped)
         results = code(self)
         if code.stops_early:
@@ -92,8 +112,8 @@ class Forward(Run):
         while start < self.length:
             size = min(code.block_size, self.length - start)
             if self.outputs and len(self.outputs[0]) < start + size:
-                self.outputs = [np.concatenate([y, np.empty_like(y)]) for y in self.outputs]
-            history.append(Block(start, size, Lease(code.in_place)))
+                self.outputs = [code.library.names["concatenate"]((y, y), 0) for y in self.outputs]
+            history.append(Block(start, size, code.library.lease(code.in_place)))
             yield history[-1], start, size
             start += history[-1].size
             # The newest block always stays: the carries may be in its buffers.
@@ -115,8 +135,8 @@ class Backward(Run):
     ) -> tuple[list[Array], list[Array]]:
         """Go back over `steps`. The others of a sequence's `length` get a gradient of zero."""
         self.history, self.steps = history, steps
-        make = np.empty if len(steps) == length else np.zeros
-        whole = [make((length, *shape), dtype) for shape, dtype in self.code.stacks]
+        new, zeroed = self.code.library.new, len(steps) != length
+        whole = [new((length, *shape), dtype, zeroed) for shape, dtype in self.code.stacks]
         self.outputs = in_step_order(whole, flipped)
         return self.code(self), whole
 
@@ -131,7 +151,7 @@ class Backward(Run):
                 part = values
                 if (begin, end) != (start, stop):
                     part = [(array[cut], rows[cut]) for array, rows in values]
-                block = Block(begin, end - begin, Lease(code.in_place), part)
+                block = Block(begin, end - begin, code.library.lease(code.in_place), part)
                 if code.whole_history:
                     held.append(block)
                 yield block, begin, end - begin

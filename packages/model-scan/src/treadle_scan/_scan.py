@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,11 +16,12 @@ from treadle_numpy import Variable
 from treadle_numpy import functions as F
 from treadle_numpy.extend import as_variable, is_recording
 
+from ._arguments import Arguments, Scan, arguments_of
 from ._node import ScanNode
 from ._passes import merge_loops
-from ._program import PASSES, Compiled
-from ._tracing import Scan, Traced, arguments_of
-from ._trees import refill
+from ._program import PASSES
+from ._tracing import Traced
+from ._trees import leaves, refill
 
 _off: ContextVar[frozenset[str]] = ContextVar("passes that are off", default=frozenset())
 
@@ -36,8 +38,9 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` along the first axis of `xs`; return `(carry, ys)`.
 
-    `carry`, `xs` and `y` are arrays nested in tuples, lists and dicts, or None. `step` is called
-    once, to be traced. With `reverse` the last `x` comes first, and `ys` lines up with `xs`.
+    `carry`, `xs` and `y` are NumPy arrays or PyTorch tensors, nested in tuples, lists and dicts,
+    or None. `step` is traced: it is called once with arrays, and twice with tensors.
+    With `reverse` the last `x` comes first, and `ys` lines up with `xs`.
     `until(carry)` is tested after each step, and ends the loop with that step's output kept.
     With `truncate_gradient=k`, the gradient goes back through only the last k steps that ran.
     """
@@ -47,7 +50,12 @@ def scan(
 
 def scan_all(*scans: Scan) -> list[tuple[Any, Any]]:
     """The `(carry, ys)` of each of several independent scans. Those that can, run as one loop."""
-    loops = _traced(scans)
+    given = _arguments(scans)
+    if _on_tensors(given):
+        from ._torch import front
+
+        return front.scan_all(given, _off.get())
+    loops = [Traced(each) for each in given]
     found: dict[int, tuple[Any, Any]] = {}
     for group in _groups(loops):
         members = [loops[i] for i in group]
@@ -67,13 +75,23 @@ def scan_all(*scans: Scan) -> list[tuple[Any, Any]]:
     return [found[i] for i in range(len(loops))]
 
 
-def _traced(scans: Sequence[Scan]) -> list[Traced]:
+def _arguments(scans: Sequence[Scan]) -> list[Arguments]:
     for each in scans:
         if not isinstance(each, Scan):
             raise ConfigError(
                 f"give each loop as Scan(step, carry, xs), not a {type(each).__name__}"
             )
-    return [Traced(arguments_of(each)) for each in scans]
+    return [arguments_of(each) for each in scans]
+
+
+def _on_tensors(scans: Sequence[Arguments]) -> bool:
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    given = ({**leaves(each.carry, "carry"), **leaves(each.xs, "xs")} for each in scans)
+    kinds = {any(isinstance(x, torch.Tensor) for x in each.values()) for each in given}
+    if len(kinds) > 1:
+        raise ConfigError("scan_all: if one loop has a tensor in its carry or xs, all must have")
+    return True in kinds
 
 
 def _groups(loops: Sequence[Traced]) -> list[list[int]]:
@@ -115,11 +133,12 @@ def without(*passes: str) -> Iterator[None]:
     """Switch off passes for the scans that begin in this block: "all", or those that are named.
 
     The names are those that `explain` shows. They are for diagnosis, and may change.
+    "tracing" makes a scan over tensors run as a plain loop, which has second derivatives.
     """
     for name in passes:
-        if name != "all" and name not in PASSES:
-            raise ConfigError.unknown("pass", name, ("all", *PASSES))
-    token = _off.set(_off.get().union(PASSES if "all" in passes else passes))
+        if name not in ("all", "tracing", *PASSES):
+            raise ConfigError.unknown("pass", name, ("all", *PASSES, "tracing"))
+    token = _off.set(_off.get().union(passes, PASSES if "all" in passes else ()))
     try:
         yield
     finally:
@@ -146,9 +165,14 @@ def explain(
 
 def explain_all(*scans: Scan) -> str:
     """As `explain`, for a `scan_all`."""
+    given = _arguments(scans)
+    if _on_tensors(given):
+        from ._torch import front
+
+        return front.explain_all(given, _off.get())
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     drawn = generator.state
-    loops = _traced(scans)
+    loops = [Traced(each) for each in given]
     generator.state = drawn
     sections, off = [], _off.get()
     for group in _groups(loops):
@@ -157,16 +181,5 @@ def explain_all(*scans: Scan) -> str:
         inputs = [x for loop in members for x in loop.inputs] if is_recording() else []
         wanted = frozenset(i for i, x in enumerate(inputs) if x.requires_grad)
         which = f" of scan {' and '.join(map(str, group))}" if len(loops) > 1 else ""
-        sections.append(_section(f"Forward loop{which}", program.forward(wanted), off))
-        if wanted:
-            back = program.backward(wanted, (True,) * program.outputs)
-            sections.append(_section(f"Backward loop{which}", back, off))
+        sections.append(program.explain(wanted, which))
     return "\n\n".join(sections)
-
-
-def _section(title: str, compiled: Compiled, off: frozenset[str]) -> str:
-    lines = [f"{title}, in blocks of {compiled.code.block_size} steps"]
-    for name in PASSES:
-        did = "off" if name in off else "; ".join(compiled.notes.get(name, ())) or "nothing to do"
-        lines.append(f"  {name + ':':18}{did}")
-    return "\n".join([*lines, "", compiled.code.source])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,51 +13,9 @@ from treadle import ConfigError, intercept, using_config
 from treadle_numpy import ShapeError, Variable
 from treadle_numpy.extend import Trace, as_variable, in_this_module
 
+from ._arguments import Arguments, bad_until, changed_carry, length_of, next_carry
 from ._recorder import Recorder
 from ._trees import leaves, refill
-
-
-class Arguments(NamedTuple):
-    step: Callable[[Any, Any], tuple[Any, Any]]
-    carry: Any
-    xs: Any
-    length: int | None
-    reverse: bool
-    until: Callable[[Any], Any] | None
-    truncate_gradient: int | None
-
-
-class Scan:
-    """One loop for `scan_all` or `explain_all`. It takes the arguments of `scan`."""
-
-    __slots__ = ("_arguments",)
-
-    def __init__(
-        self,
-        step: Callable[[Any, Any], tuple[Any, Any]],
-        carry: Any,
-        xs: Any,
-        *,
-        length: int | None = None,
-        reverse: bool = False,
-        until: Callable[[Any], Any] | None = None,
-        truncate_gradient: int | None = None,
-    ) -> None:
-        for name, value in (("length", length), ("truncate_gradient", truncate_gradient)):
-            if value is not None and (
-                isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0
-            ):
-                raise ConfigError(f"scan: {name} is a number of steps, 0 or more, not {value!r}")
-        for name, function in (("step", step), ("until", until or step)):
-            if not callable(function):
-                raise ConfigError(f"scan: {name} must be a function, not {function!r}")
-        self._arguments = Arguments(
-            step, carry, xs, length, bool(reverse), until, truncate_gradient
-        )
-
-
-def arguments_of(scan: Scan) -> Arguments:
-    return scan._arguments  # noqa: SLF001
 
 
 class Traced:
@@ -75,7 +33,7 @@ class Traced:
         variables = {path: self._variable(path, leaf) for path, leaf in given.items()}
         self.inputs = list(variables.values())
         self.carries = len(carry)
-        self.length = _length({path: variables[path] for path in xs}, scan.length)
+        self.length = length_of({path: variables[path] for path in xs}, scan.length, ShapeError)
         self.sources: list[Hashable] = [("first", id(leaf)) for leaf in carry.values()]
         self.sources += [(scan.reverse, id(leaf)) for leaf in xs.values()]
         self.reports: list[tuple[Mapping[str, Any], Any, Any]] = []
@@ -114,12 +72,7 @@ class Traced:
             Trace(*states, *steps) as self.trace,
         ):
             returned = scan.step(refill(scan.carry, iter(states)), refill(scan.xs, iter(steps)))
-            if not isinstance(returned, tuple | list) or len(returned) != 2:
-                raise ConfigError(
-                    f"scan: the step must return (carry, y), but returned {_described(returned)}; "
-                    "if there is no y, return (carry, None)"
-                )
-            nexts = self._nexts(dict(zip(paths, firsts, strict=True)), returned[0])
+            nexts = self._nexts(dict(zip(paths, firsts, strict=True)), returned)
             self.y = returned[1]
             self.ys = [self._variable(path, y) for path, y in leaves(self.y, "y").items()]
             stop = self._stop(nexts) if scan.until else None
@@ -141,22 +94,13 @@ class Traced:
         if (sink := self.sinks.tag) is not None:
             self.watched.append((value, in_this_module(lambda stacked: sink(stacked, name))))
 
-    def _nexts(self, firsts: dict[str, Variable], carry: Any) -> list[Variable]:
-        returned = leaves(carry, "carry")
-        if returned.keys() != firsts.keys():
-            raise ConfigError(
-                f"scan: the step was given {', '.join(firsts) or 'no carry'}, but returned "
-                f"{', '.join(returned) or 'no carry'}; the carry must keep its structure"
-            )
+    def _nexts(self, firsts: dict[str, Variable], result: Any) -> list[Variable]:
+        returned = next_carry(result, firsts)
         nexts = []
         for path, first in firsts.items():
             new = self._variable(path, returned[path], first.dtype)
             if (new.shape, new.dtype) != (first.shape, first.dtype):
-                raise ShapeError(
-                    f"scan: {path} starts as {first.dtype} {first.shape}, but the step returned "
-                    f"{new.dtype} {new.shape}; a carry must keep its shape and dtype, so start it "
-                    "as the step leaves it (a float as 0.0, not 0)"
-                )
+                raise ShapeError(changed_carry(path, first, new))
             nexts.append(new)
         return nexts
 
@@ -164,10 +108,7 @@ class Traced:
         assert self.scan.until is not None
         stop = self.scan.until(refill(self.scan.carry, iter(nexts)))
         if not isinstance(stop, Variable) or stop.dtype != bool or stop.size != 1:
-            raise ConfigError(
-                f"scan: until must return one boolean computed from the carry, such as "
-                f"`carry.max() > 1`, but returned {_described(stop)}"
-            )
+            raise bad_until(stop)
         return stop
 
     def _record(self, recorder: Recorder, nexts: list[Variable], stop: Variable | None) -> None:
@@ -200,37 +141,9 @@ def _source(x: Variable) -> Hashable:
     return "constant", id(x.data) if x.data.ndim else (x.data.dtype, x.data.tobytes())
 
 
-def _length(xs: dict[str, Variable], length: int | None) -> int:
-    lengths = {} if length is None else {"length": int(length)}
-    for path, x in xs.items():
-        if not x.ndim:
-            raise ShapeError(
-                f"scan: {path} is a single number, but needs time as its first axis. Lists count "
-                "as nesting, so make a list of steps into an array"
-            )
-        lengths[path] = len(x)
-    if not lengths:
-        raise ConfigError("scan: with no xs, give the number of steps as length=")
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{path} has {n}" for path, n in lengths.items())
-        raise ShapeError(
-            f"scan: the sequences must have one length along their first axis, but {listed}; "
-            "cut them, or pad them and pass a mask"
-        )
-    return next(iter(lengths.values()))
-
-
 def _random_position() -> Hashable:
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     # `state` takes 50 µs. The address is public, but not that it holds 624 words and a position.
     if type(generator) is np.random.MT19937:
         return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
     return repr(generator.state)
-
-
-def _described(value: Any) -> str:
-    if isinstance(value, Variable | np.ndarray):
-        return f"one array, {value.dtype} {value.shape}"
-    return (
-        f"{len(value)} values" if isinstance(value, tuple | list) else f"a {type(value).__name__}"
-    )

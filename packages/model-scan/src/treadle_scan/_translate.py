@@ -132,24 +132,10 @@ def _shaping(name: str, options: Any, args: list[Node], shape: Shape) -> Node | 
         case "Gather" | "Embed" if axis == 0 and x.shape:
             return ops.take(x, args[1], name == "Gather")
         case "GetItem" if (
-            len(args) == 1 and (ranges := _ranges(options["key"], x.shape)) is not None
+            len(args) == 1 and (ranges := ops.ranges(options["key"], x.shape)) is not None
         ):
             return ops.reshape(ops.index(x, ranges), shape)
     return None
-
-
-def _ranges(key: Sequence[Any], shape: Shape) -> ops.Ranges | None:
-    parts = [part for part in key if part is not None]
-    if not all(part is ... or type(part) in (int, tuple) for part in parts):
-        return None
-    at = parts.index(...) if ... in parts else len(parts)
-    before, after = parts[:at], parts[at + 1 :]
-    parts = [*before, *[(None,)] * (len(shape) - len(before) - len(after)), *after]
-    ranges = [
-        range(size)[slice(*part)] if type(part) is tuple else range(part % size, part % size + 1)
-        for part, size in zip(parts, shape, strict=True)
-    ]
-    return tuple((r.start, r.stop, r.step) if r else (0, 0, 1) for r in ranges)
 
 
 def _of_floats(name: str, options: Any, x: Node, shape: Shape) -> Node | None:

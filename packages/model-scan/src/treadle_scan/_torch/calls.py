@@ -1,0 +1,68 @@
+"""Functions that the intermediate form does not know, called as they are at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle import ConfigError
+
+from .libraries import Shared
+from .recorder import Operation, results_of, thaw
+
+
+class Applied:
+    """One step's call: its results, and the way back through PyTorch's graph of it."""
+
+    def __init__(self, library: Shared, inputs: list[Tensor], outputs: Sequence[Any]) -> None:
+        self._library, self._inputs, self._outputs = library, inputs, outputs
+        self.results = [y if y is None else library.array(y) for y in outputs]
+
+    def pull(self, given: dict[int, Any]) -> Applied:
+        live = [i for i in given if self._outputs[i].requires_grad]
+        wanted = [x for x in self._inputs if x.requires_grad]
+        outputs = [self._outputs[i] for i in live]
+        seeds = [self._library.tensor(given[i]) for i in live]
+        found = iter(
+            torch.autograd.grad(outputs, wanted, seeds, retain_graph=True, allow_unused=True)
+            if live and wanted
+            else ()
+        )
+        grads = [_dense(next(found, None), x) if x.requires_grad else None for x in self._inputs]
+        return Applied(self._library, [], grads)
+
+
+def _dense(g: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if g is None else g.to_dense()
+
+
+class Call:
+    """`slopes` says which operands need a gradient."""
+
+    def __init__(self, operation: Operation, slopes: Sequence[bool], library: Shared) -> None:
+        self._operation, self._slopes, self._library = operation, slopes, library
+        self._specs = [spec for _, spec in operation.results]
+        self._strides = operation.strides or (None,) * len(slopes)
+
+    def __call__(self, *arrays: Any) -> Applied:
+        operation, inputs = self._operation, []
+        for array, strides, slope in zip(arrays, self._strides, self._slopes, strict=True):
+            x = self._library.tensor(array)
+            x = x.new_empty_strided(x.shape, strides).copy_(x) if strides else x.contiguous()
+            inputs.append(x.detach().requires_grad_() if slope else x)
+        with torch.set_grad_enabled(any(self._slopes) and not operation.stopped):
+            given = [inputs[0].clone(), *inputs[1:]] if operation.in_place else inputs
+            operands = iter(given)
+            args, kwargs = thaw(operation.args, operands), dict(thaw(operation.kwargs, operands))
+            result = operation.function(*args, **kwargs)
+        outputs = given[:1] if operation.in_place else results_of(result)
+        if (specs := [(tuple(y.shape), y.dtype) for y in outputs]) != self._specs:
+            first, now = (" and ".join(f"{d} {s}" for s, d in x) for x in (self._specs, specs))
+            raise ConfigError(
+                f"scan: {operation.function.__name__} gave {first} at the first step, and {now} at "
+                "a later one; shapes must be the same at every step, so mask, do not select"
+            )
+        return Applied(self._library, inputs, outputs)
