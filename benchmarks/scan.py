@@ -24,7 +24,7 @@ from treadle_numpy import functions as F
 from treadle_scan import scan
 
 harness.pin()
-BARS = {(8, 32): (0.2, 1.2), (32, 128): (0.45, 1.0)}
+BARS = {(8, 32): (0.2, 1.0), (32, 128): (0.45, 1.0)}
 Gradients = Callable[[], list[Any]]
 
 

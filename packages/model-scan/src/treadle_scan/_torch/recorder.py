@@ -180,7 +180,7 @@ class Recorder(TorchFunctionMode):
 
     def _as_input(self, value: float, other: Any) -> Any:
         """A number may change from call to call, as a temperature does, without new code."""
-        if value == 1 or not isinstance(other, Tensor) or not other.is_floating_point():
+        if value == 1 or getattr(other, "dtype", None) not in (torch.float32, torch.float64):
             return value
         with internals.unobserved():
             x = torch.scalar_tensor(value, dtype=other.dtype, device=other.device)
