@@ -451,14 +451,16 @@ def test_a_cache_of_random_examples_is_named_once_a_resume_has_filled_it_otherwi
 
 
 @pytest.mark.parametrize("make", [lambda: (n / 2 for n in range(9)), lambda: iter(range(9))])
-def test_an_iterator_that_an_evaluation_moves_is_named(make):
+def test_an_iterator_that_an_evaluation_moves_is_named(make, caplog):
     weights = make()
     trainer = Trainer(Calling(lambda batch: next(weights)), [1])
     with trainer.prepared():
         with trainer.isolated():
             pass
-        with pytest.warns(TreadleWarning, match="observing changes.*weights"), trainer.isolated():
+        assert not caplog.text
+        with trainer.isolated():
             trainer.observe(7, "validation")
+    assert "moved the iterator updater/function/weights" in caplog.text
 
 
 def test_an_attribute_can_be_left_out_of_a_class_or_an_instance():

@@ -14,6 +14,7 @@ from treadle._state.search import Search
 
 ROOM = 256 << 20  # bytes of the model that an isolated block keeps a copy of
 _AS_FIRST = values.tagged("first", None)
+_LEFT = "it is left so, and if training reads it, observing changes the run"
 _FIX = "Give its holder state_dict and load_state_dict, or name it in the holder's treadle_ignore."
 
 
@@ -180,12 +181,10 @@ class Memory:
                         ", which was too large to copy. From now on it is put back."
                     )
             self.data.read(reading)
-            moved = (
-                path for path, each in iterators.items() if caches.place_of(each) != places[path]
-            )
-            self._warn(
-                "observing changes the run, as it has moved", dict.fromkeys(moved, "an iterator")
-            )
+            for path, each in iterators.items():
+                if caches.place_of(each) != places[path] and path not in self._said:
+                    self._said.add(path)
+                    logger.warning("an evaluation moved the iterator %s: %s", path, _LEFT)
 
     def _is_to_be_put_back(self, change: Change) -> bool:
         """All but what a hook or a closure has collected, which is there to be read afterwards."""
@@ -194,8 +193,7 @@ class Memory:
         if change.key not in self._said:
             self._said.add(change.key)
             if not back:
-                why = "it is left so, and if training reads it, observing changes the run"
-                logger.warning("an evaluation changed %s: %s", change.key, why)
+                logger.warning("an evaluation changed %s: %s", change.key, _LEFT)
             elif "put back" not in self._said:
                 self._said.add("put back")
                 logger.info("what an evaluation changes, such as %s, is put back", change.key)
