@@ -301,3 +301,22 @@ def test_the_example_learns_as_much_with_scan_as_with_the_loop():
     printed = subprocess.check_output([sys.executable, script, "--epochs", "2"], text=True)
     looped, scanned = map(float, re.findall(r"accuracy (\S+)", printed))
     assert scanned > 0.3 and scanned == pytest.approx(looped, abs=0.1)
+
+
+@pytest.mark.parametrize("kind", ["closure", "attribute", "random"])
+def test_python_state_that_first_matters_late_makes_a_plain_loop(kind):
+    def outcome(run):
+        random.seed(0)
+        count, cell = 0, nn.Identity()
+        cell.count = 0
+
+        def step(h, x):
+            nonlocal count
+            count += kind == "closure"
+            cell.count += kind == "attribute"
+            late = random.random() < 0.3 if kind == "random" else count + cell.count > 3
+            return (h * 2 if late else h + x), h
+
+        return run(step, torch.ones(2), torch.ones(8, 2))
+
+    assert_close(outcome(scan), outcome(loop))

@@ -20,6 +20,7 @@ from treadle import ConfigError, intercept
 from .._arguments import Arguments, bad_until, changed_carry, length_of, next_carry
 from .._trees import leaves, refill
 from . import internals
+from .outside import python_state
 from .recorder import Record, Recorder, unsupported
 
 
@@ -88,6 +89,7 @@ class Steps:
 
     def _obstacle_inside(self) -> str | None:
         start = state = self.random_state()
+        outside = python_state(self.scan.step)
         first = recorder = Recorder(None, self.random_state)
         record, watched = self._recorded(first), False
         while not recorder.obstacle:
@@ -98,6 +100,8 @@ class Steps:
             if recorder is not first:
                 if (self.record, recorder.fixed) != (record, first.fixed):
                     return "the steps differ, as with a Python counter or random number"
+                if python_state(self.scan.step) != outside:
+                    return "the step changes a Python number, or draws one"
                 stored = internals.held_elsewhere(recorder.varying)
                 # A probe gets every step from the plain loop, but must not change the result.
                 watched |= recorder.watched or (stored and self._probed)
