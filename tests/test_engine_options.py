@@ -115,19 +115,27 @@ def test_an_optimizers_name_and_a_key_may_both_hold_slashes():
     assert StepOptions.locate("net/head/0/lr", by_optimizer) == ("net/head", "0/lr")
 
 
-def generator_paths(updater, out):
+def assert_restored(updater, out, generators):
+    """A state that names these generators as the first release did sets them, and all are saved."""
     trainer = treadle.Trainer(updater, [GRADIENT], "1 iteration", out=out)
     trainer.run()
-    return {path for path in trainer.state_dict()["random"] if path.startswith("/updater")}
+    state = trainer.state_dict()
+    old = {
+        path: np.random.default_rng(n).bit_generator.state for n, path in enumerate(generators, 1)
+    }
+    trainer.load_state_dict(state | {"random": old})
+    assert {path: each.bit_generator.state for path, each in generators.items()} == old
+    saved = [each for each in trainer.state_dict()["random"].values() if "bit_generator" in each]
+    assert all(each in saved for each in old.values())
 
 
-def test_a_generator_in_weight_keeps_its_path_in_checkpoints(build, tmp_path):
+def test_a_generator_in_weight_is_found_by_its_first_path(build, tmp_path):
     generator = np.random.default_rng(0)
     updater = build(weight=lambda batch: generator.random())
-    assert generator_paths(updater, tmp_path) == {"/updater/_weight/__closure__/0/value"}
+    assert_restored(updater, tmp_path, {"/updater/_weight/__closure__/0/value": generator})
 
 
-def test_generators_in_numpy_initialisers_and_rules_keep_their_paths(tmp_path):
+def test_generators_in_numpy_initialisers_and_rules_are_found_by_their_first_paths(tmp_path):
     @dataclass
     class Drawing(StepRule):
         def __post_init__(self):
@@ -144,12 +152,14 @@ def test_generators_in_numpy_initialisers_and_rules_keep_their_paths(tmp_path):
 
         def __init__(self):
             self.w = tn.Parameter(shape=(2,), inherit="weight")
-            self.v = tn.Parameter(shape=(2,), init=Drawing())
+            self.v = tn.Parameter(shape=(2,), init=own)
 
-    optimizer = tn.Optimizer(Drawing(), Restrict(Drawing()), Scale(0.1))
-    assert generator_paths(tn.StandardUpdater(Net(), optimizer), tmp_path) == {
-        "/updater/_main/w/_init/rng",
-        "/updater/_main/v/_init/rng",
-        "/updater/_optimizers/main/_rules/0/rng",
-        "/updater/_optimizers/main/_links/1/rule/rng",
+    own, first, second = Drawing(), Drawing(), Drawing()
+    optimizer = tn.Optimizer(first, Restrict(second), Scale(0.1))
+    generators = {
+        "/updater/_main/w/_init/rng": Net.weight_init.rng,
+        "/updater/_main/v/_init/rng": own.rng,
+        "/updater/_optimizers/main/_rules/0/rng": first.rng,
+        "/updater/_optimizers/main/_links/1/rule/rng": second.rng,
     }
+    assert_restored(tn.StandardUpdater(Net(), optimizer), tmp_path, generators)
