@@ -34,9 +34,9 @@ class Position:
         self._near = int(budget.amount) if budget else math.inf
 
     def spent(self) -> bool:
-        budget = self.budget
-        near = getattr(self, self._counter) >= self._near
-        return near and budget is not None and self.progress(budget.unit) >= budget.amount
+        if getattr(self, self._counter) < self._near or (budget := self.budget) is None:
+            return False
+        return self.progress(budget.unit) >= budget.amount
 
     def progress(self, unit: str) -> Fraction:
         if unit not in _COUNTERS:

@@ -23,6 +23,7 @@ class Trigger:
 
     def __init__(self, spec: TriggerSpec, *, reads_row: bool = True) -> None:
         self._rules = tuple(_rules(spec))
+        self._period = math.gcd(*(rule.period for rule in self._rules))
         if not reads_row and (rule := next((r for r in self._rules if type(r) is _OnRow), None)):
             raise ConfigError(
                 f"the trigger ({rule}) needs the finished row, which this plugin runs too early "
@@ -30,6 +31,8 @@ class Trigger:
             )
 
     def __call__(self, trainer: Trainer) -> bool:
+        if self._period > 1 and trainer.iteration % self._period:  # the usual answer, at once
+            return False
         fired = False
         for rule in self._rules:  # all of them, so that a misspelt key shows at once
             fired = bool(rule.fires(trainer)) or fired
@@ -66,6 +69,7 @@ def durations_of(plugin: object) -> list[Duration]:
 
 class _Rule:
     fires: Callable[[Trainer], object]
+    period = 1  # it fires only at iterations that are multiples of this
 
     def ahead(self, trainer: Trainer) -> bool:
         return bool(trainer.iteration and self.fires(trainer))
@@ -77,6 +81,7 @@ class _Crossing(_Rule):
     def __init__(self, written: Any, repeats: bool) -> None:
         self.duration, self._repeats = Duration.parse(written), repeats
         self._size, self._scale = self.duration.amount.as_integer_ratio()
+        self.period = self._size if self.duration.unit == "iteration" else 1
 
     def fires(self, trainer: Trainer) -> bool:
         if self.duration.unit == "iteration":

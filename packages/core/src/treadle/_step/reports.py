@@ -151,11 +151,11 @@ class Collector:
             items = values.items()
         except AttributeError:
             raise ConfigError(f"report takes a dict, not a {type(values).__name__}") from None
-        keep_graph = config.keep_graph_on_report
+        prefix = self._stream + prefix
         for name, value in items:
-            if value.__class__ is not float and not keep_graph:
+            if value.__class__ is not float and not config.keep_graph_on_report:
                 value = engine_of(value.__class__)[1].detach(value)
-            key = f"{self._stream}{prefix}{name}"
+            key = f"{prefix}{name}"
             if key in observation:
                 observation[key] = _mean(key, observation[key], Report(value, weight))
             else:

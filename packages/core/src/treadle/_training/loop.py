@@ -60,7 +60,8 @@ class Loop:
         self._parts, self._feed, self._position = parts, parts.feed, (at := parts.position)
         # A hook that nobody implements is its spec, which is empty, and far quicker to call.
         callers = vars(parts.plugins.hook)
-        self._hook = SimpleNamespace(**{name: callers[name] or spec for name, spec in CORE.items()})
+        used = {name: callers[name].__call__ for name in CORE if callers[name]}
+        self._hook = SimpleNamespace(**CORE | used)
         self._take = parts.plugins.timed("data", parts.feed.take)
         self._settle = parts.plugins.timed("data", parts.feed.settle)
         self._recover()
