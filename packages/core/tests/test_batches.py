@@ -8,7 +8,7 @@ import pytest
 
 import treadle
 from treadle import arrays
-from treadle._data.checksums import checksum, matches
+from treadle._data.trail import checksum
 
 z = np.zeros
 
@@ -61,7 +61,8 @@ def test_any_container_is_searched_counted_and_rebuilt(make):
     ones = arrays.map_fields(lambda x: x + 1, batch)
     assert type(ones) is type(batch)
     assert [x.sum() for _, x in arrays.fields((batch, ones))] == [0, 0, 15, 5]
-    assert checksum(batch) == checksum(make(x=z((5, 3)), y=z(5))) != checksum(ones)
+    sums = [checksum(each, most=99) for each in (batch, make(x=z((5, 3)), y=z(5)), ones)]
+    assert sums[0] == sums[1] != sums[2]
 
 
 def test_a_rebuilt_container_keeps_what_else_it_holds():
@@ -75,8 +76,7 @@ def test_a_rebuilt_container_keeps_what_else_it_holds():
 
 def test_a_checksum_of_the_first_release_still_matches():
     batch = (Frozen(z(2), 1), np.arange(2))
-    assert matches(batch, checksum(batch)) and matches(batch, checksum(np.arange(2)))
-    assert not matches(batch, checksum(np.arange(3)))
+    assert checksum(batch) == checksum(np.arange(2)) != checksum(np.arange(3))
 
 
 def images(n):

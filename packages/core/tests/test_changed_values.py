@@ -344,6 +344,17 @@ def test_what_a_plugin_puts_into_the_data_between_passes_is_no_cache():
     assert_resumes(data=Labelled, plugins=lambda: [plugin(after_epoch=label)])
 
 
+def test_the_datas_own_state_may_hold_an_object_that_has_one():
+    class Stream(Wrapping):
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            return (self.inner.next() for _ in range(4 - self.inner.n % 4))
+
+    assert_resumes(data=Stream)
+
+
 def test_a_batch_size_that_a_plugin_raises_comes_back():
     def grow(trainer):
         trainer.data.batch_size += trainer.epoch

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from treadle import arrays
+from treadle_torch._internals import persistent_buffers
 from treadle_torch._modules import plain_key
 from treadle_torch._tensors import as_tensor, dtype_name
 
@@ -118,9 +119,3 @@ def _set(module: nn.Module, name: str, value: Any) -> None:
     else:
         vars(module).pop(name, None)  # a plain None may have held its place
         module.register_buffer(name, value)
-
-
-def persistent_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
-    """The module's own buffers that it saves, and those that it would if they were not None."""
-    every, skipped = module._buffers, module._non_persistent_buffers_set  # noqa: SLF001
-    return {name: buffer for name, buffer in every.items() if name not in skipped}

@@ -5,7 +5,7 @@ These may change in any release, hence the upper bound. Each has a test of its o
 
 import inspect
 import weakref
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -205,3 +205,14 @@ def awaited(value: Any) -> Any:
 def hides_shards(wrapper: nn.Module) -> bool:
     """Whether DistributedDataParallel has put local tensors in the place of DTensors."""
     return any(hasattr(parameter, "_st_info") for parameter in wrapper.parameters())
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers that it saves, and those that it would if they were not None."""
+    every, skipped = module._buffers, module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in every.items() if name not in skipped}
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have this called when it ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -6,13 +6,12 @@ from types import MethodType
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from treadle import ConfigError, World
 from treadle_torch import _ranks
-from treadle_torch._internals import next_node_number
+from treadle_torch._internals import after_backward, next_node_number
 from treadle_torch._optimizers import Drive
 from treadle_torch._sharding import Sharding
 
@@ -154,7 +153,7 @@ def averaging(
         nonlocal queued
         if not (queued or any(drive.accumulating for drive in drives.values())):
             queued = True
-            Variable._execution_engine.queue_callback(average)  # noqa: SLF001
+            after_backward(average)
 
     with ExitStack() as hooks:
         if sharding:

@@ -175,14 +175,14 @@ class Source:
         if self.restored:  # asking a loader that has not begun for its state can make it begin
             return self._loaded
         if self._protocol:
-            return copy.deepcopy(getattr(self.data, self._protocol[0])())
+            return copy.deepcopy(self.memory.data.packed(getattr(self.data, self._protocol[0])()))
         return copy.deepcopy(self.iterator.get_state()) if self._iterator_declares() else None
 
     def load(self, state: Any) -> None:
         self._loaded, self.restored, self.rewound = state, True, {}
         if state is not None and self._protocol:
             before, self.was_moved = self.held(self.memory.random.get()), True
-            getattr(self.data, self._protocol[1])(copy.deepcopy(state))
+            getattr(self.data, self._protocol[1])(self.memory.data.unpacked(copy.deepcopy(state)))
             after = self.held(self.memory.random.get())
             self.rewound = {k: v for k, v in after.items() if digest(v) != digest(before.get(k))}
 

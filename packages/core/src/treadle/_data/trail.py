@@ -1,6 +1,5 @@
 """What a replay needs of a pass besides its start: its random draws, and its last batches."""
 
-import dataclasses
 import functools
 import random
 import zlib
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle import arrays
+from treadle._engine import nests
 from treadle._engine.engines import Engine, engines
 from treadle._position import Position
 from treadle._state.generators import source_of
@@ -190,8 +190,8 @@ def checksum(batch: Any, total: int = 0, most: int | None = None) -> int:
         if most and host.size > most:
             host = host.reshape(-1)[:: host.size // most | 1]
         return total if host.dtype.hasobject else zlib.crc32(host.tobytes(), total)
-    if most and dataclasses.is_dataclass(batch):  # the first release's sums passed over these
-        batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    if most and not isinstance(batch, Mapping | tuple | list):  # the first release's sums skip it
+        batch = [leaf for _, leaf in nests.leaves(batch) if leaf is not batch]
     if isinstance(batch, Mapping | tuple | list):
         for item in batch.values() if isinstance(batch, Mapping) else batch:
             total = checksum(item, total, most)
