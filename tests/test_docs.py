@@ -11,7 +11,7 @@ import pytest
 import treadle
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES += sorted([*ROOT.glob("packages/*/README.md"), *ROOT.glob("examples/**/README.md")])
 RUN_THE_HOOKS = """
 import treadle.testing
@@ -66,6 +66,6 @@ def test_a_pages_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_package():
     readme = PAGES[0].read_text("utf-8")
-    names = [f"docs/{page.name}" for page in ROOT.glob("docs/*.md")]
+    names = [str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")]
     names += [path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")]
     assert [name for name in names if name not in readme] == []

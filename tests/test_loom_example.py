@@ -1,4 +1,4 @@
-"""examples/sentiment and docs/loom.md, run as a user would."""
+"""examples/sentiment and docs/reference/loom.md, run as a user would."""
 
 import json
 import os
@@ -100,7 +100,7 @@ def test_missing_data_says_where_to_get_it(tmp_path):
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, names = (ROOT / "docs" / "loom.md").read_text(encoding="utf-8"), {}
+    text, names = (ROOT / "docs/reference/loom.md").read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
     assert names["states"].shape == (2, 128)
     assert np.flatnonzero(names["embed"].weight.grad.any(1)).tolist() == [1, 2, 3, 4, 5, 7, 9]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[1] / "docs/migrating.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/migrating.md"
 DIFFS = re.findall(r"(?ms)^```diff\n(.*?)^```", PAGE.read_text("utf-8"))
 # Lightning has advice for every small run, and is slow to import.
 pytestmark = [

@@ -120,7 +120,7 @@ def test_the_public_names_and_signatures_are_those_listed():
 
 
 def test_the_manual_mentions_every_public_name():
-    manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    manual = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
     words = set(re.findall(r"\w+", manual))
     lines = [line for line in LIST.read_text().splitlines() if "__" not in line]
     names = {

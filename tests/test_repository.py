@@ -77,6 +77,6 @@ def test_ci_runs_the_tests_that_need_root_too():
 
 
 def test_the_hook_reference_matches_the_specs():
-    headings = re.findall(r"(?m)^### `(.+)`$", (ROOT / "docs/hooks.md").read_text())
+    headings = re.findall(r"(?m)^### `(.+)`$", (ROOT / "docs/reference/hooks.md").read_text())
     specs = [f"{name}({', '.join(arguments_of(spec))})" for name, spec in CORE.items()]
     assert headings[: len(specs)] == specs

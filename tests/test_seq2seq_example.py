@@ -99,6 +99,6 @@ def test_decoding_before_training_says_so(tmp_path):
 
 @pytest.mark.parametrize(("page", "printed"), [("scan", "def backward(run)"), ("seq2seq", "[[")])
 def test_the_manuals_code_runs(page, printed, capsys):
-    text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    text = (ROOT / f"docs/reference/{page}.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     assert printed in capsys.readouterr().out

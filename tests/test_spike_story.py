@@ -1,4 +1,4 @@
-"""docs/spike.md does what it shows, and a replay works on every engine."""
+"""docs/guides/spike.md does what it shows, and a replay works on every engine."""
 
 import re
 import runpy
@@ -29,7 +29,7 @@ def test_the_pages_commands_print_what_it_shows_and_end_in_a_clean_curve(
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/spike", tmp_path / "spike"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("MPLBACKEND", "agg")
-    session = "".join(blocks(ROOT / "docs/spike.md", "console")).replace("\\\n", "")
+    session = "".join(blocks(ROOT / "docs/guides/spike.md", "console")).replace("\\\n", "")
     for command, *shown in map(str.splitlines, session.split("$ ")[1:]):
         program, *arguments = shlex.split(command)
         if program == "treadle":
