@@ -1,4 +1,4 @@
-"""One pass over scikit-learn's digits, three of which have been corrupted: see docs/guides/spike.md."""
+"""One pass over the digits, three of which have been corrupted: see docs/guides/spike.md."""
 
 import numpy as np
 from sklearn.datasets import load_digits
