@@ -48,7 +48,16 @@ trigger = "1_000 iterations"
 PLUGIN = '''
 import treadle
 class Hello:
-    """Greets."""
+    """Greets.
+
+    Args:
+        name: Whom to greet,
+            as in: Ada.
+        times (int): How often.
+
+    Example:
+        >>> Hello("Ada")
+    """
     def __init__(self, name: str, times: int = 2, trigger: treadle.TriggerSpec = "1 epoch"):
         if times < 0:
             raise ValueError("times cannot be negative")
@@ -58,6 +67,7 @@ class Hello:
     def after_step(self):
         print(self.name[0])
 def main(argv):
+    """Say hello."""
     print("hello", *argv)
     return 7
 '''
@@ -149,6 +159,8 @@ def test_an_installed_plugin_is_listed_described_checked_and_run(config, install
     assert main(["plugins", "hello"]) == 0
     shown = " ".join(capsys.readouterr().out.split())
     assert "Greets. Options name required" in shown and "times = 2" in shown
+    assert "(a string in quotes) Whom to greet, as in: Ada. times" in shown
+    assert "(a whole number) How often. trigger" in shown and ">>>" not in shown
     assert "Hooks: after_step" in shown
     arguments = [str(config), "--set", "plugins.hello.name=Ada"]
     assert main(["check", *arguments]) == 0
@@ -176,6 +188,20 @@ def test_a_broken_plugin_harms_only_those_who_name_it(config, install, capsys, s
     assert main(["run", str(config), "--set", "plugins.broken={}"]) == 2
     message = capsys.readouterr().err
     assert "package broken-kit 1.2" in message and part in message
+
+
+def test_commands_and_plugins_are_described_without_being_imported(install, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "50")
+    install("parts", f"raise OSError('boom')\n{PLUGIN}")
+    points = {"plugins": "hello = kit:Hello", "commands": "greet = kit:main"}
+    install("kit", "from parts import Hello, main", **points)
+    install("garbled", "def (", commands="garbled = garbled:main\ngone = absent.module:main")
+    assert (main(["--help"]), main(["plugins"])) == (0, 0)
+    lines = capsys.readouterr().out.splitlines()
+    shown = " ".join(" ".join(lines).split())
+    assert "garbled gone greet Say hello." in shown and "hello kit 1.2 Greets." in shown
+    assert "run Train the experiment in a config, or resume it." in shown
+    assert not [line for line in lines if "Train the experiment" in line and "resume it" in line]
 
 
 def test_two_packages_that_claim_one_name_are_both_named(config, install, capsys):

@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle import __version__, _discovery
 from treadle._cli.commands import print_table
+from treadle._cli.docstrings import summary
 from treadle._errors import ConfigError, TreadleError, TreadleWarning, logger, printable
 
 
@@ -23,9 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"treadle {__version__}")
         return 0
     if name in ("", "-h", "--help"):
-        print("usage: treadle COMMAND [--help] ...\n\nCommands")
+        print("usage: treadle COMMAND ...\n\nCommands")
         commands = _discovery.installed(_discovery.COMMANDS)
-        print_table((point.name, f"from {_discovery.package_of(point)}") for point in commands)
+        print_table((point.name, summary(point.module, point.attr)) for point in commands)
+        print("\nRun `treadle COMMAND --help` to see a command's arguments.")
         return 0 if name else 2
     try:
         with _notices():

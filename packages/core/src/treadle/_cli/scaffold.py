@@ -13,9 +13,11 @@ from treadle._errors import ConfigError
 
 
 def new_plugin(argv: Sequence[str]) -> None:
-    """Write the package treadle-NAME, with a working plugin and its tests, in ./treadle-NAME."""
+    """Create a package with a working plugin and its tests."""
     parser = argparse.ArgumentParser(prog="treadle new-plugin", description=new_plugin.__doc__)
-    parser.add_argument("name", metavar="NAME", help="such as smooth-loss")
+    parser.add_argument(
+        "name", metavar="NAME", help="such as smooth-loss, for ./treadle-smooth-loss"
+    )
     name = parser.parse_args(argv).name
     module, cls = "treadle_" + name.replace("-", "_"), "".join(map(str.capitalize, name.split("-")))
     words = {"name": name, "module": module, "class": cls, "core": _core_source()}
@@ -24,7 +26,7 @@ def new_plugin(argv: Sequence[str]) -> None:
     try:
         folder.mkdir()
     except OSError as error:
-        raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
+        raise ConfigError(f"cannot create the folder {folder}: {error.strerror}") from None
     for source in template.rglob("*.txt"):
         path = folder / str(source.relative_to(template).with_suffix("")).replace("MODULE", module)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,16 +42,16 @@ def new_plugin(argv: Sequence[str]) -> None:
 def _check(name: str, module: str, cls: str) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or len(name) > 40:
         raise ConfigError(
-            "a plugin's name is at most 40 lower-case letters, digits and single hyphens, and "
-            f"begins with a letter, such as smooth-loss; not {name!r}"
+            f"{name!r} is not a valid plugin name. Use at most 40 lower-case letters, digits and "
+            "single hyphens, and begin with a letter, as in smooth-loss."
         )
     if name.startswith("treadle-"):
-        raise ConfigError(f"leave out the prefix: {name.removeprefix('treadle-')}")
+        raise ConfigError(f"leave the prefix treadle- out of {name!r}: it is added for you")
     if keyword.iskeyword(cls):
         raise ConfigError(f"the class would be named {cls}, a keyword: choose another name")
     plugins = [point.name for point in _discovery.installed(_discovery.PLUGINS)]
     if name in plugins or util.find_spec(module):
-        raise ConfigError(f"an installed package has the name {name!r} already: choose another")
+        raise ConfigError(f"an installed package already uses the name {name!r}: choose another")
 
 
 def _core_source() -> str:
