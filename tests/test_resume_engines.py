@@ -260,4 +260,4 @@ def test_random_states_keys_and_bfloat16_come_back_and_need_no_framework_to_insp
     )
     command = [sys.executable, "-c", script, "inspect", trainer.out]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert all(part in shown for part in ("bfloat16", f"jax {jax.__version__}", "is sound"))
+    assert all(part in shown for part in ("bfloat16", f"jax {jax.__version__}", "is valid"))

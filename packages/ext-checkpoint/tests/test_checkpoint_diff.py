@@ -36,7 +36,7 @@ def test_it_gives_the_config_the_parting_and_the_tensors_largest_first(tmp_path,
         trainer.run()
     code, said = command(capsys, "diff", tmp_path / "a", tmp_path / "b")
     assert code == 1 and 'Config A B experiment.note "a\\u001b" "b\\u001b" Versions' in said
-    assert "They part at iteration 4. A B loss" in said and "2 of 2 tensors differ" in said
+    assert "They first differ at iteration 4. A B loss" in said and "2 of 2 tensors differ" in said
     assert said.index("table 64 ") < said.index("2 of 2,000 differ") < said.index(" w ")
 
 

@@ -187,7 +187,7 @@ def test_inspect_shows_a_checkpoint_and_its_damage(tmp_path, saved, capsys):
     assert {"iteration 7", "epoch 1", "state/updater/model/table float64 (2000,) 16.0 kB"} <= {
         *lines
     }
-    assert lines[-1].startswith(f"{saved} is sound")
+    assert lines[-1].startswith(f"{saved} is valid")
     table = load_file(saved)["state/updater/model/table"].tobytes()
     saved.write_bytes(saved.read_bytes().replace(table, table[::-1]))
     assert inspect([str(saved)]) == 1
@@ -225,7 +225,7 @@ def test_an_instances_name_stands_for_its_newest_file(tmp_path, capsys):
     export([str(out / "best"), str(file)])
     assert (load_file(file)["w"] == load_file(path(out, 2, "best"))["state/updater/model/w"]).all()
     assert inspect([str(out / "checkpoints/best")]) == 0
-    assert f"{name(2, 'best')} is sound" in capsys.readouterr().out
+    assert f"{name(2, 'best')} is valid" in capsys.readouterr().out
     assert len(run(tmp_path / "next", 3, Checkpoint(resume_from=out / "best")).updater.seen) == 1
     trainer = make(out, 3, saver := Checkpoint())
     assert saver.evaluate_load(trainer, Path("best")) == path(out, 2, "best")
@@ -236,7 +236,7 @@ def test_an_instances_name_stands_for_its_newest_file(tmp_path, capsys):
 def test_export_never_writes_over_a_checkpoint_or_passes_for_one(tmp_path, saved):
     (copy := tmp_path / "copy.safetensors").write_bytes(saved.read_bytes())
     for file in (saved, copy, path(tmp_path, 99), tmp_path / "log.jsonl"):
-        with pytest.raises(ConfigError, match=r"choose another name|is a \.safetensors file"):
+        with pytest.raises(ConfigError, match=r"choose another name|be a \.safetensors file"):
             export([str(saved), str(file)])
 
 

@@ -65,7 +65,7 @@ def test_a_trigger_that_fires_on_one_rank_saves_on_all(tmp_path):
     assert files(tmp_path) == [name(2), name(4)]
 
 
-@pytest.mark.filterwarnings("ignore:.*passing it over")
+@pytest.mark.filterwarnings("ignore:.*skipping it")
 def test_what_rank_zero_finds_wrong_is_an_error_on_every_rank(tmp_path):
     on_two_ranks(tmp_path, 2)
     path(tmp_path, 2).write_bytes(b"")

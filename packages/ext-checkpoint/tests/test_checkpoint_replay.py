@@ -50,7 +50,7 @@ def test_it_trains_the_range_with_the_added_plugin_and_leaves_a_live_run_alone(r
 def test_it_starts_from_the_newest_checkpoint_before_the_range(replay, iterations, start):
     code, said = replay("--iterations", iterations)
     assert code == 0 and "Faithful" in said
-    assert ("resuming at iteration 10" if start else "starts from the beginning") in said
+    assert ("resuming at iteration 10" if start else "starts from scratch") in said
 
 
 @pytest.mark.filterwarnings("always::treadle.TreadleWarning")
@@ -144,7 +144,7 @@ def test_the_weights_of_an_updater_that_names_no_model_are_compared(tmp_path, mo
 
 def test_rows_of_a_plugin_with_other_options_raise_no_alarm(replay):
     code, said = replay("--iterations=19..20", "--set=plugins.mean.trigger=1 iteration")
-    assert code == 0 and "matches the original's weights" in said and "the clock: mean." in said
+    assert code == 0 and "matches the original's weights" in said and "a time trigger: mean." in said
 
 
 def test_the_debugger_stops_once_before_the_first_step(replay, monkeypatch):
@@ -163,8 +163,8 @@ def test_the_debugger_stops_once_before_the_first_step(replay, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--iterations=5..3"], "a rising range"),
-        (["--iterations=0"], "from 1"),
+        (["--iterations=5..3"], "an increasing range"),
+        (["--iterations=0"], "first iteration is 1"),
         (["--iterations=40..41"], "ends at iteration 30"),
         (["--iterations=3", "--output=result"], "new or empty folder"),
         (["--iterations=3", "--output=result/inside"], "leaves untouched"),

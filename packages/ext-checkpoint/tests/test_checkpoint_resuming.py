@@ -231,7 +231,7 @@ def damage(file, how):
 def test_a_damaged_checkpoint_is_passed_over_and_kept(tmp_path, how):
     run(tmp_path / "run", 12, Checkpoint())
     damage(path(tmp_path / "run", 12), how)
-    with pytest.warns(TreadleWarning, match=f"{name(12)}.*passing it over"):
+    with pytest.warns(TreadleWarning, match=f"{name(12)}.*skipping it"):
         trainer = run(tmp_path / "run", 14, Checkpoint())
     assert len(trainer.updater.seen) == 8
     assert outcome(trainer) == outcome(run(tmp_path / "reference", 14))
@@ -251,7 +251,7 @@ def test_with_every_checkpoint_damaged_the_run_fails(tmp_path):
     damage(path(tmp_path, 6), "one byte")
     damage(path(tmp_path, 12), "cut short")
     before = contents(tmp_path)
-    with pytest.warns(TreadleWarning), pytest.raises(ConfigError, match=r"is sound.*--restart"):
+    with pytest.warns(TreadleWarning), pytest.raises(ConfigError, match=r"is valid.*--restart"):
         run(tmp_path, 14, Checkpoint())
     assert contents(tmp_path) == before
 
@@ -266,7 +266,7 @@ def pair(best_first):
 
 @pytest.mark.parametrize("best_first", [False, True])
 @pytest.mark.parametrize("lost", ["best", "checkpoint"])
-@pytest.mark.filterwarnings("ignore:.*passing it over")
+@pytest.mark.filterwarnings("ignore:.*skipping it")
 @pytest.mark.parametrize(
     "lose", [lambda file: file.unlink(), lambda file: damage(file, "one byte")]
 )
@@ -433,7 +433,7 @@ def test_an_allowed_change_that_the_saved_optimizer_undoes_has_a_warning(tmp_pat
 
     go(rate=0.1, workers=2)
     go(rate=0.1, workers=4)
-    with pytest.warns(TreadleWarning, match="rate was 0.1 and is now 0.5, but .* as it was saved"):
+    with pytest.warns(TreadleWarning, match="rate was 0.1 and is now 0.5, but .* its saved value"):
         go(rate=0.5, workers=2)
 
     def refuse(self, name, value):
@@ -459,7 +459,7 @@ def test_looking_for_an_undone_change_sets_nothing_after_the_load(tmp_path):
         return trainer.updater
 
     go(0.1)
-    with pytest.warns(TreadleWarning, match="as it was saved"):
+    with pytest.warns(TreadleWarning, match="its saved value"):
         assert go(0.5).follower == "as saved"
 
 

@@ -69,7 +69,7 @@ def test_a_bad_checkpoint_is_skipped_and_with_none_left_the_run_does_not_start(
         assert tags(run(b, 8, store, tag="b")) == "aaaabbbb"
     for iteration in iterations(store):
         harm(path(store, iteration))
-    with pytest.warns(TreadleWarning), pytest.raises(ConfigError, match="no whole one"):
+    with pytest.warns(TreadleWarning), pytest.raises(ConfigError, match="no valid one"):
         run(c, 10, store)
 
 
@@ -103,7 +103,7 @@ def test_a_folder_that_went_on_separately_cannot_overwrite_the_mirror(a, b, stor
     run(a, 12, None)
     run(b, 8, store)
     before = contents(store), contents(a)
-    with pytest.raises(ConfigError, match="have gone on separately"):
+    with pytest.raises(ConfigError, match="have diverged"):
         run(a, 14, store)
     assert (contents(store), contents(a)) == before
 
@@ -119,7 +119,7 @@ def test_a_folder_that_is_only_far_ahead_of_its_mirror_is_welcome(a, store):
 def test_another_runs_mirror_is_refused(a, b, store, restart):
     run(a, 4, store)
     run(b, 6, None)
-    with pytest.raises(ConfigError, match="of another run"):
+    with pytest.raises(ConfigError, match="holds another run"):
         run(b, 8, store, restart=restart)
     assert contents(store) == contents(a) and iterations(b) == [2, 4, 6]
 
@@ -158,7 +158,7 @@ def test_a_restart_sets_the_mirrors_run_aside_too(a, b, store):
     run(a, 3, store, tag="b", restart=True)
     assert contents(store) == contents(a) and contents(store / "set-aside-1") == old
     assert tags(run(b, 4, store, tag="c")) == "bbbc"
-    with pytest.raises(ConfigError, match="of another run"):
+    with pytest.raises(ConfigError, match="holds another run"):
         run(a.with_suffix(".1"), 10, store)
 
 
@@ -176,7 +176,7 @@ def test_abandoned_steps_come_back_on_no_machine(a, b, c, store, to):
         assert tags(run(stale, 9, store, tag="d")) == "aaaabbcdd"
         assert tags(run(c, 10, store, tag="e")) == "aaaabbcdde"
     else:
-        with pytest.raises(ConfigError, match="of another run"):
+        with pytest.raises(ConfigError, match="holds another run"):
             run(stale, 9, store)
 
 
@@ -218,8 +218,8 @@ def test_it_needs_checkpoints_and_a_place_outside_out(a, store):
         ("s3://id:hunter2@bucket/run", "environment variables"),
         ("s3://id:hunter2/x@bucket/run", "environment variables"),
         ("az://container/run?sig=hunter2", "environment variables"),
-        ("ftp://hunter2@host/run", "url is s3://"),
-        ("/mnt/run", "url is s3://"),
+        ("ftp://hunter2@host/run", "url must be s3://"),
+        ("/mnt/run", "url must be s3://"),
         ("file://mnt/run", "three slashes"),
         ("s3://bucket/${USER}", "--set"),
     ],
@@ -231,5 +231,5 @@ def test_a_bad_url_is_refused_and_not_repeated(url, message):
 
 
 def test_wait_is_a_time():
-    with pytest.raises(ConfigError, match="wait is a time"):
+    with pytest.raises(ConfigError, match="wait must be a time"):
         Mirror("file:///mnt/run", wait="3 epochs")

@@ -54,7 +54,7 @@ def test_a_slow_store_stalls_nothing_and_is_reported(a, store, gate, caplog, mon
     monkeypatch.setattr(_uploader, "_SLOW", 0)
     run(a, 12, store, at(3, gate.reached.wait), at(11, gate.set), keep=1, background=False)
     assert contents(store) == contents(a)
-    assert "slower than the saves" in caplog.text and "keep trying" not in caplog.text
+    assert "slower than the saves" in caplog.text and "be retried" not in caplog.text
 
 
 def test_the_end_waits_only_so_long_and_the_next_start_catches_up(a, store, gate):
@@ -82,7 +82,7 @@ def test_a_store_that_goes_away_is_reported_and_catches_up(a, b, store, gate, ca
 
     run(a, 12, store, at(3, go_away), at(11, come_back), background=False)
     assert contents(store) == contents(a)
-    assert caplog.text.count("keep trying") == caplog.text.count("has caught up") == 1
+    assert caplog.text.count("be retried") == caplog.text.count("has caught up") == 1
 
 
 def test_a_failed_run_still_uploads_its_last_checkpoint(a, store):
@@ -170,7 +170,7 @@ def test_a_run_whose_checkpoints_never_arrived_does_not_start_afresh_elsewhere(a
     run(a, 4, None)
     with cut_off(1):
         run(a, 4, store)
-    with pytest.raises(ConfigError, match="no whole one is in the mirror"):
+    with pytest.raises(ConfigError, match="no valid one is in the mirror"):
         run(b, 6, store)
 
 

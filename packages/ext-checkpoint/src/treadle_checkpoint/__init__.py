@@ -1,4 +1,4 @@
-"""Checkpoints that never lose a run, and resume bit for bit."""
+"""Save a run while it trains, and resume it bit for bit."""
 
 from treadle_checkpoint._plugin import Checkpoint
 

@@ -50,7 +50,7 @@ def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]
         keys = ", ".join(f'"{key}"' for key in [*allowed, *changed])
         raise ConfigError(
             f"the experiment has changed since {contents.path}: {'; '.join(changed.values())}. "
-            f"Change it back, {way_out(trainer, contents)}, or go on all the same with "
+            f"Change it back, {way_out(trainer, contents)}, or accept the change with "
             f"allow_changes = [{keys}] in the checkpoint plugin's table."
         )
     if trainer.world.rank:
@@ -59,13 +59,13 @@ def check_changes(trainer: Trainer, contents: Contents, allowed: Collection[str]
     seeds = settings.get("seed"), trainer.settings.get("seed")
     if settings and trainer.settings and seeds[0] != seeds[1] and "seed" not in allowed:
         warn(
-            f"the seed was {seeds[0]} and is now {seeds[1]}, but the run goes on from its saved "
-            "random state: for a new run, use --restart or another out"
+            f"the seed was {seeds[0]} and is now {seeds[1]}, but the run resumes with its saved "
+            "random state. To start a new run, use --restart or another out."
         )
     for name, version in _snapshot.versions(set(saved) - {"python"}).items():
         if name not in ("python", "treadle") and saved.get(name, version) != version:
             logger.warning(
-                "%s was %s and is now %s: the resume is exact only if they compute alike",
+                "%s was %s and is now %s: the resume is exact only if both give the same results",
                 *(name, saved[name], version),
             )
 
@@ -88,8 +88,8 @@ def noting_lost_edits(trainer: Trainer, contents: Contents) -> Iterator[None]:
     for key, name in watched:
         if loaded.get(name, built[name]) != built[name]:
             warn(
-                f"{edited[key]}, but the optimizer's {name} comes back as it was saved, "
-                f"{loaded[name]}: to change it, give a schedule plugin start = {settings[key]}"
+                f"{edited[key]}, but the optimizer's {name} is restored to its saved value, "
+                f"{loaded[name]}. To change it, give a schedule plugin start = {settings[key]}"
             )
 
 

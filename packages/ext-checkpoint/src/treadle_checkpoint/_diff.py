@@ -37,9 +37,8 @@ class _Side:
             return cls(_newest(run.checkpoints()), run, True)
         contents = _loading.checkpoint_at(path)
         with suppress(ConfigError):
-            if (run := Run.at(contents.path.absolute().parent.parent)).id == contents.manifest[
-                "run"
-            ]:
+            run = Run.at(contents.path.absolute().parent.parent)
+            if run.id == contents.manifest["run"]:
                 return cls(contents, run, False)
         return cls(contents, None, False)
 
@@ -61,13 +60,20 @@ class _Side:
 
 
 def diff(argv: Sequence[str]) -> int:
-    """Show where two runs or checkpoints part: in their configs, versions, logs and tensors.
-    It exits with 0 if their weights and logs are the same, apart from times, and 1 if not."""
+    """Show how two runs or checkpoints differ.
+
+    Compares their configs, versions, logs and tensors. The exit code is 0 if the weights and logs
+    are the same, apart from times, and 1 if not.
+    """
     parser = argparse.ArgumentParser(prog="treadle diff", description=diff.__doc__)
     for name in "ab":
         parser.add_argument(name, type=Path, metavar=name.upper(), help=_loading.WAYS_TO_NAME)
     parser.add_argument(
-        "--ignore", action="append", default=[], metavar="GLOB", help="log keys to leave out"
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="do not compare these log keys; can be repeated",
     )
     args = parser.parse_args(argv)
     a, b = _Side.at(args.a), _Side.at(args.b)
@@ -143,7 +149,7 @@ def _logs(a: _Side, b: _Side, ignored: Callable[[str], bool]) -> bool | None:
                     missing.setdefault((side, key), iteration)
     lines = []
     if parted:
-        lines.append(f"They part at iteration {parted[0].iteration}.")
+        lines.append(f"They first differ at iteration {parted[0].iteration}.")
     for side in "AB":
         keys = {key: at for (own, key), at in missing.items() if own == side and at <= min(ends)}
         if keys:

@@ -14,8 +14,14 @@ from treadle_checkpoint._saver import Saver
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"treadle {command}", description=description)
-    parser.add_argument("config", type=Path, metavar="CONFIG", help="a TOML file")
-    parser.add_argument("--set", action="append", default=[], metavar="a.b=VALUE", help="set a key")
+    parser.add_argument("config", type=Path, metavar="CONFIG", help="the experiment's TOML file")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="a.b=VALUE",
+        help="change a key of the config; can be repeated",
+    )
     return parser
 
 

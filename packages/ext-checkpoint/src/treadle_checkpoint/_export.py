@@ -10,23 +10,27 @@ from treadle_checkpoint import _folder, _format, _loading, _pretrained, _tensors
 
 
 def export(argv: Sequence[str]) -> None:
-    """Write a checkpoint's model for use without Treadle: as plain weights, or as a folder."""
+    """Export a checkpoint's weights for use without Treadle."""
     parser = argparse.ArgumentParser(prog="treadle export", description=export.__doc__)
     parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_loading.WAYS_TO_NAME)
     parser.add_argument(
         "file",
         type=Path,
         metavar="FILE",
-        help="a .safetensors file or, with --pretrained, a folder",
+        help="the .safetensors file to write, or with --pretrained, a new or empty folder",
     )
     parser.add_argument(
         "--pretrained",
         type=Path,
         metavar="CONFIG",
-        help="the run's config: write a folder that Hugging Face's from_pretrained loads",
+        help="build the model from this config, and save it for Hugging Face's from_pretrained",
     )
     parser.add_argument(
-        "--set", action="append", default=[], metavar="a.b=VALUE", help="set a key of that config"
+        "--set",
+        action="append",
+        default=[],
+        metavar="a.b=VALUE",
+        help="change a key of that config; can be repeated",
     )
     args = parser.parse_args(argv)
     if args.pretrained:
@@ -37,7 +41,7 @@ def export(argv: Sequence[str]) -> None:
         raise ConfigError("--set changes a config, so it needs --pretrained CONFIG")
     if args.file.suffix != ".safetensors":
         raise ConfigError(
-            f"FILE is a .safetensors file, not {args.file}; a folder needs --pretrained"
+            f"FILE must be a .safetensors file, not {args.file}; a folder needs --pretrained"
         )
     if _folder.manifest_of(args.file) or _folder.is_checkpoints_name(args.file):
         raise ConfigError(f"{args.file} is a checkpoint, or is named like one: choose another name")

@@ -70,10 +70,12 @@ def check(
             lines.append(f"The original's next row is at iteration {following}: replay up to that.")
         lines += _differences(trainer, past, start, additions=False)
     if incomparable:
-        why = "as their plugins have other options now, or follow the clock"
+        why = "because their plugins have changed options or a time trigger"
         lines.append(f"Not compared, {why}: {listed(sorted(incomparable))}.")
     if lacking:
-        lines.append(f"Not compared, as only the original logged them: {listed(sorted(lacking))}.")
+        lines.append(
+            f"Not compared, because only the original logged them: {listed(sorted(lacking))}."
+        )
     return True, lines
 
 
@@ -106,7 +108,7 @@ def _unfaithful(trainer: Trainer, past: Run, start: int, iteration: int, what: s
         f"NOT faithful: at iteration {iteration}, {what}.",
         *_differences(trainer, past, start, additions=True),
         "An added plugin may change training, the code or the data may have changed since, or the "
-        "run may not be repeatable, which `treadle verify` shows.",
+        "run may not be repeatable. Check that with `treadle verify`.",
     ]
 
 
@@ -116,4 +118,4 @@ def _differences(trainer: Trainer, past: Run, start: int, additions: bool) -> It
     for key, then, now in [each for each in changes if additions or each[1] != "not set"][:10]:
         yield f"  {key} was {then}, and is {now} here."
     if not start and "seed" not in past.settings:
-        yield "  The original's config has no seed, so its first random numbers may not come again."
+        yield "  The original's config has no seed, so its first random numbers may be different."

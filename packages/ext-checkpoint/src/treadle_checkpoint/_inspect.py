@@ -16,7 +16,11 @@ _WIDTHS = {code: np.dtype(name).itemsize for name, code in _tensors.CODES.items(
 
 
 def inspect(argv: Sequence[str]) -> int:
-    """Show a checkpoint's position, config, versions and tensors, and whether it is sound."""
+    """Describe a checkpoint, and check that it is not damaged.
+
+    Shows its position, config, versions and tensors. The exit code is 0 if it is valid, 1 if a
+    tensor is damaged, and 2 if the file cannot be read as a checkpoint.
+    """
     parser = argparse.ArgumentParser(prog="treadle inspect", description=inspect.__doc__)
     parser.add_argument("source", type=Path, metavar="CHECKPOINT", help=_loading.WAYS_TO_NAME)
     _loading.check_exists(path := parser.parse_args(argv).source)
@@ -34,7 +38,7 @@ def inspect(argv: Sequence[str]) -> int:
     if changed := list(_found.changed(contents.tree, manifest)):
         print("\nChanged by the run")
         table(changed)
-    print(f"\n{printable(path)} is sound: every checksum matches.")
+    print(f"\n{printable(path)} is valid: every checksum matches.")
     return 0
 
 

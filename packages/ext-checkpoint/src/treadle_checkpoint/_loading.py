@@ -12,14 +12,17 @@ from treadle_checkpoint import _folder, _format, _snapshot, _tree
 from treadle_checkpoint._format import Contents
 from treadle_checkpoint._placing import Reader, from_rank_zero
 
-WAYS_TO_NAME = "a file, a run's folder for its newest, or FOLDER/NAME for that instance's newest"
+WAYS_TO_NAME = (
+    "a checkpoint file, a run's folder (for its newest checkpoint), or FOLDER/NAME (for the newest "
+    "checkpoint of the plugin instance NAME, as in result/best)"
+)
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".h5", ".keras", ".msgpack")
 
 
 def newest(
     folder: Path, own: Collection[str] | None = None, reader: Reader | None = None
 ) -> Contents | None:
-    """The newest sound checkpoint. Without one, an unsound file of the `own` series is an error."""
+    """The newest valid checkpoint. Without one, a damaged file of the `own` series is an error."""
     lost, world = [], reader.world if reader else World()
     for entry in from_rank_zero(world, lambda: _folder.named_by(folder)):
         if entry.path.is_symlink() and not entry.path.exists():
@@ -28,12 +31,12 @@ def newest(
             return (reader or _format).read(entry.path)
         except _format.Unsound as error:
             if world.rank == 0:
-                warn(f"{error}; passing it over")
+                warn(f"{error}; skipping it")
             if own is None or entry.series in own:
                 lost.append(entry.path.name)
     if lost:
         raise ConfigError(
-            f"no checkpoint in {folder} is sound ({', '.join(lost)}): put a good copy there, or "
+            f"no checkpoint in {folder} is valid ({', '.join(lost)}): put a good copy there, or "
             "start over with --restart, which moves this run aside"
         )
     return None
@@ -90,7 +93,7 @@ def model_in(contents: Contents) -> Any:
 
 def load_weights(trainer: Trainer, path: Path, base: Path | None = None) -> None:
     weights = weights_at(trainer, path, base)
-    with _fitting(path, "The weights must fit exactly: load a part of them in the factory."):
+    with _fitting(path, "The weights must all fit. To load only some, do so in the factory."):
         _check_model(trainer, weights)
         trainer.updater.load_state_dict({"model": weights})
 

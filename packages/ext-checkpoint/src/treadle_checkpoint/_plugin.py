@@ -20,21 +20,38 @@ logger = logging.getLogger("treadle")
 
 @hookspec
 def checkpoint_saved(trainer: Trainer, paths: Sequence[Path]) -> None:
-    """On rank 0: one checkpoint's files are whole on disk. The one that makes it count is last."""
+    """Called on rank 0 when a checkpoint is completely on disk. Its main file is listed last."""
 
 
 class Checkpoint:
-    """Save the run to <out>/checkpoints, and resume it from the newest sound file there.
+    """Save the run in `<out>/checkpoints`, and resume it from the newest valid checkpoint there.
 
-    trigger: when to save. It also saves when the run ends or is stopped.
-    keep: how many of this instance's files to keep, or "all".
-    background: copy the state, and write it while training goes on.
-    save_separately: also write plain weights ("model") and the log so far ("log").
-    resume_from: another run's checkpoint or folder to go on from, while out has no checkpoint.
-    init_from: the same, or a .safetensors or .npz file of weights, to take only those from.
-    frozen: false stores only checksums of frozen parameters, also in instances that don't say.
-    allow_changes: keys of [experiment] that may differ on a resume.
-    replay: false resumes at once, but not exactly, where data would have to be read again.
+    Args:
+        trigger: When to save. The plugin also saves when the run ends or is stopped by a signal.
+        keep: How many of this instance's checkpoints to keep, or "all".
+        background: Copy the state, and write it to disk while training continues.
+        save_separately: Extra files to write beside each checkpoint: "model" for the plain
+            weights, and "log" for the log so far.
+        resume_from: Another run's checkpoint or folder. The run continues from its whole state.
+            Used only while `out` has no checkpoint.
+        init_from: A checkpoint, a run's folder, or a `.safetensors` or `.npz` file. The run starts
+            with its weights and nothing else. Used only while `out` has no checkpoint.
+        frozen: If false, store only a checksum of each frozen parameter. This also applies to the
+            other instances, unless they set it to true. By default, everything is stored.
+        allow_changes: Keys of `[experiment]` that may differ on a resume. The name of a table
+            allows all of its keys.
+        replay: If false, a resume never reads data again to find its position. The resume is then
+            quick, but is not exact for data that needs this.
+
+    Attributes:
+        hookspecs: The hook that this plugin declares, `checkpoint_saved`.
+
+    Example:
+        >>> tiny_trainer("2 epochs", plugins=[Checkpoint()]).run()
+        >>> trainer = tiny_trainer("3 epochs", plugins=[Checkpoint(keep=2)])
+        >>> trainer.run()  # resumes, and trains only the third epoch
+        >>> sorted(path.name for path in trainer.out.glob("checkpoints/*"))
+        ['checkpoint-00000008.safetensors', 'checkpoint-00000012.safetensors']
     """
 
     hookspecs = (checkpoint_saved,)
@@ -56,13 +73,13 @@ class Checkpoint:
             raise ConfigError(f'keep is a number of files, 1 or more, or "all", not {keep!r}')
         for name, value in (("save_separately", save_separately), ("allow_changes", allow_changes)):
             if isinstance(value, str):
-                raise ConfigError(f'{name} is a list: write ["{value}"]')
+                raise ConfigError(f'{name} must be a list: write ["{value}"]')
         for part in save_separately:
             if part not in _folder.COMPANIONS:
                 raise ConfigError.unknown("part in save_separately:", part, _folder.COMPANIONS)
         if resume_from is not None and init_from is not None and frozen is not False:
             raise ConfigError(
-                "resume_from takes a run's whole state and init_from only its weights: keep one"
+                "resume_from loads a run's whole state, and init_from only its weights: keep one"
             )
         sources = {"resume_from": resume_from, "init_from": init_from}
         self._saver = Saver(
@@ -80,6 +97,7 @@ class Checkpoint:
 
     @property
     def trigger(self) -> Trigger:
+        """When this instance saves. Assign a new trigger to change it."""
         return self._saver.occasions.trigger
 
     @trigger.setter
@@ -88,6 +106,7 @@ class Checkpoint:
 
     @property
     def keep(self) -> int | Literal["all"]:
+        """How many of this instance's checkpoints are kept, or "all"."""
         return self._saver.keep or "all"
 
     # The first instance listed does what is done once for all. Which one it is changes nothing.
@@ -228,7 +247,7 @@ class Checkpoint:
         reader = Reader(trainer, trainer.world)
         if (contents := _loading.newest(keeper.folder, _own_series(savers), reader)) is not None:
             if other is not None:
-                _say(trainer, "%s has a checkpoint, so resume_from does not apply", trainer.out)
+                _say(trainer, "%s has a checkpoint, so resume_from is ignored", trainer.out)
             return contents, False
         return (None, False) if other is None else (_loading.checkpoint_at(other, reader), True)
 

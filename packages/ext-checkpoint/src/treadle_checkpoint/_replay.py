@@ -30,19 +30,35 @@ _RECORDING = (
 
 
 def replay(argv: Sequence[str]) -> int:
-    """Train some iterations of a past run again, in another folder, with the plugins that --set
-    adds. The past run is only read. It exits with 1 if the replay differs from that run's log."""
+    """Train some iterations of a past run again, with more plugins.
+
+    Add the plugins with --set. The replay goes to its own folder, and the original run is only
+    read. The exit code is 1 if the replay differs from the original.
+    """
     parser = _elsewhere.parser_for("replay", replay.__doc__)
-    parser.add_argument("--iterations", required=True, metavar="A..B", help="both included")
-    parser.add_argument("--output", required=True, type=Path, metavar="DIR", help="a new folder")
-    parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
-    parser.add_argument("--debug", action="store_true", help="stop in the debugger before step A")
+    parser.add_argument(
+        "--iterations",
+        required=True,
+        metavar="A..B",
+        help="the iterations to replay, including both ends, or just one. The first step is 1",
+    )
+    parser.add_argument(
+        "--output",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="a new or empty folder for the replay, outside the original run's",
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", help="the original run's folder, if it is not the config's out"
+    )
+    parser.add_argument("--debug", action="store_true", help="call breakpoint() before step A")
     args = parser.parse_args(argv)
     first, last = _range(args.iterations)
     output = args.output
     # One that was refused before it trained has left only the record of that.
     if output.is_file() or set(output.glob("[!.]*")) - set(output.glob(_FAILURES)):
-        raise ConfigError(f"--output is a new or empty folder, and {output} is not")
+        raise ConfigError(f"--output must be a new or empty folder, and {output} is not")
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     past = Run.at(trainer.out)
     if output.resolve().is_relative_to(past.folder.resolve()):
@@ -66,7 +82,8 @@ def _range(text: str) -> tuple[int, int]:
         if 0 < first <= last:
             return first, last
     raise ConfigError(
-        f"--iterations is one iteration or a rising range, from 1, such as 1200..1210, not {text!r}"
+        f"--iterations must be one iteration or an increasing range, such as 1200..1210, not "
+        f"{text!r}. The first iteration is 1."
     )
 
 
@@ -188,15 +205,15 @@ class _Replay:
             return
         if trainer.iteration >= self._first:
             raise ConfigError(
-                f"the run began at iteration {trainer.iteration}, after the range did"
+                f"the run began at iteration {trainer.iteration}, after the start of the range"
             )
         self._start = trainer.iteration
         if trainer.world.rank == 0:
             if not trainer.iteration:
-                logger.info("no checkpoint comes before the range, so it starts from the beginning")
+                logger.info("no checkpoint is before the range, so the replay starts from scratch")
             if self._external:
                 names = _elsewhere.listed(self._external, 20)
-                logger.info("left off, as they reach outside the run's folder: %s", names)
+                logger.info("turned off, because they write outside the run's folder: %s", names)
 
     @hookimpl
     def before_step(self, trainer: Trainer, batch: Any) -> None:
@@ -236,4 +253,4 @@ def _keep(trainer: Trainer, batch: Any) -> None:
     except OSError as error:
         raise TreadleError(f"cannot write {path}: {error.strerror}") from error
     except (TypeError, ValueError, RuntimeError) as error:  # such as a nested tensor
-        _loading.warn(f"the batches cannot be kept as NumPy's arrays: {error}")
+        _loading.warn(f"the batches cannot be saved as NumPy arrays: {error}")

@@ -19,14 +19,22 @@ _ATTACHED = re.compile(r".*-([0-9]+)\.[\w.]+")
 
 
 def rewind(argv: Sequence[str]) -> None:
-    """Take a run back to its newest checkpoint at or before an iteration, so that the next
-    `treadle run` goes on from there. What came later is set aside, and nothing is lost."""
+    """Take a run back to an earlier checkpoint.
+
+    The next `treadle run` resumes from there. Later checkpoints and log rows are moved aside, not
+    deleted.
+    """
     parser = argparse.ArgumentParser(prog="treadle rewind", description=rewind.__doc__)
     parser.add_argument("out", type=Path, metavar="OUT", help="the run's folder")
-    parser.add_argument("iteration", type=int, metavar="ITERATION", help="0 is the beginning")
+    parser.add_argument(
+        "iteration",
+        type=int,
+        metavar="ITERATION",
+        help="go back to the newest checkpoint at or before this iteration; 0 is the beginning",
+    )
     args = parser.parse_args(argv)
     if args.iteration < 0:
-        raise ConfigError(f"ITERATION is 0 or more, not {args.iteration}")
+        raise ConfigError(f"ITERATION must be 0 or more, not {args.iteration}")
     Run.at(args.out)  # the lock would make a missing folder
     with files.locked(args.out):
         try:
@@ -55,10 +63,10 @@ def _rewind(run: Run, wanted: int) -> list[str]:
     if not (later or media or longer):
         return [f"{out} has nothing after iteration {iteration}, so nothing was changed."]
     _note(out / REWINDS, iteration)
-    lines = [f"Rewound {out} to iteration {iteration}. The next run goes on from there."]
+    lines = [f"Rewound {out} to iteration {iteration}. The next run resumes from there."]
     if longer or media:
         number = _copy_aside(out, [out / _runs.RUN, *lengths])
-        lines.append(f"The whole log as it was is in {out / f'log.{number}.jsonl'}.")
+        lines.append(f"A copy of the old log is in {out / f'log.{number}.jsonl'}.")
     moved = [_folder.set_aside(entry.path) for entry in later]
     for path in longer:
         os.truncate(path, lengths[path])

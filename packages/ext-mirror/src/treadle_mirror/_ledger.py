@@ -56,7 +56,7 @@ class Ledger:
         self._aside = self.record.set_aside + 1
         if not self._number and (_out.LOG in store.names() or store.names(_out.CHECKPOINTS)):
             raise ConfigError(
-                f"{store.url} holds a run, but no record of it under mirror/. To go on with that "
+                f"{store.url} holds a run, but no record of it under mirror/. To resume that "
                 "run, copy it into out. Either way, give the mirror an empty url."
             )
 
@@ -139,7 +139,7 @@ class Ledger:
                 raise ValueError("it names a file that is no part of a run")
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ConfigError(
-                f"cannot read {self.store.url}/{_name(number)} ({error}). To go on with that run, "
+                f"cannot read {self.store.url}/{_name(number)} ({error}). To resume that run, "
                 "copy it into out, and give the mirror an empty url."
             ) from None
         return record

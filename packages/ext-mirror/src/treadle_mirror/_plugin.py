@@ -16,20 +16,28 @@ from treadle_mirror._uploader import Uploader
 
 
 class Mirror:
-    """Copy checkpoints and the log to a store in the background, and resume from there if need be.
+    """Copy checkpoints and the log to an object store or another disk, in the background.
 
-    It needs a `checkpoint` plugin. Credentials come from the environment, never from options.
+    If `out` is empty or behind the mirror, the run resumes from the mirror's newest checkpoint.
+    The plugin needs a `checkpoint` plugin. Credentials come from environment variables.
 
     Args:
-        url: This run's own place: "s3://BUCKET/PATH", "gs://BUCKET/PATH", "az://CONTAINER/PATH",
-            or "file:///PATH" in a folder that exists.
-        wait: The longest that the end of the run waits for uploads.
+        url: Where to copy this run. Give each run its own. It is "s3://BUCKET/PATH",
+            "gs://BUCKET/PATH", "az://CONTAINER/PATH", or "file:///PATH" in an existing folder.
+        wait: How long the end of the run waits for the last uploads, at most.
+
+    Attributes:
+        external: True, so `treadle verify` and `treadle replay` turn the plugin off.
+        observer: True, because the plugin does not change training.
 
     Example:
-        >>> mirror = Mirror("s3://bucket/runs/digits", wait="10 minutes")
+        >>> from treadle_checkpoint import Checkpoint
+        >>> url = Path("backup").absolute().as_uri()
+        >>> tiny_trainer("1 epoch", plugins=[Checkpoint(), Mirror(url)]).run()
+        >>> [path.name for path in Path("backup/checkpoints").iterdir()]
+        ['checkpoint-00000004.safetensors']
     """
 
-    #: It acts outside `out`, so commands that only repeat a run leave it off.
     external = True
     observer = True
 
@@ -37,7 +45,7 @@ class Mirror:
         _store.check_url(url)
         self._url, self._wait = url.rstrip("/"), Duration.parse(wait)
         if self._wait.unit != "second":
-            raise ConfigError(f'wait is a time, such as "5 minutes", not {wait!r}')
+            raise ConfigError(f'wait must be a time, such as "5 minutes", not {wait!r}')
         self._ledger: Ledger | None = None
         self._uploader: Uploader | None = None
 
@@ -45,7 +53,7 @@ class Mirror:
     def setup(self, trainer: Trainer) -> None:
         if not trainer.hook.checkpoint_saved.has_spec():
             raise ConfigError(
-                "mirror copies checkpoints, and nothing saves any: add [plugins.checkpoint]"
+                "mirror copies checkpoints, but nothing saves any: add [plugins.checkpoint]"
             )
         folder = _store.folder_of(self._url)
         if folder and folder.resolve().is_relative_to(trainer.out.resolve()):

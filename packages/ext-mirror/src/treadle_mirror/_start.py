@@ -25,8 +25,8 @@ def reconcile(ledger: Ledger, trainer: Trainer, restart: bool) -> None:
     local = _out.checkpoints(out)
     if local and record.run not in (None, local[0].run):
         raise ConfigError(
-            f"the mirror at {url} is of another run than the one in {out}. Give this run another "
-            "url, or use an empty out to go on with the mirror's."
+            f"the mirror at {url} holds another run, not the one in {out}. Give this run another "
+            "url, or use an empty out to resume the mirror's run."
         )
     if restart:
         ledger.clear()
@@ -34,14 +34,14 @@ def reconcile(ledger: Ledger, trainer: Trainer, restart: bool) -> None:
         return
     if not local and record.run and record.writer not in _out.starts(out):
         for key in (k for k, crc in _config(trainer).items() if record.config[k] != crc):
-            other = f"the mirror at {url} is of a run with another {key}"
+            other = f"the mirror at {url} holds a run with another {key}"
             if key == "seed" or not record.checkpoints:
                 raise ConfigError(
-                    f"{other}. Give this run another url, or use --restart to set that one aside."
+                    f"{other}. Give this run another url, or use --restart to move that run aside."
                 )
             # The checkpoint plugin says which changes are allowed, but knows nothing of mirrors.
             logger.warning(
-                "%s, and is fetched. If this is a new run, give it another url and an empty out: "
+                "%s. Fetching it. If this is a new run, give it another url and an empty out: "
                 "--restart would set that run's mirror aside.",
                 other,
             )
@@ -58,15 +58,15 @@ def reconcile(ledger: Ledger, trainer: Trainer, restart: bool) -> None:
         lead = remote[0].iteration - (local[0].iteration if local else -1)
         if not follows and (lead < 0 or trainer.iteration):
             raise ConfigError(
-                f"the run in {out} and its mirror at {url} have gone on separately. Give this one "
-                "another url, or use an empty out to go on with the mirror's."
+                f"the run in {out} and its mirror at {url} have diverged. Give this run "
+                "another url, or use an empty out to resume the mirror's run."
             )
         if not trainer.iteration:
             _fetch(ledger, out, local, ahead=lead > 0 or not follows)
         _out.add_starts(out, record.starts)
     if record.begun and not (trainer.iteration or _out.checkpoints(out)):
         raise ConfigError(
-            f"the run at {url} has saved checkpoints, but no whole one is in the mirror or in "
+            f"the run at {url} has saved checkpoints, but no valid one is in the mirror or in "
             f"{out}: copy one into {out / _out.CHECKPOINTS}, or start over with --restart"
         )
 
@@ -77,7 +77,7 @@ def take_over(ledger: Ledger, trainer: Trainer) -> list[Saved]:
     if ledger.record.run != run:
         if ledger.record.checkpoints and now:
             raise ConfigError(
-                f"the mirror at {ledger.store.url} is of another run than the one that was loaded: "
+                f"the mirror at {ledger.store.url} holds another run, not the loaded one: "
                 "give this run another url"
             )
         ledger.clear()
@@ -171,7 +171,7 @@ def _fetch_checkpoint(ledger: Ledger, out: Path, saved: Saved) -> None:
 
 
 def _skip(ledger: Ledger, saved: Saved, fault: str) -> None:
-    _warn(f"{ledger.store.url}/{fault}, so that checkpoint of the mirror's is skipped")
+    _warn(f"{ledger.store.url}/{fault}, so that checkpoint is skipped")
     ledger.drop([saved], keep=True)
 
 

@@ -27,7 +27,7 @@ def check_url(url: str) -> None:
     scheme, _, rest = url.partition("://")
     if scheme not in ("s3", "gs", "az", "file") or not rest.strip("/"):
         raise ConfigError(
-            "url is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///PATH"
+            "url must be s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///PATH"
         )
     if "?" in rest or (scheme != "file" and re.search("^[^/]*:|^[^/]*@", rest)):
         raise ConfigError(
@@ -35,11 +35,11 @@ def check_url(url: str) -> None:
             "in environment variables, such as AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
         )
     if scheme == "file" and not rest.startswith("/"):
-        raise ConfigError(
-            "url names a folder by its absolute path, with three slashes: file:///PATH"
-        )
+        raise ConfigError("url must be an absolute path, with three slashes: file:///PATH")
     if "${" in rest or "#" in rest:
-        raise ConfigError("url cannot hold # or ${VARIABLE}: set it with --set to use a variable")
+        raise ConfigError(
+            "url cannot hold # or ${VARIABLE}: to use a variable, pass the url with --set"
+        )
 
 
 def folder_of(url: str) -> Path | None:

@@ -67,12 +67,12 @@ class Uploader:
             except Lost as error:
                 if not self._ledger.closed:
                     self._failure = "another process has taken it over"
-                    logger.warning("%s. This one goes on training, without a mirror.", error)
+                    logger.warning("%s. This run continues without a mirror.", error)
                 return
             except BaseException as error:  # a panic in obstore is no Exception
                 self._failure, self._busy_since = explain(error), None
                 self._warn(
-                    f"is failing, so it will keep trying while the run goes on: {self._failure}"
+                    f"is failing. Training continues, and uploads will be retried: {self._failure}"
                 )
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)

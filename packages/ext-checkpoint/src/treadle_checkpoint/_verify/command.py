@@ -24,16 +24,24 @@ _FEWEST = 6
 
 
 def verify(argv: Sequence[str]) -> int:
-    """Check in a few short runs that an experiment repeats, resumes exactly, and is not changed
-    by its observing plugins. It exits with 0 if so, and 1 if not. The run's folder is not used."""
+    """Check that an experiment is repeatable and resumes exactly.
+
+    Also checks that its observing plugins do not change training. It makes a few short runs in a
+    temporary folder, and does not touch the config's out. The exit code is 0 if every check
+    passes, and 1 if not.
+    """
     parser = _elsewhere.parser_for("verify", verify.__doc__)
     parser.add_argument(
-        "--iterations", type=int, default=10, metavar="N", help="of each run; by default 10"
+        "--iterations",
+        type=int,
+        default=10,
+        metavar="N",
+        help="the length of each run (default: 10, minimum: 6)",
     )
     args = parser.parse_args(argv)
     if args.iterations < _FEWEST:
         raise ConfigError(
-            f"--iterations is {_FEWEST} or more, to span two epochs, not {args.iterations}"
+            f"--iterations must be {_FEWEST} or more, to span two epochs, not {args.iterations}"
         )
     if not (launcher := Launcher()).leads:
         return 0
@@ -119,7 +127,7 @@ class _Checks:
             _note(f"Each epoch is cut to {length} iterations. {rest}")
         if facts["external"]:
             external = listed(facts["external"], 20)
-            _note(f"Left off, as they reach outside the run's folder: {external}.")
+            _note(f"Turned off, because they write outside the run's folder: {external}.")
         if not facts["saves"]:
             _note("The config has no checkpoint plugin, so one is added for these runs.")
         print(flush=True)
@@ -154,7 +162,7 @@ class _Checks:
         shutil.rmtree(self._folder / name)
         claim = f"Killed, and resumed {where} (after iteration {saved}), the run"
         if resumed.error is not None or resumed.start != saved:
-            why = resumed.error or f"It went on from iteration {resumed.start}."
+            why = resumed.error or f"It resumed from iteration {resumed.start}."
             self._verdict(False, f"{claim} fails:", *why.split("\n"))
             return
         found = findings.in_training(whole, resumed, saved)

@@ -163,9 +163,9 @@ def why_inexact(found: list[Difference], whole: Trace, resumed: Trace, skip: set
     for each in in_state(whole, resumed, start - 1, skip):
         if each.iteration == start or first.part == "state":
             return (
-                f"{listed(each.names)} does not come back as it was saved. See that its owner's "
-                "load_state_dict sets all that state_dict gives, and that before_training does "
-                "not reset it."
+                f"{listed(each.names)} is not restored to its saved value. Check that its owner's "
+                "load_state_dict sets everything that state_dict returns, and that "
+                "before_training does not reset it."
             )
     if first.part == "batch":
         return (
