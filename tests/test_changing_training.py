@@ -161,7 +161,7 @@ def test_a_step_that_cannot_be_repeated_says_why():
     optimizers = {"main": torch.optim.SGD(model.parameters(), 0.1)}
     with pytest.raises(ConfigError, match="as a function of the batch"):
         trained(lambda: Computed({"main": model}, optimizers), plugin(transform_gradients=again))
-    with pytest.raises(treadle.TreadleError, match="is for transform_gradients"):
+    with pytest.raises(treadle.TreadleError, match="called in transform_gradients"):
         trained(on_numpy, plugin(before_update=again))
 
 

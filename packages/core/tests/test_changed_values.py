@@ -520,7 +520,7 @@ def test_what_a_closure_collects_in_an_evaluation_is_left_with_a_notice(caplog):
     trainer = Trainer(Calling(lambda batch: seen.append([batch]) or 0), [1])
     with trainer.prepared(), trainer.isolated():
         trainer.observe(7, "validation")
-    assert seen == [[7]] and "it is left so" in caplog.text
+    assert seen == [[7]] and "it was not put back" in caplog.text
 
 
 def test_an_array_too_large_to_copy_is_named_and_then_put_back(monkeypatch):

@@ -217,7 +217,7 @@ def test_state_that_could_be_saved_but_not_loaded_is_refused():
 def test_state_cannot_be_loaded_in_the_middle_of_a_run():
     keep = Keeping()
     back = plugin(after_iteration=lambda trainer: trainer.load_state_dict(keep.states[0]))
-    with pytest.raises(TreadleError, match="restore hook, or between runs"):
+    with pytest.raises(TreadleError, match="restore hook or between runs"):
         Trainer(Noting(), range(3), "1 iteration", plugins=[keep, back]).run()
 
 

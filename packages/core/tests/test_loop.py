@@ -137,7 +137,7 @@ class Lying(list):
     [
         ([], "1 epoch", "data is empty"),
         (Stream(0), "1 epoch", "data is empty"),
-        ((i for i in range(3)), "2 epochs", "data is spent"),
+        ((i for i in range(3)), "2 epochs", "data is exhausted"),
         (Stream(3), "0.5 epochs", "has no length"),
         (Lying([1, 2]), "1 epoch", "ended after 2 batches, but its length is 3"),
         (Lying([1, 2, 3, 4]), "1 epoch", "more batches than its length"),
@@ -198,7 +198,7 @@ def test_skip_update_holds_for_one_step_and_only_in_a_gradient_hook():
     trainer = Trainer(WithGradients(), range(3), "1 epoch", plugins=[skip])
     trainer.run()
     assert trainer.updater.seen == [0, 2]
-    with pytest.raises(TreadleError, match="is for before_update"):
+    with pytest.raises(TreadleError, match="called in before_update"):
         trainer.skip_update()
     with pytest.warns(TreadleWarning, match="never called gradient_hooks"):
         Trainer(Noting(), range(3), "1 epoch", plugins=[skip]).run()

@@ -178,7 +178,7 @@ def test_mistakes_in_the_loops_shape_are_caught():
     wanting = make(plugin(before_update=lambda: None))
     with pytest.raises(ConfigError, match=r"needs gradients.*updater\.step"), wanting.steps():
         pass
-    with make().steps() as steps, pytest.warns(TreadleWarning, match="drop the loop around it"):
+    with make().steps() as steps, pytest.warns(TreadleWarning, match="Remove the outer loop"):
         assert [sum(1 for _ in steps) for _ in range(2)] == [8, 0]
     with pytest.raises(TreadleError, match="belongs inside"):
         next(steps)

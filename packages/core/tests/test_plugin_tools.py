@@ -114,7 +114,7 @@ def test_a_trigger_that_the_check_never_reaches_draws_a_warning():
         (sound_but(after_step=peek), "listed last.*same phase"),
         (sound_but(setup=lambda self, trainer: trainer.out.mkdir(exist_ok=True)), "treadle check"),
         (sound_but(before_training=truncate, after_step=append), r"files\['steps'\].*its files"),
-        (sound_but(before_step=set_rate), "sets the rate.*observer=False"),
+        (sound_but(before_step=set_rate), "sets the learning rate.*observer=False"),
         (Unsaveable, r"\['lock'\] is a object, which a checkpoint cannot hold"),
         (
             sound_but(finalize=lambda self: self.file, setup=lambda self: setattr(self, "file", 1)),

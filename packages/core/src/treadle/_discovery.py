@@ -46,7 +46,7 @@ def load(group: str, name: str) -> Any:
         return points[0].load()
     except Exception as error:
         core = isinstance(error, ImportError | AttributeError) and "'treadle'" in str(error)
-        fix = "It may be written for a newer Treadle." if core else "Mend or reinstall it."
+        fix = "It may be written for a newer Treadle." if core else "Fix or reinstall it."
         raise ConfigError(
             f"the {kind} {name!r} of package {package_of(points[0])} cannot be imported: "
             f"{type(error).__name__}: {error}. {fix}"

@@ -14,14 +14,28 @@ _WRITTEN = re.compile(r"\s*([-+]?[\d_.,/]{1,30}(?:e[-+]?\d{1,2})?)\s*([a-z]+)\s*
 
 
 class Duration(NamedTuple):
-    """An exact, positive `amount` of "iteration", "epoch" or "second"."""
+    """A length of training, such as 3 epochs or 30 minutes.
+
+    Args:
+        amount: An exact number above zero.
+        unit: "iteration", "epoch" or "second".
+
+    Example:
+        >>> Duration.parse("2 minutes")
+        Duration(amount=Fraction(120, 1), unit='second')
+    """
 
     amount: Fraction
     unit: str
 
     @classmethod
     def parse(cls, written: Any) -> "Duration":
-        """Read "500 iterations", "0.25 epochs", "2 hours" or (3, "epoch")."""
+        """Read a duration as people write it.
+
+        Args:
+            written: Text such as "500 iterations", "0.25 epochs" or "2 hours", or a pair such
+                as `(3, "epoch")`.
+        """
         if isinstance(written, str) and (match := _WRITTEN.fullmatch(written.lower())):
             number, name = match.groups()
         elif is_pair(written):

@@ -9,15 +9,34 @@ logger = logging.getLogger("treadle")
 
 
 class TreadleError(Exception):
-    """Training cannot go on. The command line shows the message alone and exits with 1."""
+    """Training cannot continue. The `treadle` command prints the message and exits with 1.
+
+    Example:
+        >>> try:
+        ...     tiny_trainer().skip_update()
+        ... except TreadleError as error:
+        ...     print(error)
+        skip_update() can only be called in before_update and transform_gradients
+    """
 
 
 class ConfigError(TreadleError, ValueError):
-    """Something was set up wrongly. The command line shows the message alone and exits with 2."""
+    """Something is set up wrongly. The `treadle` command prints the message and exits with 2.
+
+    Example:
+        >>> print(ConfigError.unknown("optimizer", "adma", ["adam", "sgd"]))
+        unknown optimizer 'adma'. Did you mean 'adam'? Choose from: adam, sgd.
+    """
 
     @classmethod
     def unknown(cls, kind: str, name: object, known: Iterable[str]) -> "ConfigError":
-        """The error for a name that isn't among `known`, with the nearest one and the rest."""
+        """Make the error for an unknown name. It suggests the nearest name and lists the others.
+
+        Args:
+            kind: What the name stands for, such as "option".
+            name: The name that was given.
+            known: The valid names.
+        """
         names = sorted(set(known))
         nearest = difflib.get_close_matches(str(name)[:200].lower(), names, n=1)
         guess = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -27,7 +46,16 @@ class ConfigError(TreadleError, ValueError):
 
 
 class TreadleWarning(UserWarning):
-    """The run goes on, but not quite as was asked."""
+    """The run continues, but not quite as you asked: for example, a resume is not exact.
+
+    Example:
+        To turn these warnings into errors:
+
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", TreadleWarning)
+        ...     tiny_trainer().run()
+    """
 
 
 def warn(message: str) -> None:
@@ -35,5 +63,13 @@ def warn(message: str) -> None:
 
 
 def printable(text: object) -> str:
-    """`text` on one line, with everything that a terminal would obey written as an escape."""
+    r"""Return text that is safe to print: on one line, with control characters escaped.
+
+    Args:
+        text: Any value. It is converted with `str`.
+
+    Example:
+        >>> print(printable("two" + chr(10) + "lines"))
+        two\nlines
+    """
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

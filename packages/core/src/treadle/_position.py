@@ -59,7 +59,7 @@ class Position:
             if turn == self.turn and other != plugin:
                 raise ConfigError(
                     f"the plugins {other!r} and {plugin!r} both write the {kind} {name!r} in "
-                    f"iteration {turn}: drop one, or have them write different ones"
+                    f"iteration {turn}: remove one, or make them write different ones"
                 )
             self.claims[kind, name] = (self.turn, plugin)
 

@@ -28,7 +28,18 @@ def load_config(
     *,
     out: str | os.PathLike[str] | None = None,
 ) -> Trainer:
-    """The trainer that `treadle run PATH --set OVERRIDE... --out OUT` would run."""
+    """Build the trainer that `treadle run` would run for a config file.
+
+    Args:
+        path: The TOML file.
+        overrides: Changes to the config, written as for `--set`: "experiment.hidden=128".
+        out: The run's folder, in place of the one in the config.
+
+    Example:
+        >>> _ = Path("train.toml").write_text('experiment.factory = "treadle.testing:tiny_trainer"')
+        >>> print(load_config("train.toml", ["budget=5 epochs"]).budget)
+        5 epochs
+    """
     from treadle._config import extends  # compiles patterns that `import treadle` doesn't need
 
     merged = extends.Merged(path := Path(path), overrides)

@@ -176,13 +176,13 @@ class Feed:
             raise ConfigError(f"{found}: {_FIX}")
         if not (more or self.reads_ahead or self.pending):
             warn(
-                f"{found}, so what is due at the end of an epoch was skipped this once. Later "
+                f"{found}, so end-of-epoch work, such as evaluation, was skipped this once. Later "
                 f"epochs end properly. To avoid this, {_FIX}."
             )
         elif abs(count - claimed) > max(claimed // 10, 2) and not self._said_length:
             self._said_length = True
             if context.world.rank == 0:
-                why = "Until a pass has been counted, schedules in epochs go by that length"
+                why = "Schedules in epochs use that length until a whole pass has been counted"
                 logger.warning("%s. %s. To avoid this, %s.", found, why, _FIX)
         self._counted, self.reads_ahead = (claimed, count), True
 
@@ -227,8 +227,8 @@ class Feed:
     def _empty(self) -> ConfigError:
         if self.passes:
             return ConfigError(
-                "the data is spent: it gave nothing on being iterated again, as a generator does. "
-                "Pass a list, or an object whose __iter__ starts afresh."
+                "the data is exhausted: a second pass over it gave no batches, as happens with a "
+                "generator. Pass a list, or an object whose __iter__ starts from the beginning."
             )
         dropped = getattr(self.data, "drop_last", False)
         fix = "; with drop_last, there must be a whole batch of examples" if dropped else ""

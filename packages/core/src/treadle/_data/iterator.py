@@ -31,10 +31,30 @@ def stack_examples(examples: list[Any]) -> Any:
 
 
 class SerialIterator:
-    """Batches of a tuple or dict of arrays, or of anything with `__len__` and `__getitem__`.
+    """Cuts a dataset into batches, in an order that can be resumed without reading it again.
 
-    The last batch is short, never topped up. `collate` makes a batch from a list of examples.
-    With several ranks, each data rank takes its own `batch_size` examples of every step's.
+    With several processes, each takes its own `batch_size` examples in every step.
+
+    Args:
+        dataset: An array, a tuple or dict of equally long arrays, or any object with `__len__`
+            and `__getitem__`.
+        batch_size: The number of examples in a batch. The last batch may have fewer.
+        shuffle: Use a new random order in each epoch.
+        drop_last: Leave out the last batch if it is short.
+        collate: A function that makes a batch from a list of examples. The default stacks
+            numbers and arrays, field by field.
+
+    Attributes:
+        dataset: As given.
+        batch_size: As given.
+        shuffle: As given.
+        drop_last: As given.
+        collate: As given.
+        treadle_ignore: The names of a subclass's attributes that should not be saved.
+
+    Example:
+        >>> list(SerialIterator(np.arange(5), batch_size=2))
+        [array([0, 1]), array([2, 3]), array([4])]
     """
 
     treadle_ignore: Any = ()
@@ -125,9 +145,15 @@ class SerialIterator:
         return pick(dataset)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the seed and the position in the data."""
         return {"seed": self._seed, "passes": self._passes, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass start at a saved position.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._seed, self._passes, self._position = state["seed"], state["passes"], state["position"]
         self._resuming = self._position > 0
 

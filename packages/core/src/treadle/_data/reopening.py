@@ -14,9 +14,9 @@ from treadle._state.values import copied, digest
 from treadle._step.reports import context
 
 _DIFFERS = (
-    "the resume is not exact: the data does not give the batches it gave before. It has "
-    "changed since the pass began, or has state that Treadle cannot see: give it state_dict and "
-    "load_state_dict."
+    "the resume is not exact: the data does not give the batches it gave before. Either it has "
+    "changed since the pass began, or it has state that Treadle cannot see. In that case, give it "
+    "state_dict and load_state_dict methods."
 )
 _NO_STATE = "it has no state_dict and load_state_dict"
 
@@ -192,8 +192,8 @@ class Reopening:
                 self.batches.append(batch)
         if waiting < saved["taken"] and source.is_("planned"):
             self._notice(
-                "a batch that was waiting at the stop could not be saved, and has been read again: "
-                "that is exact unless the data draws from this process's global generators"
+                "a batch that was waiting when the run stopped could not be saved, so it was read "
+                "again. That is exact unless the data draws from this process's global generators."
             )
         if number < count:
             raise ConfigError(

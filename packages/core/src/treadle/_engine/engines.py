@@ -27,33 +27,69 @@ REDUCTIONS: dict[str, Callable[[NDArray[Any]], Any]] = {
 
 
 class Engine:
-    """Subclass it, and register the class under `treadle.engines` by the framework's import name.
+    """For engine authors: tells Treadle how to handle a framework's arrays and random state.
 
-    The defaults handle NumPy's arrays. `treadle.arrays` says what each array method must do.
+    Register a subclass in the entry point group `treadle.engines`, under the framework's import
+    name. The default methods handle NumPy arrays. The array methods implement the functions of
+    the same names in `treadle.arrays`.
+
+    Attributes:
+        array_types: The framework's array classes.
+        generator_types: Its random generator classes. Treadle finds and saves their instances.
+
+    Example:
+        >>> class Box:
+        ...     data = np.arange(3)
+        >>> class BoxEngine(Engine):
+        ...     array_types = (Box,)
+        ...
+        ...     def to_host(self, value):
+        ...         return value.data
+        >>> float(BoxEngine().reduce(Box(), "sum"))
+        3.0
     """
 
     array_types: tuple[type, ...] = ()
-    #: Random generators that a dataset or a model may hold. The core finds and saves them.
     generator_types: tuple[type, ...] = ()
 
     def seed(self, seed: int) -> None:
-        """Seed the framework's global generators."""
+        """Seed the framework's global generators.
+
+        Args:
+            seed: The seed.
+        """
 
     def get_random_state(self, generator: Any = None) -> Any:
-        """A copy of `generator`'s state, or the global state; None if the framework has none."""
+        """Return a copy of a generator's state, or None if there is no such state.
+
+        Args:
+            generator: One of `generator_types`, or None for the framework's global state.
+        """
 
     def set_random_state(self, state: Any, generator: Any = None) -> None:
-        """Put back what `get_random_state` gave."""
+        """Restore a generator's state.
+
+        Args:
+            state: What `get_random_state` returned.
+            generator: One of `generator_types`, or None for the framework's global state.
+        """
 
     # A framework's data loaders may feed any updater, so they are its engine's business.
 
     def begin_pass(self, data: Iterable[Any], number: int, world: World) -> None:
-        """Pass `number` (from 0) over the training data, whoever's it is, is about to open."""
+        """Prepare the training data for a new pass. It is called for any framework's data.
+
+        Args:
+            data: The training data.
+            number: The number of the pass, from 0.
+            world: The processes that train together.
+        """
 
     def resuming(self, data: Iterable[Any]) -> None:
-        """The training data, or an iterable in it, is about to be resumed: warn if inexactly.
+        """Warn if data cannot be resumed exactly. Any random draws made here are undone.
 
-        Whatever this, or one of the next three methods, draws from the generators is put back.
+        Args:
+            data: The training data that is about to be resumed, or an iterable inside it.
         """
 
     def restart_workers(self, data: Iterable[Any]) -> None:
@@ -75,10 +111,21 @@ class Engine:
         return None
 
     def sample_of(self, data: Iterable[Any]) -> Any:
-        """Examples by which ranks can tell that a shuffling loader's data is the same, or None."""
+        """Return a few examples from one of the framework's loaders, or None for other data.
+
+        Ranks compare them to detect a shuffling loader that gives every rank the same dataset.
+        Any random draws made here are undone.
+
+        Args:
+            data: The training data.
+        """
 
     def drop_workers(self, data: Iterable[Any]) -> None:
-        """A stop signal may have killed this evaluation data's workers: its next pass needs new."""
+        """Make a loader start new workers in its next pass, as a signal may have killed them.
+
+        Args:
+            data: Evaluation data.
+        """
 
     # The search for what a run changes.
 
@@ -111,46 +158,110 @@ class Engine:
     # Arrays.
 
     def detach(self, value: Any) -> Any:
+        """Implement `arrays.detach`.
+
+        Args:
+            value: An array.
+        """
         return value
 
     def copy(self, value: Any) -> Any:
+        """Implement `arrays.copy`.
+
+        Args:
+            value: An array.
+        """
         value = self.detach(value)
         return value.copy() if isinstance(value, np.ndarray) else value
 
     def to_host(self, value: Any) -> NDArray[Any]:
+        """Implement `arrays.to_host`.
+
+        Args:
+            value: An array.
+        """
         return np.asarray(self.detach(value))
 
     def like(self, value: Any, template: Any) -> Any:
+        """Implement `arrays.like`.
+
+        Args:
+            value: A NumPy array, or one of this engine's.
+            template: The array whose dtype and device the result has.
+        """
         return np.asarray(value, self.to_host(template).dtype)
 
     def reduce(self, value: Any, how: str) -> Any:
+        """Implement `arrays.reduce`.
+
+        Args:
+            value: An array.
+            how: The name of the reduction.
+        """
         with np.errstate(all="ignore"):  # a NaN is a result here, not a mishap
             return REDUCTIONS[how](self.to_host(value))
 
     def stack(self, values: Sequence[Any]) -> Any:
+        """Implement `arrays.stack`.
+
+        Args:
+            values: Arrays of the same shape.
+        """
         return np.array([self.detach(value) for value in values])
 
     def to_bits(self, value: Any) -> tuple[NDArray[Any], str]:
+        """Implement `arrays.to_bits`: return the `array` and `dtype` of the `Bits`.
+
+        Args:
+            value: An array.
+        """
         array = self.to_host(value)
         return array, array.dtype.name
 
     def from_bits(self, array: NDArray[Any], dtype: str) -> Any:
+        """Implement `arrays.from_bits`.
+
+        Args:
+            array: As in `Bits`.
+            dtype: As in `Bits`.
+        """
         return array
 
     def layout(self, value: Any) -> dict[str, Any] | None:
+        """Implement `arrays.layout`.
+
+        Args:
+            value: An array.
+        """
         return None
 
     def to_shards(self, value: Any) -> list[tuple[tuple[int, ...], Any]]:
-        """The parts of a sharded array that this rank has, as arrays, each after its offset."""
+        """Implement `arrays.to_shards`, with the engine's arrays in place of `Bits`.
+
+        Args:
+            value: An array.
+        """
         return [((0,) * len(value.shape), value)]
 
     def from_shards(
         self, read: Callable[..., Any], shape: tuple[int, ...], template: Any, layout: Any
     ) -> Any:
-        """`read(offset, shape)` gives a part as the arguments of `from_bits`."""
+        """Implement `arrays.from_shards`.
+
+        Args:
+            read: Takes an offset and a shape, and returns that part as `from_bits`' arguments.
+            shape: The shape of the whole array.
+            template: A sharded array with the layout to use, or None.
+            layout: Another layout on the template's mesh, or None.
+        """
         return self.from_bits(*read((0,) * len(shape), shape))
 
     def graph(self, values: Sequence[Any]) -> Graph:
+        """Implement `arrays.graph`.
+
+        Args:
+            values: Arrays that carry an autodiff graph.
+        """
         raise ConfigError(f"a {type(values[0]).__name__} carries no graph")
 
 

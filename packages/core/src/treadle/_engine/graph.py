@@ -6,12 +6,20 @@ from typing import Literal, NamedTuple
 
 
 class Node(NamedTuple):
-    """An operation, or a value that enters or leaves one.
+    """One node of a `Graph`: an operation, or a value that enters or leaves one.
 
-    An operation's `inputs` are values, and a computed value's one input is its operation: each
-    is an index into `Graph.nodes`. Parameters and inputs have none. A parameter's `name` is its
-    key in `Updater.parameters()`. `scope` is the path of the module that made the node, such as
-    "main/predictor/l1", or "" outside any.
+    Args:
+        kind: "operation", "value", "parameter" or "input".
+        name: The node's label. A parameter's is its key in `Updater.parameters()`.
+        inputs: Indices into `Graph.nodes`. An operation's inputs are values, and a computed
+            value's one input is its operation. Parameters and inputs have none.
+        shape: A value's shape.
+        dtype: The name of a value's dtype.
+        scope: The path of the module that made the node, such as "main/predictor/l1", or "".
+
+    Example:
+        >>> Node("input", "x", shape=(32, 64)).inputs
+        ()
     """
 
     kind: Literal["operation", "value", "parameter", "input"]
@@ -24,10 +32,19 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """`nodes` come after their inputs, in an order that is the same each time.
+    """A computation graph as plain data, in the same form for every engine.
 
-    `roots` indexes the values that were asked for. `modules` gives a scope's class name, and
-    `notes` tell the reader what the graph leaves out, such as the inside of a compiled region.
+    Args:
+        nodes: The nodes, each after its inputs. The order is the same every time.
+        roots: The indices of the values that were asked for.
+        modules: The class name of each scope's module.
+        notes: What the graph leaves out, such as the inside of a compiled region.
+
+    Example:
+        >>> nodes = [Node("input", "x"), Node("operation", "tanh", (0,)), Node("value", "y", (1,))]
+        >>> graph = Graph(nodes, roots=(2,))
+        >>> [graph.nodes[index].name for index in graph.roots]
+        ['y']
     """
 
     nodes: Sequence[Node]

@@ -21,7 +21,15 @@ _CLOSED: Any = (*ATOMS, Enum, ModuleType, Iterator, os.PathLike, set, frozenset)
 
 
 def is_array(value: Any) -> bool:
-    """Whether `value` is an array or array scalar, NumPy's or an engine's."""
+    """Return whether a value is an array or an array scalar, of NumPy or of an engine.
+
+    Args:
+        value: Any value.
+
+    Example:
+        >>> is_array(np.ones(2)), is_array([1, 1])
+        (True, False)
+    """
     return isinstance(value, np.ndarray | np.generic) or bool(engine_of(value.__class__)[0])
 
 

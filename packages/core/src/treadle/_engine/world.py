@@ -13,36 +13,58 @@ T = TypeVar("T")
 
 
 class World:
-    """A world of one. A subclass sets `rank` and `size`, and overrides `gather` and `sum`.
+    """The processes that train together: `trainer.world`. This class is a single process.
 
-    Every method is a collective: all ranks call it, in the same order.
+    Every method is a collective operation: all ranks must call it, in the same order. To support
+    another launcher, write a subclass that sets `rank` and `size` and overrides `gather` and `sum`.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of processes.
+        sharded: Whether the ranks hold one model together, so that none can run it alone.
+
+    Example:
+        >>> world = tiny_trainer().world
+        >>> world.gather(f"rank {world.rank} of {world.size}")
+        ['rank 0 of 1']
     """
 
     rank: int = 0
     size: int = 1
-    #: Whether the ranks hold one model together, so that none can run it without the others.
     sharded: bool = False
 
     @property
     def data_rank(self) -> int:
-        """Which share of the data this rank reads. Tensor-parallel ranks have the same."""
+        """Which share of the data this rank reads. Tensor-parallel ranks read the same share."""
         return self.rank
 
     @property
     def data_size(self) -> int:
-        """The number of shares that the data is cut into."""
+        """The number of shares that the data is split into."""
         return self.size
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank.
+
+        Args:
+            value: This rank's value.
+        """
         return [value]
 
     def sum(self, array: NDArray[Any]) -> NDArray[Any]:
-        """The element-wise sum over ranks, on every rank. It may overwrite `array`."""
+        """Return the element-wise sum over all ranks, on every rank.
+
+        Args:
+            array: This rank's NumPy array. It may be overwritten.
+        """
         return array
 
     def gather_data(self, value: T) -> list[T]:
-        """One value for each data rank, in order, so that no example is counted twice."""
+        """Return one value for each share of the data, so that no example is counted twice.
+
+        Args:
+            value: This rank's value.
+        """
         if self.data_size == self.size:
             return self.gather(value)
         first = dict(reversed(self.gather((self.data_rank, value))))
@@ -54,7 +76,11 @@ class World:
         return lambda: total
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+        """Return rank 0's value, on every rank.
+
+        Args:
+            value: The value to send. It is ignored on the other ranks.
+        """
         return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def barrier(self) -> None:
@@ -62,7 +88,12 @@ class World:
         self.gather(None)
 
     def mean(self, arrays: Sequence[NDArray[Any]], weight: float) -> list[NDArray[Any]]:
-        """Each array's mean over ranks, weighted by each rank's `weight`, in one flat `sum`."""
+        """Return each array's weighted mean over all ranks, using a single `sum`.
+
+        Args:
+            arrays: This rank's NumPy arrays.
+            weight: How much this rank counts, such as its number of examples.
+        """
         ends = np.cumsum([0, *(array.size for array in arrays)])
         flat = np.zeros(ends[-1] + 1, np.result_type(np.float32, *{a.dtype for a in arrays}))
         parts = list(zip(arrays, ends, ends[1:], strict=False))
@@ -94,8 +125,8 @@ def launcher() -> str | None:
 def check_joined(world: World) -> None:
     if isinstance(world, DefaultWorld) and (variable := launcher()):
         raise ConfigError(
-            f"this is one of several processes ({variable}) and nothing joins them, so they would "
+            f"this is one of several processes ({variable}) but nothing joins them, so they would "
             "all write to one folder. Under mpiexec or `srun --mpi=pmi2`, add [plugins.mpi] from "
-            "treadle-mpi; torchrun needs the PyTorch engine, and srun should start it once a node. "
+            "treadle-mpi. torchrun needs the PyTorch engine, and srun should start it once a node. "
             "For separate runs, set trainer.world = treadle.World()."
         )

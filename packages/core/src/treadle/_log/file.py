@@ -50,9 +50,17 @@ def _decode(line: bytes) -> dict[str, Any] | None:
 
 
 def read_log(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
-    """The rows of a log file or of a run's folder, with NaN and infinities as floats.
+    """Read the rows of any run's log, each as a dict.
 
-    A last line that a kill cut short is left out.
+    NaN and infinities come back as floats. A last line that was cut short by a kill is skipped.
+
+    Args:
+        path: A run's folder, or a log file.
+
+    Example:
+        >>> _ = Path("log.jsonl").write_text('{"iteration": 1, "main/loss": 0.5}')
+        >>> [row["main/loss"] for row in read_log("log.jsonl")]
+        [0.5]
     """
     return rows_of(Path(path, LOG) if os.path.isdir(path) else Path(path), strict=True)
 

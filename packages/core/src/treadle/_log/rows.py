@@ -20,7 +20,28 @@ _MAX_DEPTH = 32
 
 
 class Log:
-    """`trainer.log`. Rows live in the file; memory holds each key's last and best values."""
+    """The record of a run, with a row for each iteration that logged something: `trainer.log`.
+
+    `log[i]` is the row of iteration `i`, or {} if it has none, and `for row in log` gives every
+    row. The rows are kept in a file, so a long run needs no more memory than a short one.
+
+    Args:
+        trainer: The trainer whose log this is a view of. You can simply use `trainer.log`.
+
+    Attributes:
+        last: The newest value of each key.
+        run_id: An id that the log shares with the run's checkpoints.
+
+    Example:
+        >>> class Square:
+        ...     @hookimpl
+        ...     def after_epoch(self, trainer):
+        ...         trainer.log.record({"square": trainer.epoch**2})
+        >>> trainer = tiny_trainer(plugins=[Square()])
+        >>> trainer.run()
+        >>> [row["square"] for row in trainer.log]
+        [1, 4, 9]
+    """
 
     _at: Position
     _out: Callable[[], Path]
@@ -32,9 +53,7 @@ class Log:
         self.__dict__ = vars(trainer.log)  # a trainer has one log, and this is a view of it
 
     def _reset(self) -> None:
-        #: Shared by a log and the checkpoints of its run.
         self.run_id = os.urandom(16).hex()
-        #: Each key's newest value.
         self.last: dict[str, Any] = {}
         self._best: dict[str, list[Any]] = {}  # min, rows since, max, rows since
         self._newest: dict[str, Any] = {}
@@ -47,21 +66,25 @@ class Log:
 
     @property
     def path(self) -> Path:
-        """The file. Rows are written unbuffered, so an fsync of it makes them all durable."""
+        """The log file. Rows are written without buffering, so an fsync makes them all durable."""
         return self._out() / disk.LOG
 
     @property
     def row(self) -> Mapping[str, Any]:
-        """This iteration's row once it is complete, else {}. A resume brings it back."""
+        """This iteration's row once it is complete, and {} until then. A resume restores it."""
         newest = self._newest
         return newest if newest and newest["iteration"] == self._at.iteration else {}
 
     def record(self, values: Mapping[str, Any]) -> None:
-        """Add JSON values, or arrays, which become lists and numbers, to this iteration's row."""
+        """Add values to this iteration's row. It is an error for two plugins to write one key.
+
+        Args:
+            values: JSON values by key. Arrays are converted to lists and numbers.
+        """
         if self._at.turn in (None, self._closed):
             raise TreadleError(
-                f"{list(values)} was recorded when no row is open. Record from before_epoch to "
-                "after_epoch, or in before_training at iteration 0."
+                f"{list(values)} was recorded when no row is open. Call log.record in the hooks "
+                "from before_epoch to after_epoch, or in before_training at iteration 0."
             )
         if self._going_on:  # an error here would show only when it is too late, on a resume
             warn(f"{list(values)} is not recorded: before_training has a row only at iteration 0")
@@ -74,9 +97,9 @@ class Log:
             self._writers.add(self._at.plugin)
 
     def attach(self, key: str, content: bytes | str, suffix: str) -> None:
-        """Keep a file with this iteration's row, which gets `{"media": its path in out}`.
+        """Store a file with this iteration's row, which gets `{"media": its path inside out}`.
 
-        The file follows the row when a run is resumed, rewound or mirrored. Rank 0 writes it.
+        The file stays with its row when a run is resumed, rewound or mirrored. Rank 0 writes it.
 
         Args:
             key: Its key in the row.
@@ -88,6 +111,10 @@ class Log:
             ...     @hookimpl
             ...     def after_epoch(self, trainer):
             ...         trainer.log.attach("greeting", "Hello", "txt")
+            >>> trainer = tiny_trainer("1 epoch", plugins=[Greeting()])
+            >>> trainer.run()
+            >>> trainer.log.last["greeting"]
+            {'media': 'media/greeting-00000004.txt'}
         """
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -105,24 +132,34 @@ class Log:
                 ) from error
 
     def file(self, name: str) -> TextIO:
-        """A text file of a plugin's own, open for appending, which a resume cuts back like the log.
+        """Return a text file for a plugin to append to. A resume cuts it back to the checkpoint.
 
-        Every call with one name gives the same file. The run saves its length and closes it.
-        Only rank 0's writes are kept. For bytes, write to its `buffer`.
+        Calls with the same name return the same file, and the run closes it. Only what rank 0
+        writes is kept. To write bytes, use the file's `buffer`.
 
         Args:
-            name: Its path in the run's folder. A file that an earlier run left is moved aside.
+            name: Its path in the run's folder. A file left by an earlier run is moved aside.
 
         Example:
             >>> class Notes:
             ...     @hookimpl
             ...     def after_epoch(self, trainer):
             ...         print("finished epoch", trainer.epoch, file=trainer.log.file("notes.txt"))
+            >>> tiny_trainer("1 epoch", plugins=[Notes()]).run()
+            >>> Path("result/notes.txt").read_text().strip()
+            'finished epoch 1'
         """
         return self._own.get(name)
 
     def best(self, key: str, kind: str) -> tuple[float | None, int]:
-        """The "min" or "max" of a key, None before any but NaN, and the rows with the key since."""
+        """Return a key's best value so far, and the number of rows with that key since then.
+
+        The value is None until the key has had a number other than NaN.
+
+        Args:
+            key: The log key, such as "validation/main/loss".
+            kind: "min" or "max".
+        """
         if kind not in ("min", "max"):
             raise ConfigError.unknown("kind of best", kind, ("min", "max"))
         if key in self.last and not isinstance(self.last[key], int | float):
@@ -131,7 +168,11 @@ class Log:
         return (low, since_low) if kind == "min" else (high, since_high)
 
     def continue_from(self, folder: str | os.PathLike[str]) -> None:
-        """In `restore`: the state just loaded is another folder's, so copy its rows from there."""
+        """Start this log with the rows of another run. Call it in `restore`.
+
+        Args:
+            folder: The folder of the run whose state has just been loaded.
+        """
         self._source: Path | None = Path(folder)
 
     def __getitem__(self, iteration: int) -> Mapping[str, Any]:
@@ -197,7 +238,7 @@ class Rows(Log):
         self._checked()
 
     def describe(self, settings: Mapping[str, Any]) -> None:
-        """Training goes on, so these settings are now the run's. Its seed was spent long ago."""
+        """Training goes on, so these settings are now the run's. It keeps its first seed."""
         if self._at.iteration and self._file is not None:
             seed = {k: v for k, v in self._file.settings.items() if k == "seed"}
             self._file.settings = {**settings, **seed}

@@ -52,7 +52,7 @@ class Writer:
     def _put_back(self, how: str) -> None:
         folder, path, kept = self._folder, self._path, ""
         if (folder / disk.RUN).exists() and disk.find(folder, self._run) != path:
-            raise TreadleError(f"another run has taken over {folder}, so this one cannot go on")
+            raise TreadleError(f"another run has taken over {folder}, so this one cannot continue")
         if not (folder / LOCK).exists():  # the whole folder went, and the lock with it
             self._held.enter_context(files.locked(folder))
         with open(self._file.fileno(), "rb", closefd=False) as rows, files.staged(path) as copy:
@@ -62,7 +62,7 @@ class Writer:
                     edited = any(line != rows.read(len(line)) for line in other)
                 if edited:
                     aside = files.move_aside([path], lambda p, n: Path(f"{p}.set-aside-{n}"))
-                    kept = f". What stood there is now {aside[0].name}"
+                    kept = f". The other file is now {aside[0].name}"
             rows.seek(0)
             shutil.copyfileobj(rows, copy)
         self._file.close()

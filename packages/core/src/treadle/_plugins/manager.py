@@ -50,7 +50,7 @@ class Plugins:
         if name in self.named:
             raise ConfigError(f"there is already a plugin named {name!r}: give one another name")
         if (known := self.name_of(plugin)) is not None:
-            raise ConfigError(f"this plugin is there already, as {known!r}")
+            raise ConfigError(f"this plugin has already been added, as {known!r}")
         checks.check_plugin(name, plugin)
         self.named[name] = plugin
         vars(self).pop("hook", None)

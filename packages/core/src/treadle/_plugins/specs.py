@@ -15,67 +15,67 @@ hookimpl = pluggy.HookimplMarker("treadle")
 
 @hookspec
 def setup(trainer: Trainer) -> None:
-    """First of all: `require` what is needed, set `world`. Write nothing: `check` calls it too."""
+    """Called first. Check requirements here, and write nothing: `treadle check` calls it too."""
 
 
 @hookspec
 def claim_out(trainer: Trainer, restart: bool) -> None:
-    """The run is about to use `out` and, with `restart`, to move it aside: lock it, or refuse."""
+    """The run is about to use `out`, or with `restart` to move it aside. Raise to refuse that."""
 
 
 @hookspec
 def restore(trainer: Trainer) -> None:
-    """Only at iteration 0: load earlier state."""
+    """Load a saved state. It is called only when the trainer is at iteration 0."""
 
 
 @hookspec
 def before_training(trainer: Trainer) -> None:
-    """Each `run()`, with the state restored; `trainer.iteration > 0` on a resume."""
+    """Called at the start of every run, after any restore. On a resume, `iteration` is above 0."""
 
 
 @hookspec
 def before_epoch(trainer: Trainer) -> None:
-    """Once an epoch, and not again on a resume inside it."""
+    """Called once at the start of each epoch. A resume in mid-epoch does not call it again."""
 
 
 @hookspec
 def transform_batch(trainer: Trainer, batch: Any) -> Any:
-    """Return the batch to train on, or None to leave it. Each accumulated batch comes by itself."""
+    """Return a new batch to train on, or None to keep it. Accumulated batches come one by one."""
 
 
 @hookspec
 def before_step(trainer: Trainer, batch: Any) -> None:
-    """Set hyperparameters, switch `config`."""
+    """Called before the update. Set hyperparameters or switch `config` here."""
 
 
 @hookspec
 def transform_gradients(trainer: Trainer) -> None:
-    """Called by the updater, with gradients unscaled and averaged over ranks: change them."""
+    """Change the gradients. They have been unscaled and averaged over ranks."""
 
 
 @hookspec
 def before_update(trainer: Trainer) -> None:
-    """Called by the updater before it clips and steps: read gradients, or `skip_update()`."""
+    """Read the gradients or call `skip_update()`, before clipping and the optimizer's step."""
 
 
 @hookspec
 def after_step(trainer: Trainer, batch: Any) -> None:
-    """`iteration` has risen; plugins may still `report`."""
+    """Called after the update, with `iteration` increased. Plugins can still `report`."""
 
 
 @hookspec
 def on_report(trainer: Trainer, observation: Mapping[str, Report]) -> None:
-    """The step's reports are complete: aggregate, evaluate, `record`."""
+    """The step's reports are complete. Aggregate, evaluate and `record` here."""
 
 
 @hookspec
 def after_epoch(trainer: Trainer) -> None:
-    """After an epoch's last batch; plugins may still `record`."""
+    """Called after an epoch's last batch. Plugins can still `record`."""
 
 
 @hookspec
 def on_log(trainer: Trainer, row: Mapping[str, Any]) -> None:
-    """The row is complete and not empty: print, plot, send."""
+    """The log's row is complete and not empty. Print, plot or send it here."""
 
 
 @hookspec
@@ -85,12 +85,12 @@ def should_stop(trainer: Trainer) -> str | None:
 
 @hookspec
 def after_iteration(trainer: Trainer) -> None:
-    """Nothing that is saved changes any more: save."""
+    """The state will not change again in this iteration. Save it here."""
 
 
 @hookspec
 def on_error(trainer: Trainer, error: BaseException) -> None:
-    """The run failed; the error is raised again afterwards."""
+    """The run has failed. The error is raised again afterwards."""
 
 
 @hookspec
@@ -100,7 +100,7 @@ def after_training(trainer: Trainer) -> None:
 
 @hookspec
 def finalize(trainer: Trainer) -> None:
-    """Always, for every plugin, even when another's fails or its own `setup` never ran."""
+    """Clean up. It is always called, even after an error or if this plugin's `setup` never ran."""
 
 
 CORE = {name: value for name, value in dict(vars()).items() if hasattr(value, "treadle_spec")}

@@ -15,10 +15,21 @@ _KINDS = ("at", "min", "max", "not_finite")
 
 
 class Trigger:
-    """Any of the ways to write a trigger, checked. Call it with the trainer, from `after_step` on.
+    """Says when a plugin should act. Call it with the trainer, from `after_step` on.
 
-    A plugin that measures passes `reads_row=False`, which refuses the kinds that need the row
-    complete. Keep it in an attribute named `trigger`, and `treadle check` shows it.
+    Keep it in an attribute named `trigger`, and `treadle check` shows it.
+
+    Args:
+        spec: An interval such as "100 iterations", a table such as `{"min": "main/loss"}`, a
+            function of the trainer, or a list of triggers of which any may fire.
+        reads_row: Pass False if your plugin asks before the log's row is complete. Triggers
+            that read the row are then refused.
+
+    Example:
+        >>> trainer = tiny_trainer("6 iterations")
+        >>> trainer.run()
+        >>> Trigger("3 iterations")(trainer), Trigger("4 iterations")(trainer)
+        (True, False)
     """
 
     def __init__(self, spec: TriggerSpec, *, reads_row: bool = True) -> None:
@@ -31,6 +42,11 @@ class Trigger:
             )
 
     def __call__(self, trainer: Trainer) -> bool:
+        """Return whether the trigger fires in this iteration.
+
+        Args:
+            trainer: The trainer.
+        """
         if self._period > 1 and trainer.iteration % self._period:  # the usual answer, at once
             return False
         fired = False
@@ -39,10 +55,13 @@ class Trigger:
         return fired
 
     def ahead(self, trainer: Trainer) -> bool:
-        """From `before_step` to `before_update`: whether it fires at the end of this step.
+        """Return whether the trigger will fire at the end of this step.
 
-        What cannot be foreseen (time, a callable, the end of data without a length) is answered
-        for the step before, so it comes one step late.
+        Call it from `before_step` to `before_update`. Some triggers cannot be known in advance:
+        times, functions, and epochs of data without a length. Those are answered one step late.
+
+        Args:
+            trainer: The trainer.
         """
         return any(rule.ahead(trainer) for rule in self._rules)
 
@@ -219,13 +238,31 @@ def _table_rules(table: Mapping[str, Any]) -> Iterator[_Rule]:
 
 
 class FinishAfter:
-    """Stop when a trigger fires. With `patience`, this is early stopping."""
+    """Stop the run when a trigger fires. Use it for early stopping.
+
+    Args:
+        trigger: When to stop. For example, `{ min = "validation/main/loss", patience = 5 }`
+            stops after five evaluations without a new lowest loss.
+
+    Attributes:
+        trigger: The `Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer("3 epochs", plugins=[FinishAfter("7 iterations")])
+        >>> trainer.run()
+        >>> trainer.iteration
+        7
+    """
 
     def __init__(self, trigger: TriggerSpec) -> None:
         self.trigger = Trigger(trigger)
 
     def add_condition(self, trigger: TriggerSpec) -> Self:
-        """Stop on this trigger too."""
+        """Stop on another trigger too, and return this plugin.
+
+        Args:
+            trigger: The other trigger.
+        """
         self.trigger = Trigger([self.trigger, trigger])
         return self
 

@@ -34,6 +34,12 @@ class Change(NamedTuple):
     def owner(self) -> Found | None:
         return self.found.owner if self.name is None else self.found
 
+    @property
+    def is_model(self) -> bool:
+        """False for what a hook or a closure has collected, which is there to be read later."""
+        found, _, old, new = self
+        return not found.aside or found.kind == "array" or caches.only_counts(old, new)
+
 
 class Changes:
     """Compares objects with how they were when they were found."""
@@ -123,13 +129,13 @@ class Changes:
                 not self.search.data
                 and sum(owners[x].owner is owners[key].owner for x in flags) > 1
             ):
-                self.lost[key] = "it may stand for something of its holder's that is not saved"
+                self.lost[key] = "it may be a flag for another attribute that is not saved"
         for found in self.search.watched:
             if found.state and id(found.value) not in self.covered:
                 try:
                     taken[found.path + _STATE] = self._declared(found)
                 except Exception as error:  # the run did without this state before it was found
-                    self.lost[found.path] = f"its own state fails: {error}"
+                    self.lost[found.path] = f"its own state method fails: {error}"
         return taken
 
     def _declared(self, found: Any) -> Any:

@@ -15,7 +15,16 @@ from treadle._errors import ConfigError, logger
 
 
 def seed(seed: int) -> None:
-    """Seed Python, NumPy and every framework that has been imported."""
+    """Seed the global generators of Python, NumPy and every framework imported so far.
+
+    Args:
+        seed: A whole number from 0 to 2**32 - 1.
+
+    Example:
+        >>> seed(0)
+        >>> np.random.randint(100)
+        44
+    """
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= seed < 2**32:
         raise ConfigError(f"a seed is a whole number from 0 to {2**32 - 1}, not {seed!r}")
     random.seed(int(seed))

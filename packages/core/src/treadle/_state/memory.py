@@ -10,12 +10,16 @@ from treadle._errors import logger, warn
 from treadle._state import caches, kinds, shards, values
 from treadle._state.changes import Change, Changes
 from treadle._state.generators import Generators, described, source_of
+from treadle._state.notices import Notices
 from treadle._state.search import Search
 
 ROOM = 256 << 20  # bytes of the model that an isolated block keeps a copy of
 _AS_FIRST = values.tagged("first", None)
-_LEFT = "it is left so, and if training reads it, observing changes the run"
-_FIX = "Give its holder state_dict and load_state_dict, or name it in the holder's treadle_ignore."
+_LEFT = "it was not put back, so if training reads it, observing changes the run"
+_FIX = (
+    "Give the object that holds it state_dict and load_state_dict methods. If it needs no saving, "
+    "list it in that object's treadle_ignore."
+)
 
 
 class Roots(NamedTuple):
@@ -46,6 +50,7 @@ class Memory:
         self._early: dict[str, Any] = {}  # what `before_training` set, and nothing has since
         self._standing: dict[str, Any] | None = None  # the state, while a resume begins
         self._said: set[str] = set()
+        self._notices = Notices("run", _FIX)
         self.kept = 0  # it rises when the open isolated blocks are to leave the model as it is
         self._large: set[str] = set()  # arrays past the room that an isolated block has changed
 
@@ -80,7 +85,7 @@ class Memory:
             name: self._pending.get(name, {}) | side.take() for name, side in self.sides.items()
         }
         lost = {key: why for side in self.sides.values() for key, why in side.lost.items()}
-        self._warn("a resume will not be exact, as the run has changed", lost)
+        self._notices.lost(lost, resuming=False)
         model = taken["updater"]
         early = [
             key
@@ -112,14 +117,8 @@ class Memory:
         self._early = {key: values.digest(state["updater"][key]) for key in state.get("early", ())}
         self._set_plugins(state)
         self.data.cached = dict(state.get("cached", {}))
-        built, was = self._built(state.get("updater", {})), state.get("built", {})
-        if others := [path for path in built if was.get(path, built[path]) != built[path]]:
-            logger.warning(
-                "the resume is not exact: %s was built with other values than in the saved run. "
-                "If it is drawn at random, set a seed.",
-                *others[:1],
-            )
-        self._warn("the resume is not exact, as the run had changed", state.get("lost", {}))
+        self._notices.rebuilt(self._built(state.get("updater", {})), state.get("built", {}))
+        self._notices.lost(state.get("lost", {}), resuming=True)
 
     @contextmanager
     def beginning(self, resumed: bool) -> Iterator[None]:
@@ -149,9 +148,7 @@ class Memory:
         self._pending = {}
         for name, side in self.sides.items():
             left |= side.put({k: v for k, v in saved.get(name, {}).items() if k not in redone})
-        if left:
-            why = "the resume is not exact: the saved run had changed %s, which this one lacks"
-            logger.warning(why, ", ".join(list(left)[:5]))
+        self._notices.lacking(left)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -187,9 +184,7 @@ class Memory:
                     logger.warning("an evaluation moved the iterator %s: %s", path, _LEFT)
 
     def _is_to_be_put_back(self, change: Change) -> bool:
-        """All but what a hook or a closure has collected, which is there to be read afterwards."""
-        found, _, old, new = change
-        back = not found.aside or found.kind == "array" or caches.only_counts(old, new)
+        back = change.is_model
         if change.key not in self._said:
             self._said.add(change.key)
             if not back:
@@ -230,12 +225,6 @@ class Memory:
     def _old_roots(self) -> dict[str, Any]:
         roots = self._roots()
         return {"data": roots.data, "eval_data": roots.eval_data, "updater": roots.updater}
-
-    def _warn(self, what: str, lost: Mapping[str, str]) -> None:
-        if new := [f"{key} ({why})" for key, why in lost.items() if what + key not in self._said]:
-            self._said.update(what + key for key in lost)
-            more = f" and {len(new) - 5} more" if new[5:] else ""
-            warn(f"{what} what a checkpoint cannot hold: {', '.join(new[:5])}{more}. {_FIX}")
 
     def __getstate__(self) -> dict[str, Any]:
         """What was found goes by ids, so a copy searches anew, and is told what has changed."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from treadle._errors import ConfigError, TreadleError, logger, warn
-from treadle._state import caches
 from treadle._state.changes import Change, Changes
 from treadle._state.generators import Generators
 from treadle._state.memory import ROOM, Roots
@@ -47,11 +47,11 @@ class Repeat:
 
     def again(self) -> None:
         if not self._allowed:
-            raise TreadleError("recompute_gradients() is for transform_gradients")
+            raise TreadleError("recompute_gradients() can only be called in transform_gradients")
         if self._compute is None:
             raise ConfigError(
                 "the gradients cannot be recomputed, as the updater has no way to run this step's "
-                "batch again. That takes a StandardUpdater, or a step() that is given its whole "
+                "batch again. It needs a StandardUpdater, or a step() that is given its whole "
                 "loss as a function of the batch."
             )
         if self._draws is None:
@@ -65,7 +65,7 @@ class Repeat:
                 self._random.set(self._draws)
                 self._compute()
         finally:
-            moved = after.undo(_counts)
+            moved = after.undo(attrgetter("is_model"))
             for found, *_ in (x for x in moved if x.found.kind == "array" and x.found.copy is None):
                 warn(
                     f"recompute_gradients() has changed {found.path} again: it is too large to copy"
@@ -86,15 +86,9 @@ class Repeat:
         return changes
 
     def _note_move(self, change: Change) -> bool:
-        if _counts(change):
+        if change.is_model:
             self._moved.add(change.key)
         return False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compute": None, "_before": None}
-
-
-def _counts(change: Change) -> bool:
-    """All but what a hook or a closure has collected, as in an evaluation."""
-    found, _, old, new = change
-    return not found.aside or found.kind == "array" or caches.only_counts(old, new)

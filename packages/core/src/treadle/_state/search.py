@@ -99,8 +99,8 @@ class Search:
                 self._scanned.add("limit")
                 warn(
                     f"the search for changed values stops at {path[:200]}, past {MAX_DEPTH} levels "
-                    f"or {MAX_OBJECTS} objects, so a resume may not be exact. Name what needs no "
-                    "saving in its holder's treadle_ignore."
+                    f"or {MAX_OBJECTS} objects, so a resume may not be exact. To skip an attribute "
+                    "that needs no saving, list it in its object's treadle_ignore."
                 )
             return
         while path in self.by_path:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from treadle import arrays
-from treadle._errors import logger, warn
 from treadle._state import kinds, values
 from treadle._state.changes import Changes
 from treadle._state.frames import Scope
 from treadle._state.generators import described, source_of
+from treadle._state.notices import Notices
 from treadle._state.search import Found, Search
 
 _FIX = "Give it state_dict and load_state_dict, or leave it out with steps(ignore=[NAME])."
@@ -29,7 +29,7 @@ class Variables:
         self._scopes: dict[str, tuple[Scope, list[str]]] = {}
         self._assigned: list[tuple[str, Scope, list[str]]] = []
         self._marked: list[dict[str, Any]] = []
-        self._said: set[str] = set()
+        self._notices = Notices("loop", _FIX)
         #: A state that has been loaded, and waits for the loop to begin.
         self.pending: dict[str, Any] | None = None
 
@@ -80,7 +80,7 @@ class Variables:
             return self.pending or {}
         self._copy()
         taken = changes.take()
-        self._warn("a resume will not be exact, as the loop has changed", changes.lost)
+        self._notices.lost(changes.lost, resuming=False)
         random = {path: described(each)[2] for path, each in changes.search.generators.items()}
         state = {"changed": taken, "random": random, "lost": dict(changes.lost)}
         return state | {"built": self._built(changes, taken)}
@@ -107,16 +107,9 @@ class Variables:
         new = {k: x for k, x in self._copies.items() if x is not before.get(k, values.MISSING)}
         for prefix, (scope, names) in self._scopes.items():
             scope.write({name: new[prefix + name] for name in names if prefix + name in new})
-        if left:
-            why = "the resume is not exact: the saved loop had changed %s, which this one lacks"
-            logger.warning(why, ", ".join(list(left)[:5]))
-        if others := [path for path in built if was.get(path, built[path]) != built[path]]:
-            logger.warning(
-                "the resume is not exact: %s was built with other values than in the saved run. "
-                "If it is drawn at random, set a seed.",
-                others[0],
-            )
-        self._warn("the resume is not exact, as the loop had changed", state.get("lost", {}))
+        self._notices.lacking(left)
+        self._notices.rebuilt(built, was)
+        self._notices.lost(state.get("lost", {}), resuming=True)
 
     @staticmethod
     def _built(changes: Changes, taken: Collection[str]) -> dict[str, int]:
@@ -124,11 +117,6 @@ class Variables:
         saved = tuple(key.removesuffix("[:]").removesuffix("()") for key in taken)
         found = ((each.path, each.checksum) for each in changes.search.watched)
         return {path: x for path, x in found if x is not None and not path.startswith(saved)}
-
-    def _warn(self, what: str, lost: Mapping[str, str]) -> None:
-        if new := [f"{key} ({why})" for key, why in lost.items() if what + key not in self._said]:
-            self._said.update(what + key for key in lost)
-            warn(f"{what} what a checkpoint cannot hold: {', '.join(new[:5])}. {_FIX}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Variables()) | {"pending": self.state_dict() or None}

@@ -13,11 +13,14 @@ from treadle._errors import ConfigError
 
 
 class StepOptions:
-    """Checks an engine's `weight` and `clip_norm` options, and names its hyperparameters.
+    """For engine authors: checks the options that all engines share, and names hyperparameters.
 
     Args:
-        weight: A function that gives how much a batch's loss counts, such as its number of tokens.
-        clip_norm: The limit on the gradients' joint norm. Infinity is stored as None: no limit.
+        weight: A function that says how much a batch's loss counts, such as its number of tokens.
+        clip_norm: The limit on the gradients' joint norm.
+
+    Attributes:
+        clip_norm: The limit, or None if there is none. Infinity becomes None.
 
     Example:
         >>> options = StepOptions(weight=len, clip_norm=float("inf"))
@@ -38,7 +41,11 @@ class StepOptions:
         self.clip_norm: float | None = None if clip_norm == math.inf else clip_norm
 
     def weigh(self, batch: Any) -> float | None:
-        """`weight(batch)` as a float, or None if there is no `weight`."""
+        """Return `weight(batch)` as a float, or None if there is no `weight`.
+
+        Args:
+            batch: The batch.
+        """
         if self._weight is None:
             return None
         given = self._weight(batch)
@@ -49,19 +56,33 @@ class StepOptions:
 
     @staticmethod
     def hyperparameters(by_optimizer: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """Every optimizer's values in one dict: as "lr", or as "NAME/lr" with several."""
+        """Return all hyperparameters in one dict: as "lr", or "NAME/lr" with several optimizers.
+
+        Args:
+            by_optimizer: Each optimizer's values, under the optimizer's name.
+        """
         return {name: by_optimizer[at][key] for name, (at, key) in _places(by_optimizer).items()}
 
     @staticmethod
     def locate(name: str, by_optimizer: Mapping[str, Mapping[str, Any]]) -> tuple[str, str]:
-        """The optimizer and key that a name stands for. An unknown name is a `ConfigError`."""
+        """Return the optimizer and key that a hyperparameter's name stands for.
+
+        Args:
+            name: A name as `hyperparameters` gives it. An unknown one raises `ConfigError`.
+            by_optimizer: As for `hyperparameters`.
+        """
         if name not in (places := _places(by_optimizer)):
             raise ConfigError.unknown("hyperparameter", name, places)
         return places[name]
 
     @staticmethod
     def select(names: str | Iterable[str], known: Collection[str]) -> list[str]:
-        """The parameters that `freeze(names)` means. An unknown name is a `ConfigError`."""
+        """Return the names of the parameters that `freeze(names)` refers to.
+
+        Args:
+            names: Parameter names, module paths or globs. One without a match raises `ConfigError`.
+            known: The names of all parameters.
+        """
         chosen: set[str] = set()
         for name in [names] if isinstance(names, str) else names:
             if not isinstance(name, str):

@@ -17,7 +17,19 @@ TagSink = Callable[[Any, str], None]
 
 
 class Report(NamedTuple):
-    """One key of an observation. Either field may be an array on a device."""
+    """A reported value with its weight. Either may be an array on a device.
+
+    Args:
+        value: The value, as it was reported.
+        weight: How much it counts in a mean. By default, the number of examples in the batch.
+
+    Example:
+        >>> trainer = tiny_trainer()
+        >>> with trainer.isolated():
+        ...     reports = trainer.observe((np.zeros((2, 3)), np.ones(2)), "test")
+        >>> reports["test/main/loss"]
+        Report(value=1.0, weight=2)
+    """
 
     value: Any
     weight: Any
@@ -25,6 +37,13 @@ class Report(NamedTuple):
 
 # No defaults on these classes: older torch.compile would read those, and not the thread's values.
 class _Config(threading.local):
+    """Switches that a model can read. Each thread has its own. Set them with `using_config`.
+
+    Attributes:
+        train: True in training, and False in an evaluation.
+        keep_graph_on_report: Whether reported values keep their autodiff graph.
+    """
+
     train: bool
     keep_graph_on_report: bool
 
@@ -66,7 +85,17 @@ def switched(holder: object, **values: Any) -> Iterator[None]:
 
 @contextmanager
 def using_config(name: str, value: bool) -> Iterator[None]:
-    """Set `config.train` or `config.keep_graph_on_report` for a block, in this thread."""
+    """Change one of the switches in `treadle.config` inside a `with` block, for this thread.
+
+    Args:
+        name: "train" or "keep_graph_on_report".
+        value: Its value inside the block.
+
+    Example:
+        >>> with using_config("train", False):
+        ...     print(config.train)
+        False
+    """
     if name not in _Config.__annotations__:
         raise ConfigError.unknown("config name", name, _Config.__annotations__)
     with switched(config, **{name: value}):
@@ -74,32 +103,73 @@ def using_config(name: str, value: bool) -> Iterator[None]:
 
 
 def report(values: Mapping[str, Any], observer: Any = None, weight: Any = None) -> None:
-    """Add values to this step's observation. Outside a trainer it does nothing.
+    """Report values from a step, such as the loss, for plugins to average and log.
 
-    `observer` is the module that reports, or a path to put before the keys ("" for none).
+    You can call it anywhere in your model or updater. Outside a trainer it does nothing.
+
+    Args:
+        values: Numbers or arrays by name. In an updater, "loss" gets the key "main/loss".
+        observer: The module that is reporting, whose path then prefixes the keys. You can also
+            give the prefix as a string, or "" for none.
+        weight: How much these values count in a mean. The default is the number of examples in
+            the batch.
+
+    Example:
+        >>> class Example(Updater):
+        ...     def update(self, batch):
+        ...         report({"largest": max(batch)})
+        ...         print(self.trainer.observation)
+        >>> Trainer(Example(), [np.array([1, 5, 2])], "1 epoch").run()
+        {'main/largest': Report(value=...5..., weight=3)}
     """
     if (sink := context.report) is not None:
         sink(values, observer, weight)
 
 
 def tag(value: T, name: str) -> T:
-    """Mark a value so that probes can see it, and return it."""
+    """Give a value inside your model a name, so that probes can see it. Returns the value.
+
+    Args:
+        value: An array.
+        name: The name by which a probe selects it.
+
+    Example:
+        >>> hidden = tag(np.tanh(np.zeros(2)), "hidden")
+        >>> hidden
+        array([0., 0.])
+    """
     if (sink := context.tag) is not None:
         sink(value, name)
     return value
 
 
 class Sinks(NamedTuple):
+    """The functions that receive `report` and `tag` calls outside an `intercept` block.
+
+    Attributes:
+        report: Takes `values`, `observer` and `weight`. It is None if nothing is listening.
+        tag: Takes `value` and `name`. It is None if nothing is listening.
+    """
+
     report: ReportSink | None
     tag: TagSink | None
 
 
 @contextmanager
 def intercept(*, report: ReportSink | None = None, tag: TagSink | None = None) -> Iterator[Sinks]:
-    """Send the block's `report` and `tag` calls, with all their arguments, to these functions.
+    """Redirect the `report` and `tag` calls inside a `with` block to your own functions.
 
-    It is for code that traces a function, and passes on the real values afterwards. It yields
-    the `report` and `tag` in force outside, each None when nobody listens.
+    Use it when you trace a function and pass on the real values afterwards. The block gives an
+    object whose `report` and `tag` are the functions in use outside it. Either may be None.
+
+    Args:
+        report: Is called with the `values`, `observer` and `weight` of each `report` call.
+        tag: Is called with the `value` and `name` of each `tag` call.
+
+    Example:
+        >>> with intercept(report=lambda values, observer, weight: print(values)):
+        ...     report({"loss": 0.5})
+        {'loss': 0.5}
     """
     outer = Sinks(context.report, context.tag)
     with switched(context, report=report or outer.report, tag=tag or outer.tag):
@@ -130,8 +200,9 @@ class Collector:
     def add(self, values: Mapping[str, Any], observer: Any, weight: Any) -> None:
         if (observation := self.observation) is None:
             raise TreadleError(
-                f"{list(values)} was reported outside a step. Report from before_epoch to "
-                "after_step; later, use trainer.log.record, and run a model in trainer.isolated()."
+                f"{list(values)} was reported outside a step. Report in the hooks from "
+                "before_epoch to after_step. In later hooks, use trainer.log.record, and run the "
+                "model inside trainer.isolated()."
             )
         if observer is None:
             prefix = "main/" if self._stream or self._position.plugin is None else ""

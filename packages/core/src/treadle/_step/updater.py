@@ -22,11 +22,22 @@ _ROLES = {"weight": "weight", "kernel": "weight", "w": "weight", "bias": "bias",
 
 @dataclass(frozen=True)
 class Tag:
-    """What an inner value is.
+    """Describes a value inside the model, for `Updater.watch`.
 
-    `path` is its module's ("main/predictor/l1"). `role` is "input", "output", "tagged" (by
-    `treadle.tag`), "weight", "bias" or, for any other parameter, "parameter". `name` is the
-    parameter's, the tag's or the argument's; `method` is the one applied, such as "forward".
+    Args:
+        path: The path of its module, such as "main/predictor/l1".
+        role: "input", "output", "weight", "bias", "parameter" for any other parameter, or
+            "tagged" for a value marked with `treadle.tag`.
+        name: The name of the parameter, tag or argument.
+        method: The module's method that was called, such as "forward".
+        module: The module itself.
+
+    Example:
+        >>> updater = tiny_trainer().updater
+        >>> with updater.watch(lambda tag: tag.role == "bias") as found:
+        ...     pass
+        >>> found[0][0]
+        Tag(path='main', role='bias', name='bias', method=None)
     """
 
     path: str
@@ -52,16 +63,36 @@ def _parts_of(trainer: Trainer) -> Any:
 
 
 class Updater:
-    """A subclass needs only `update`, and need not call `__init__`.
+    """Takes one training step. It is all that the trainer knows of your model and framework.
 
-    An array that an updater hands out is valid until the next step. Names are paths that begin
-    with the top module's name: "main/predictor/l1/weight".
+    Each engine has ready-made updaters. To write your own, subclass this one and define `update`.
+    You need not call `__init__`. The other methods are optional, and plugins use those you define.
+
+    Parameters are named by paths such as "main/predictor/l1/weight". An array that an updater
+    returns is not a copy, so it is valid only until the next step.
+
+    Attributes:
+        batches_per_step: The number of batches in a step. Above 1, `update` gets a list of that
+            many batches, or fewer at the end of an epoch.
+        trainer: The trainer, once a run has begun.
+        treadle_ignore: The names of attributes that should not be saved or restored. Any class
+            or instance may have this attribute.
+
+    Example:
+        >>> class Mean(Updater):
+        ...     estimate = 0.0
+        ...
+        ...     def update(self, batch):
+        ...         error = batch - self.estimate
+        ...         self.estimate += 0.5 * error
+        ...         report({"loss": error**2})
+        >>> Trainer(updater := Mean(), [4.0], "2 epochs").run()
+        >>> updater.estimate
+        3.0
     """
 
-    #: Above 1, `update` gets a list of that many batches, or fewer at an epoch's end.
     batches_per_step: int = 1
     trainer: Trainer | None = None
-    #: Attributes that are neither saved nor put back. Any class or instance may have this.
     treadle_ignore: Sequence[str] = ("trainer", "_watchers", "_paths", "_taps", "update")
     _watchers: tuple[_Watcher, ...] = ()
     _paths: Mapping[int, tuple[str, Any]] = {}
@@ -79,55 +110,79 @@ class Updater:
             cls.set_hyperparameter = claiming  # type: ignore[method-assign]
 
     def update(self, batch: Any) -> None:
-        """Take one step, and `report` what there is to see."""
+        """Take one training step, and `report` its loss and any other values.
+
+        Args:
+            batch: The batch, or a list of batches if `batches_per_step` is above 1.
+        """
         raise self._lacks("update")
 
     # What a subclass may offer.
 
     def evaluate(self, batch: Any) -> None:
-        """Report one batch's values, with no update. `trainer.isolated()` sets the mode."""
+        """Report one batch's values without updating. `trainer.isolated()` sets evaluation mode.
+
+        Args:
+            batch: The batch.
+        """
         raise self._lacks("evaluate")
 
     def predict(self, batch: Any) -> Any:
-        """The model's outputs for a batch, labelled or not: an array, or a dict or tuple of them.
+        """Return the model's outputs for a batch: an array, or a dict or tuple of arrays.
 
-        Each has a row for each example. A list, such as one of texts, has an item for each.
+        Each array has one row per example. A list, such as one of texts, has one item per example.
+
+        Args:
+            batch: The batch, with or without labels.
         """
         raise self._lacks("predict")
 
     def evaluating(
         self, stream: str, *, predicting: bool = False
     ) -> AbstractContextManager[Mapping[str, Any]]:
-        """A block around one pass of `evaluate`, or of `predict`, over a stream of `eval_data`.
+        """Return a block that surrounds one pass over a stream of `eval_data`.
 
-        Once it has closed, the mapping that it gave holds the updater's own scores of the stream.
+        The block gives a mapping. After the block, it holds the updater's own scores for the pass.
+
+        Args:
+            stream: The stream's name.
+            predicting: Whether the pass calls `predict` instead of `evaluate`.
         """
         return nullcontext({})
 
     def parameters(self) -> dict[str, Any]:
-        """The trainable parameters by name, detached; a shared one appears once."""
+        """Return the trainable parameters by name, detached. A shared parameter appears once."""
         raise self._lacks("parameters")
 
     def set_parameters(self, values: Mapping[str, Any]) -> None:
-        """Copy these values, the engine's arrays or NumPy's, into the parameters named."""
+        """Copy new values into parameters.
+
+        Args:
+            values: The engine's or NumPy's arrays, by parameter name.
+        """
         raise self._lacks("set_parameters")
 
     def gradients(self) -> dict[str, Any]:
-        """In the gradient hooks, the gradients of the update at hand, by parameter name."""
+        """Return this step's gradients by parameter name. Call it in a gradient hook."""
         raise self._lacks("gradients")
 
     def set_gradients(self, values: Mapping[str, Any]) -> None:
-        """In `transform_gradients`, replace the gradients named."""
+        """Replace some of this step's gradients. Call it in `transform_gradients`.
+
+        Args:
+            values: The new gradients, by parameter name.
+        """
         raise self._lacks("set_gradients")
 
     def recompute_gradients(self) -> None:
-        """In `transform_gradients`: run the step's batch again, at the weights as they now are.
+        """Compute this step's gradients again at the current weights, in `transform_gradients`.
 
-        It repeats the step's random draws, and leaves nothing changed but the gradients. To offer
-        it, call `repeatable` before each pass, and override it to call this one.
+        The second pass makes the same random draws as the first, and changes only the gradients.
+        To support this in your own updater, call `repeatable` before each forward pass, and
+        override this method with one that calls `super()`.
         """
         if self.trainer is None:
-            raise TreadleError("recompute_gradients() is for transform_gradients")
+            raise TreadleError("recompute_gradients() can only be called in transform_gradients")
         with (
             switched(context, report=None, isolation=context.isolation + 1),
             switched(config, keep_graph_on_report=False),
@@ -135,43 +190,61 @@ class Updater:
             _parts_of(self.trainer).repeat.again()
 
     def freeze(self, names: str | Iterable[str]) -> None:
-        """Stop these parameters from training. Their optimizer's state stays as it is.
+        """Stop training some parameters. Their optimizer state is kept as it is.
 
         Args:
-            names: Parameters' names, modules' paths or globs.
+            names: Parameter names, module paths or globs.
 
         Example:
-            >>> updater.freeze(["main/encoder", "*/bias"])  # doctest: +SKIP
+            >>> updater = tiny_trainer().updater
+            >>> updater.freeze("*/bias")
+            >>> list(updater.parameters())
+            ['main/weight']
         """
         raise self._lacks("freeze")
 
     def unfreeze(self, names: str | Iterable[str]) -> None:
-        """Let these parameters train again. `names` is as for `freeze`."""
+        """Train frozen parameters again.
+
+        Args:
+            names: Parameter names, module paths or globs.
+        """
         raise self._lacks("unfreeze")
 
     def hyperparameters(self) -> dict[str, Any]:
-        """Values by name. The rate is "lr"; with several optimizers, "NAME/lr"."""
+        """Return the hyperparameters: the learning rate is "lr", or "NAME/lr" per optimizer."""
         raise self._lacks("hyperparameters")
 
     def set_hyperparameter(self, name: str, value: Any) -> None:
+        """Change a hyperparameter. It is an error for two plugins to set one in the same step.
+
+        Args:
+            name: A key of `hyperparameters()`.
+            value: The new value.
+        """
         raise self._lacks("set_hyperparameter")
 
     def graph(self, value: Any) -> Graph:
-        """The graph of a value, or a list of them, reported under `keep_graph_on_report`.
+        """Return the graph that computed a reported value. Call it before the iteration ends.
 
-        It can be asked for until the iteration ends.
+        Args:
+            value: A value, or a list of values, reported under `config.keep_graph_on_report`.
         """
         raise self._lacks("graph")
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs, as a tree of plain values and arrays, which are not copies.
+        """Return the updater's state, as nested plain values and arrays, which are not copies.
 
-        Its "model" is a flat dict of weights and buffers under the framework's own names.
+        Its "model" entry is a flat dict of weights and buffers, under the framework's own names.
         """
         return {"model": self.parameters()} if self.implements("set_parameters") else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Copy in what `state_dict` gave, or its "model" alone. A mismatch names its path."""
+        """Copy in a saved state. If it does not fit, the error names the path that differs.
+
+        Args:
+            state: What `state_dict` returned, or a dict with only its "model" entry.
+        """
         if "model" in state:
             self.set_parameters(state["model"])
 
@@ -184,19 +257,23 @@ class Updater:
         return self.parameters().values() if self.implements("set_parameters") else ()
 
     def frozen(self) -> Sequence[str]:
-        """The keys of `state_dict()["model"]` that training never changes."""
+        """Return the keys of `state_dict()["model"]` that training never changes."""
         return ()
 
     def modules(self) -> Mapping[str, Any]:
-        """Every module of the model by its path, parents first."""
+        """Return every module of the model by its path, parents first."""
         return {}
 
     def attach(self, trainer: Trainer) -> None:
-        """A run begins. It comes before any hook, so it may set `trainer.world` or add a plugin."""
+        """Prepare for a run. It is called before any hook, so it may set `world` or add plugins.
+
+        Args:
+            trainer: The trainer.
+        """
         self.trainer = trainer
 
     def begin(self) -> None:
-        """`world` is set and state restored, and no plugin has looked: make the ranks agree."""
+        """Make all ranks' weights agree. It is called after a restore, before `before_training`."""
 
     @contextmanager
     def stepping(self, batch: Any) -> Iterator[Callable[[], Progress]]:
@@ -221,27 +298,36 @@ class Updater:
             vars(self).update(update=own) if own else vars(self).pop("update")
 
     def end_epoch(self) -> None:
-        """An epoch is over, and its last row complete."""
+        """React to the end of an epoch. It is called once the epoch's last row is complete."""
 
     def isolated(self) -> AbstractContextManager[Any]:
-        """The updater's part of `trainer.isolated()`: evaluation modes, and all put back after."""
+        """Return a block that puts the model in evaluation mode, for `trainer.isolated()`."""
         return nullcontext()
 
     def tapped(self) -> AbstractContextManager[Any]:
-        """A block in which `offer` is given every inner value. It is open while anyone watches.
+        """Return a block in which inner values are passed to `offer`. It is open during `watch`.
 
-        This one passes on what `treadle.tag` marks; an engine adds what enters and leaves modules.
+        The default passes on values marked with `treadle.tag`. An engine adds the inputs and
+        outputs of modules.
         """
         return switched(context, tag=lambda x, name: self.offer(Tag("main", "tagged", name), x))
 
     # What plugins and the core call.
 
     def implements(self, method: str) -> bool:
-        """Whether this updater has its own version of that optional method."""
+        """Return whether this updater defines an optional method.
+
+        Args:
+            method: The method's name, such as "gradients".
+        """
         return getattr(type(self), method) is not getattr(Updater, method) or method in vars(self)
 
     def path_of(self, observer: Any) -> str:
-        """A module's path, or "main" for what is not one of `modules()`."""
+        """Return a module's path, or "main" for an object that is not in `modules()`.
+
+        Args:
+            observer: The module.
+        """
         path, module = self._paths.get(id(observer), ("main", None))
         if module is not observer:
             self._paths = {id(m): (p, m) for p, m in reversed(list(self.modules().items()))}
@@ -250,9 +336,12 @@ class Updater:
 
     @contextmanager
     def watch(self, filter: Callable[[Tag], bool]) -> Iterator[list[tuple[Tag, Any]]]:
-        """Collect copies of the inner values whose tags `filter` accepts, while the block is open.
+        """Collect copies of values from inside the model, during a `with` block.
 
-        The list is complete when it closes, which is when the parameters are added.
+        The block gives a list of `(tag, value)` pairs. Parameters are added when the block ends.
+
+        Args:
+            filter: Takes a value's `Tag`, and returns whether to collect the value.
         """
         watcher = _Watcher(filter, context.isolation)
         if not self._watchers:
@@ -275,14 +364,23 @@ class Updater:
     # What a subclass's `update` calls.
 
     def offer(self, tag: Tag, value: Any) -> None:
-        """Show an inner value to whoever watches."""
+        """Pass a value from inside the model to every open `watch` block.
+
+        Args:
+            tag: What the value is.
+            value: The array.
+        """
         for watcher in self._watchers:
             watcher.offer(tag, value)
 
     def micro_batches(self, batch: Any) -> Iterator[tuple[Any, int]]:
-        """Each batch of a step with its number of examples, which weighs its reports.
+        """Iterate over the batches of a step, each with its number of examples.
 
-        The number is 0 for the filler that a rank gets when an epoch's tail has nothing for it.
+        Values reported in the loop are weighted by that number. It is 0 for the filler batch that
+        a rank gets when the end of an epoch has no examples left for it.
+
+        Args:
+            batch: What `update` was given.
         """
         parts, total = self.trainer and _parts_of(self.trainer), 0
         collector = parts and parts.collector
@@ -311,14 +409,15 @@ class Updater:
         *,
         pure: bool = False,
     ) -> None:
-        """Before a forward pass: say how `recompute_gradients` can repeat it.
+        """Tell `recompute_gradients` how to repeat the forward pass that is about to run.
 
         Args:
             compute: Replaces the gradients with new ones from the step's batch, averaged over
-                ranks. None says that this step cannot be repeated.
-            weights: The very arrays that are parameters, frozen ones too; by default, those of
-                `parameters()`. All else that the pass changes is put back.
-            pure: The pass changes nothing and draws from no generator, so nothing is copied.
+                ranks. None means that this step cannot be repeated.
+            weights: The arrays that are parameters, frozen ones included, and not copies of them.
+                The default is `parameters()`. Everything else that the pass changes is restored.
+            pure: True if the pass changes nothing and draws from no generator. Nothing is
+                copied then.
         """
         if self.trainer is not None and self.trainer.hook.transform_gradients:
             weights = self.parameters().values() if weights is None and not pure else weights
@@ -326,12 +425,15 @@ class Updater:
 
     @property
     def has_gradient_hooks(self) -> bool:
-        """Whether any plugin wants to see the gradients."""
+        """Whether any plugin implements `transform_gradients` or `before_update`."""
         hook = self.trainer and self.trainer.hook
         return bool(hook and (hook.transform_gradients or hook.before_update))
 
     def gradient_hooks(self) -> bool:
-        """Call it with the loss reported and the gradients ready. False means: skip the update."""
+        """Run the gradient hooks, and return False if the update should be skipped.
+
+        Call it in `update`, once the loss is reported and the gradients are ready.
+        """
         return self.trainer is None or bool(_parts_of(self.trainer).gradient_hooks())
 
     def _lacks(self, method: str) -> ConfigError:

@@ -24,8 +24,8 @@ def check_same_batches(world: World, batch: Any, what: str) -> None:
         if mine != theirs:
             raise ConfigError(
                 f"ranks {other} and {rank} hold one model together, and got different {what} "
-                "batches. Use treadle.SerialIterator, or share the data out by the world's "
-                "data_rank and data_size instead of its rank and size."
+                "batches. Use treadle.SerialIterator, or split the data by world.data_rank and "
+                "world.data_size instead of rank and size."
             )
 
 

@@ -40,8 +40,8 @@ def _check_gradients(parts: Parts) -> None:
     wanting = [*hook.transform_gradients.plugins, *hook.before_update.plugins]
     if wanting and not (updater.implements("update") or updater.implements("stepping")):
         raise ConfigError(
-            f"the plugin {wanting[0]!r} needs gradients, and a plain Updater cannot see those of "
-            "your loop. Drop it, or give the Trainer an engine's updater; on JAX, the step then "
+            f"the plugin {wanting[0]!r} needs gradients, but a plain Updater cannot see your "
+            "loop's. Remove it, or give the Trainer an engine's updater. On JAX, the step then "
             "becomes one line: updater.step(name, loss, batch)"
         )
 
@@ -69,8 +69,8 @@ class Steps:
     def __iter__(self) -> "Steps":
         if self._ended and not self._released:
             warn(
-                "the loop over steps has ended already, as it runs through all epochs: drop the "
-                "loop around it, and read trainer.epoch"
+                "the loop over steps has ended already, because it runs through all epochs. Remove "
+                "the outer loop, and use trainer.epoch for the epoch's number."
             )
         return self
 

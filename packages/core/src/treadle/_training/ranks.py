@@ -47,7 +47,7 @@ class Ranks:
         lengths = self._world.gather(self._position.length)
         if len(set(lengths)) > 1:
             raise ConfigError(
-                f"the ranks have {lengths} batches an epoch, and must take equally many steps: "
+                f"the ranks have {lengths} batches per epoch, but must take equally many steps: "
                 f"{_FIX} into equal parts, or give the Trainer an epoch_length"
             )
 
@@ -165,5 +165,5 @@ def _notice(world: World, at: Position, stop: Stop, stack: Stack, seconds: float
     where += f", in the plugin {at.plugin!r}" if at.plugin else ""
     text = f"rank {world.rank} has {doing} for {seconds:.0f} seconds, {where}"
     if stop.signal:
-        return f"{text}. Until it goes on, no rank can stop for {signal.Signals(stop.signal).name}."
+        return f"{text}. No rank can stop for {signal.Signals(stop.signal).name} until it moves."
     return f"{text}. The watchdog plugin can end a job that is stuck."

@@ -52,8 +52,8 @@ def load(parts: Parts, state: Mapping[str, Any], replay: bool) -> None:
     world, at, plugins = parts.world, parts.position, parts.plugins.named
     if at.turn is not None:
         raise TreadleError(
-            "load_state_dict is for the restore hook, or between runs: to go back, "
-            "request_stop, load the state, and call run() again"
+            "load_state_dict can only be called in the restore hook or between runs. To go back, "
+            "call request_stop, load the state, and call run() again."
         )
     ranks = [state, *state["ranks"]]
     then = [each.get("data_rank", rank) for rank, each in enumerate(ranks[1:], 1)]
@@ -62,9 +62,10 @@ def load(parts: Parts, state: Mapping[str, Any], replay: bool) -> None:
     if not same_world and world.rank == 0:
         was, now = _ranks(len(ranks), len({0, *then})), _ranks(world.size, world.data_size)
         warn(
-            f"the run had {was} and now has {now.replace(' ranks', '')}. Weights and optimizer go "
-            "on; random draws and the plugins' open windows are no longer exact. Nor is the data's "
-            "order, unless it is a SerialIterator's and all ranks' batches add up as before."
+            f"the run had {was} and now has {now.replace(' ranks', '')}. The weights and the "
+            "optimizer are restored, but random draws and the plugins' unfinished averages are no "
+            "longer exact. The order of the data is kept only if it comes from a SerialIterator "
+            "and the batch size summed over all ranks is unchanged."
         )
     model = parts.memory.sides["updater"]
     weights = state["updater"].items()

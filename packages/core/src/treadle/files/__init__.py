@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one, and nothing is lost."""
+"""Write files safely: a kill or a full disk never leaves half a file, and nothing is lost."""
 
 import itertools
 import os
@@ -18,16 +18,18 @@ __all__ = ["locked", "move_aside", "staged", "write_npz"]
 
 @contextmanager
 def staged(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Write `.NAME.partial` beside `path`, then sync it and rename it to `path`.
+    """Open a binary file that replaces `path` only once the `with` block has ended without error.
 
-    After an error or a kill, `path` is as it was. Missing folders are made.
+    The data goes to `.NAME.partial` beside `path`, which is synced and then renamed.
 
     Args:
-        path: The destination.
+        path: The destination. Missing folders are created.
 
     Example:
-        >>> with staged(Path("result/notes.txt")) as file:
+        >>> with staged("result/notes.txt") as file:
         ...     _ = file.write(b"whole or absent")
+        >>> Path("result/notes.txt").read_text()
+        'whole or absent'
     """
     partial = (path := Path(path)).with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,17 +54,18 @@ def _sync(path: Path, flags: int) -> None:
 
 
 def move_aside(paths: Sequence[Path], to: Callable[[Path, int], Path]) -> list[Path]:
-    """Rename files or folders, in order, with the first number that overwrites nothing.
+    """Rename files or folders, in order, using the first number that overwrites nothing.
 
     Args:
-        paths: What to move. One that does not exist is skipped.
-        to: Gives a path's new name for a number, from 1. A numbered folder in that name must be
-            free too. Missing folders are made.
+        paths: What to move. Paths that do not exist are skipped.
+        to: Takes a path and a number from 1, and returns the new path. If the number is in a
+            folder's name, that folder must not exist either. Missing folders are created.
 
     Returns:
-        The new names of what was moved.
+        The new paths of what was moved.
 
     Example:
+        >>> Path("notes.txt").touch()
         >>> move_aside([Path("notes.txt")], lambda path, n: path.with_suffix(f".{n}.txt"))[0].name
         'notes.1.txt'
     """
@@ -80,14 +83,17 @@ def move_aside(paths: Sequence[Path], to: Callable[[Path, int], Path]) -> list[P
 
 
 def write_npz(path: str | os.PathLike[str], values: Mapping[str, Any]) -> None:
-    """Write an `.npz` file through `staged`, with one array at a time on the host.
+    """Write an `.npz` file through `staged`. Only one array at a time is copied to the host.
 
     Args:
         path: The destination.
-        values: Any engine's arrays, by name. Unlike `np.savez`, it takes the name "file" too.
+        values: Arrays of any engine, by name. Unlike in `np.savez`, "file" is a valid name.
 
     Example:
-        >>> write_npz(Path("result/batch.npz"), {"x": np.zeros(3)})
+        >>> write_npz("batch.npz", {"x": np.zeros(3)})
+        >>> with np.load("batch.npz") as saved:
+        ...     saved["x"]
+        array([0., 0., 0.])
     """
     with staged(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, value in values.items():

@@ -18,13 +18,13 @@ _open: WeakSet[io.FileIO] = WeakSet()
 
 @contextmanager
 def locked(folder: str | os.PathLike[str]) -> Iterator[None]:
-    """Hold the lock that a run holds on its folder, so that no run can start there meanwhile.
+    """Lock a run's folder during a `with` block, so that no run can start there.
 
-    If a run is alive there, `ConfigError` is raised at once. The lock ends with the block, or
-    with the process, however that ends.
+    If a run is using the folder, `ConfigError` is raised at once. The lock is released when the
+    block or the process ends, even if the process is killed.
 
     Args:
-        folder: A run's `out`. It is made if it is missing.
+        folder: A run's `out`. It is created if it is missing.
 
     Example:
         >>> with locked("result"):

@@ -42,7 +42,10 @@ def _guarded(file: io.FileIO) -> Any:
             return io.FileIO.write(file, data)
         except OSError as error:
             if not told:  # past the logger, whose stream may be the one in the middle of a write
-                told, notice = True, f"treadle: cannot print ({error.strerror}); the run goes on\n"
+                told, notice = (
+                    True,
+                    f"treadle: cannot print ({error.strerror}); the run continues\n",
+                )
                 with suppress(OSError):
                     os.write(2, notice.encode())
             if error.errno in _GONE:  # for good, so spare C code, children and Python's exit too

@@ -32,13 +32,23 @@ DATA = batches(dataset(12), 4)
 
 
 class EngineConformance(ChangingTraining):
-    """Subclass it as `TestYourEngine`, and write `standard` and `custom`."""
+    """The tests that every engine must pass. Subclass it, and write `standard` and `custom`.
+
+    Example:
+        With those two methods filled in, pytest collects and runs the inherited tests:
+
+        >>> class TestMyEngine(EngineConformance):
+        ...     def standard(self, case): ...
+        ...     def custom(self, case): ...
+        >>> hasattr(TestMyEngine, "test_steps_are_sgd_with_momentum")
+        True
+    """
 
     def standard(self, case: EngineCase) -> Updater:
-        """The engine's StandardUpdater with `case.options`, on this network of layers l1 and l2.
+        """Return the engine's standard updater, for a network with the layers l1 and l2.
 
         A layer computes `x @ weight + bias`. The optimizer is SGD with `case.lr` and
-        `case.momentum`. For a batch `(x, y, mask)` of NumPy arrays:
+        `case.momentum`. For a batch `(x, y, mask)` of NumPy arrays, the loss is:
 
             hidden = treadle.tag(tanh(l1(x)), "hidden")
             if case.noisy:
@@ -50,14 +60,20 @@ class EngineConformance(ChangingTraining):
             output = l2(hidden)
             treadle.report({"size": (output**2).mean()}, l2)
             return case.finish((output - y) ** 2 * mask / mask.sum())
+
+        Args:
+            case: The weights, and the options to pass to the updater.
         """
         raise NotImplementedError
 
     def custom(self, case: EngineCase) -> Updater:
-        """A subclass of the engine's base for custom steps, with l1 and l2 as its top modules.
+        """Return an updater with a custom step, whose top modules are l1 and l2.
 
-        Each has an optimizer of its name. `update` steps "l1" on the loss, and then "l2" on the
-        loss computed again. `case` is not noisy and has no options.
+        Each module has an optimizer of the same name. `update` first steps "l1" on the loss. It
+        then computes the loss again and steps "l2".
+
+        Args:
+            case: The weights. It is not noisy, and has no options.
         """
         raise NotImplementedError
 

@@ -46,17 +46,19 @@ def check_plugin(
     ignore: Iterable[str] = (),
     engine: str | None = None,
 ) -> None:
-    """Raise AssertionError unless the plugins that `factory()` makes keep Treadle's promises.
+    """Test that a plugin keeps Treadle's promises, and raise `AssertionError` if it does not.
 
-    Each run has 12 steps, so give the plugin a trigger that fires within those.
+    The plugin goes through many short runs, which are stopped, crashed and resumed. Each has 12
+    steps, so give the plugin a trigger that fires within those.
 
     Args:
-        factory: Makes a new plugin at each call.
-        observer: False for a plugin that is meant to change training.
-        beside: Factories of other plugins that it needs.
-        ignore: Globs for log keys, state entries and files that differ by nature.
-        engine: "numpy", "torch" or "jax", to train on that engine. By default the runs are
-            `tiny_trainer()`'s, and some have arrays that can do only what all engines' can.
+        factory: Returns a new instance of the plugin each time it is called.
+        observer: Pass False for a plugin that is meant to change training.
+        beside: Factories of the other plugins that it needs.
+        ignore: Globs for log keys, state entries and files that are expected to differ between
+            runs, such as times.
+        engine: "numpy", "torch" or "jax", to train on that engine. By default the runs use
+            `tiny_trainer()`, some with arrays that support only what all engines' arrays do.
 
     Example:
         >>> check_plugin(lambda: treadle.FinishAfter("7 iterations"))
@@ -184,7 +186,7 @@ class _Check:
         except treadle.ConfigError as error:
             if "'neighbour' both write the hyperparameter" not in str(error):
                 raise
-            raise AssertionError(f"The plugin sets the rate. {_MEANT}") from None
+            raise AssertionError(f"The plugin sets the learning rate. {_MEANT}") from None
 
     def repeats(self) -> None:
         again, files = _outcome(self._trainer()), self._reference.pop("files")

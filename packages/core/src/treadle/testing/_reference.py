@@ -28,15 +28,24 @@ def initial(seed: int = 0) -> Weights:
 
 @dataclass(frozen=True)
 class EngineCase:
-    """What an engine is asked to build. `EngineConformance.standard` gives the network."""
+    """Describes the network that `EngineConformance.standard` should build for one test.
 
-    #: Float32 values for "l1/weight", "l1/bias", "l2/weight" and "l2/bias".
+    Args:
+        weights: Float32 values for "l1/weight", "l1/bias", "l2/weight" and "l2/bias".
+        noisy: Whether the network has dropout and a running mean.
+        finish: Makes the loss from its terms, which are one of the engine's arrays.
+        options: Keyword arguments for the updater: `accumulate`, `weight` and `clip_norm`.
+        lr: The learning rate of SGD.
+        momentum: Its momentum.
+
+    Example:
+        >>> EngineCase().weights["l1/weight"].shape
+        (3, 5)
+    """
+
     weights: Weights = field(default_factory=initial)
-    #: Whether the network has dropout and a running mean.
     noisy: bool = False
-    #: Makes the loss from its terms, which are an array of the engine's.
     finish: Callable[[Any], Any] = lambda terms: terms.sum()
-    #: Keyword arguments for the updater: `accumulate`, `weight` and `clip_norm`.
     options: Mapping[str, Any] = field(default_factory=dict)
     lr: float = LR
     momentum: float = MOMENTUM

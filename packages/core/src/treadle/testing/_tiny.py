@@ -13,10 +13,20 @@ _WEIGHT, _BIAS = "main/weight", "main/bias"
 
 
 class TinyUpdater(treadle.Updater):
-    """Linear regression from 3 features, with dropout and momentum, and all of the seam.
+    """A small updater for tests: linear regression on 3 features, with dropout and momentum.
 
-    Its start is fixed, and its dropout draws from NumPy's global generator. It reports `main/loss`
-    and tags `prediction`. `losses` holds each step's loss.
+    It has the optional `Updater` methods that plugins use, and needs no engine. Its first weights
+    are fixed, and its dropout draws from NumPy's global generator. It reports `main/loss`, and
+    tags `prediction`.
+
+    Attributes:
+        losses: The loss of each step so far.
+
+    Example:
+        >>> updater = TinyUpdater()
+        >>> updater.update((np.zeros((2, 3)), np.ones(2)))
+        >>> updater.losses
+        [1.0]
     """
 
     treadle_ignore = ("_gradients", "_frozen")
@@ -123,9 +133,21 @@ def tiny_trainer(
     out: str | os.PathLike[str] = "result",
     plugins: Iterable[Any] = (),
 ) -> treadle.Trainer:
-    """A `TinyUpdater` with four shuffled batches an epoch, the last short, and "validation" data.
+    """Return a small trainer for testing plugins, with a `TinyUpdater` and "validation" data.
 
-    It can be a config's factory: `factory = "treadle.testing:tiny_trainer"`.
+    An epoch has four shuffled batches, of which the last is short. You can also use this function
+    in a config: `factory = "treadle.testing:tiny_trainer"`.
+
+    Args:
+        budget: How long to train.
+        out: The run's folder.
+        plugins: The plugins.
+
+    Example:
+        >>> trainer = tiny_trainer("2 epochs")
+        >>> trainer.run()
+        >>> trainer.iteration
+        8
     """
     return trainer_of(TinyUpdater(), np.asarray, budget, out=out, plugins=plugins)
 
@@ -149,7 +171,16 @@ def trainer_of(
 
 
 class HookRecorder:
-    """A plugin whose `calls` lists each of the core's hooks as called, with the iteration then."""
+    """A plugin that records every call of the core's hooks.
+
+    Attributes:
+        calls: Each call so far, as the hook's name and the iteration.
+
+    Example:
+        >>> tiny_trainer(plugins=[recorder := HookRecorder()]).run()
+        >>> recorder.calls[0], recorder.calls[-1]
+        (('setup', 0), ('finalize', 12))
+    """
 
     def __init__(self) -> None:
         self.calls: list[tuple[str, int]] = []
