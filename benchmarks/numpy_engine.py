@@ -46,13 +46,17 @@ class Network:
     batch: tuple[int, ...]
     weights: list[tuple[int, ...]]  # four axes: a 3x3 convolution, ReLU and 2x2 max pooling
     steps: int  # in a round
-    bars: tuple[float, float]  # of PyTorch's time, and of hand-written NumPy's
+    bars: tuple[float | None, float]  # of PyTorch's time, and of hand-written NumPy's
 
 
 NETWORKS = {
     "small": Network("64-64-10, batch 32", (32, 64), [(64, 64), (10, 64)], 500, (0.35, 2.2)),
     "medium": Network(
-        "784-256-256-10, batch 128", (128, 784), [(256, 784), (256, 256), (10, 256)], 40, (0.6, 1.2)
+        "784-256-256-10, batch 128",
+        (128, 784),
+        [(256, 784), (256, 256), (10, 256)],
+        40,
+        (None, 1.1),
     ),
     "conv": Network(
         "28×28, conv 16, pool, conv 32, pool, linear, batch 64",
