@@ -5,10 +5,11 @@ import math
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -220,3 +221,15 @@ def test_one_run_holds_each_row_once_over_kills_and_machines_until_a_rewind(serv
     assert server.curve(old, "main/loss") == first != logged("main/loss", "elsewhere")
     assert server.curve(new, "main/loss") == logged("main/loss", "elsewhere")
     assert old["tags"]["treadle.replaced_by"] == new["tags"]["treadle.id"]
+
+
+def test_runs_that_start_together_can_share_a_new_local_database(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("experiment.py").write_text(EXPERIMENT, "utf-8")
+    Path("train.toml").write_text(CONFIG.format(uri="sqlite:///a b/mlflow.db", name="both"))
+    command = [sys.executable, "-m", "treadle", "run", "train.toml", "--out"]
+    runs = [subprocess.Popen([*command, out], env=os.environ | QUIET) for out in "ab"]
+    assert [run.wait() for run in runs] == [0, 0] and os.listdir("a b") == ["mlflow.db"]
+    query = "select count(*) from metrics where key = 'main/loss' group by run_uuid"
+    with closing(sqlite3.connect("a b/mlflow.db")) as database:
+        assert database.execute(query).fetchall() == [(30,), (30,)]

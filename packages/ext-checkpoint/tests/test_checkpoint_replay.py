@@ -144,7 +144,7 @@ def test_the_weights_of_an_updater_that_names_no_model_are_compared(tmp_path, mo
 
 def test_rows_of_a_plugin_with_other_options_raise_no_alarm(replay):
     code, said = replay("--iterations=19..20", "--set=plugins.mean.trigger=1 iteration")
-    assert code == 0 and "matches the original's weights" in said and "a time trigger: mean." in said
+    assert code == 0 and "matches the original's weights" in said and "trigger: mean." in said
 
 
 def test_the_debugger_stops_once_before_the_first_step(replay, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from pathlib import Path
 
 import treadle
@@ -38,6 +39,20 @@ class Steps:
         hold = Path(f"hold-{trainer.out.name}")
         while trainer.iteration == 6 and hold.exists() and not trainer.stop_signal:
             time.sleep(0.02)
+
+
+class Tracker:
+    """Its service is out of reach while the file `down` exists."""
+
+    external = True
+
+    @treadle.hookimpl
+    def finalize(self, trainer):
+        if Path("down").exists():
+            message = f"tracker is not up to date: see {trainer.out}"
+            warnings.warn(message, treadle.TreadleWarning, stacklevel=1)
+        else:
+            (trainer.out / "sent").write_text(str(trainer.iteration))
 
 
 class Score:

@@ -109,7 +109,7 @@ def test_a_grid_is_ranked_by_its_mean_over_seeds_and_can_grow(sweep):
     assert scores[0] != scores[1] and (best, iterations) == (["1", "001", "0.1"], "16")
     expected = [statistics.mean(scores), statistics.stdev(scores)]
     assert list(map(float, score.split("±"))) == pytest.approx(expected, rel=0.01)
-    assert "[4/4]" in shown and len(steps()) == 4 * 16
+    assert "[4/4]" in shown and "warning" not in shown and len(steps()) == 4 * 16
 
     shown = sweep("seeds = [0]\n[vary]\nexperiment.lr = [0.01, 0.1]")
     assert [row[1:3] for row in table(shown)] == [["001", "0.1"], ["002", "0.01"]]
@@ -189,7 +189,7 @@ def test_a_misspelt_key_fails_before_any_trial(sweep, top, text, said):
         ("seeds = 3", "seeds: expected a list"),
         ("seeds = [1, 1]", "seeds: expected a list of different"),
         ("jobs = 0", "jobs: expected a whole number"),
-        ('halving = ["2 epochs", "1 epoch"]', "a rising list"),
+        ('halving = ["2 epochs", "1 epoch"]', "an increasing list"),
         ('halving = ["2 epocs"]', "halving: unknown unit"),
         ('out = "${NOT_SET_ANYWHERE}/x"', "NOT_SET_ANYWHERE"),
         ('extends = "train.toml"', "cannot extend"),
@@ -211,6 +211,27 @@ def test_a_misspelt_key_fails_before_any_trial(sweep, top, text, said):
 )
 def test_a_wrong_file_is_refused_with_its_cause(sweep, text, said):
     assert said in sweep(text, code=2) and not Path("sweep").exists()
+
+
+def test_a_runs_warnings_are_shown_and_a_tracker_that_was_down_catches_up_later(sweep):
+    Path("train.toml").write_text(CONFIG + '[plugins.tracker]\nuse = "sweep_parts:Tracker"\n')
+    text = 'halving = ["1 epoch"]\n[vary]\n"experiment.lr" = [0.1, 0.001]'
+    Path("down").touch()
+    first = sweep(text)
+    assert first.count("tracker is not up to date") == 1 and not list(Path().glob("sweep/*/sent"))
+    Path("down").unlink()
+    assert table(sweep(text)) == table(first) and len(steps()) == 16 + 4
+    assert [each.read_text() for each in sorted(Path().glob("sweep/*/sent"))] == ["16", "4"]
+    assert "2 runs done earlier" in sweep(text)
+
+
+def test_seeds_that_change_nothing_are_pointed_out(sweep, instant):
+    shown = sweep('seeds = [0, 1]\n[vary]\n"experiment.lr" = [0.1, 0.2]')
+    assert shown.count("the seed seems to have no effect") == 1
+
+
+def test_a_halving_point_before_the_goal_is_logged_is_named(sweep):
+    assert "make the first point of halving later" in sweep('halving = ["2 iterations"]', code=1)
 
 
 def test_paths_are_relative_to_the_sweeps_file_and_values_stay_text(capsys):

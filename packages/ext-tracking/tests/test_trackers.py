@@ -117,7 +117,7 @@ def test_a_missing_client_is_named_before_the_first_step(tmp_path, monkeypatch):
     [
         (lambda: MLflow("localhost:5000"), "needs its scheme"),
         (lambda: MLflow(experiment=""), "1 to 500"),
-        (lambda: MLflow(wait="3 epochs"), "wait is a time"),
+        (lambda: MLflow(wait="3 epochs"), "wait must be a time"),
         (lambda: MLflow(keys=[]), "one or more globs"),
         (lambda: WandB("team/digits"), "none of /"),
         (lambda: WandB(tags=["x" * 65]), "1 to 64"),

@@ -15,12 +15,19 @@ from treadle_sweep._sweep import Sweep
 
 
 def sweep(argv: Sequence[str]) -> int:
-    """Train a config with many settings and seeds, or go on doing so, and rank the results."""
+    """Train a config with many settings and seeds, and rank the results.
+
+    If the sweep is interrupted, run the same command again to resume it.
+    """
     parser = argparse.ArgumentParser(prog="treadle sweep", description=sweep.__doc__)
-    parser.add_argument("file", type=Path, metavar="FILE", help="a TOML file")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="in place of the file's out")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the sweep's TOML file")
     parser.add_argument(
-        "--allow-changes", action="store_true", help="go on although the config has changed"
+        "--out", type=Path, metavar="DIR", help="the sweep's folder (default: the file's out)"
+    )
+    parser.add_argument(
+        "--allow-changes",
+        action="store_true",
+        help="resume even though the config has changed; finished runs are not trained again",
     )
     args = parser.parse_args(argv)
     plan = _plan.load(args.file, args.out)
@@ -30,10 +37,10 @@ def sweep(argv: Sequence[str]) -> int:
         try:
             trials = Sweep(plan, Record(plan, args.allow_changes), launcher).run()
         except KeyboardInterrupt as stop:
-            logging.getLogger("treadle").warning("stopping. Run the same command again to go on.")
+            logging.getLogger("treadle").warning("stopping. Run the same command again to resume.")
             return 128 + (signal.SIGTERM if stop.args else signal.SIGINT)
         except OSError as error:
-            raise TreadleError(f"the sweep cannot go on: {error}") from None
+            raise TreadleError(f"the sweep cannot continue: {error}") from None
         finally:
             signal.signal(signal.SIGTERM, earlier)
             launcher.stop()

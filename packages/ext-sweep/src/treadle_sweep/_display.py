@@ -35,6 +35,7 @@ class Progress:
         self._plan, self._live = plan, sys.stdout.isatty()
         self._done = self._total = self._earlier = 0
         self._shown = 0.0
+        self._warned: set[str] = set()
 
     def say(self, line: str) -> None:
         self._write(f"{printable(line)}\n")
@@ -43,6 +44,12 @@ class Progress:
         self._shown = 0.0
         with suppress(OSError):  # a lost terminal must not end the sweep
             print("\r\x1b[K" * self._live + text, end="", flush=True)
+
+    def warn(self, job: Job, text: str) -> None:
+        """Once for each kind of warning, since every run tends to give the same ones."""
+        if (kind := re.sub(r"\d+", "", text)) not in self._warned:
+            self._warned.add(kind)
+            self.say(f"warning from {job.name}: {text}")
 
     def begin(self, trials: int, until: str) -> None:
         seeds = len(self._plan.seeds)
@@ -66,7 +73,7 @@ class Progress:
             self._earlier = 0
         if self._live and running and time.monotonic() - self._shown > 0.5:
             places = ", ".join(f"{job.name} {_place(job)}" for job in running[:8])
-            line = f"[{self._done}/{self._total}] {len(running)} under way: {places}"
+            line = f"[{self._done}/{self._total}] {len(running)} running: {places}"
             self._write(line[: shutil.get_terminal_size().columns - 1] + "\r")
             self._shown = time.monotonic()
 
@@ -102,7 +109,8 @@ def _result(trial: Trial) -> list[str]:
     plan, scores = trial.plan, list(trial.scores.values())
     if trial.errors:
         return ["", "", f"{len(trial.errors)} of {_count(len(plan.seeds), 'run')} failed"]
-    iterations = " to ".join(dict.fromkeys(f"{f(trial.iterations.values()):,}" for f in (min, max)))
+    lengths = [row["iteration"] for row in trial.rows.values()]
+    iterations = " to ".join(dict.fromkeys(f"{end(lengths):,}" for end in (min, max)))
     if not trial.ranked:
         return ["not finite", iterations, ""]
     spread = f" ± {_deviation(scores):.3g}" if scores[1:] else ""

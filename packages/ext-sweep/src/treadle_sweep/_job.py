@@ -37,8 +37,22 @@ class Job:
 
     @property
     def ending(self) -> Path:
-        """Why the last process left no score."""
+        """The last process's warnings, and why it left no score."""
         return Path(self.folder, ".sweep", "ending.json")
+
+    @property
+    def unsent(self) -> Path:
+        """It exists while a tracker or a mirror lacks the end of the run."""
+        return Path(self.folder, ".sweep", "unsent")
+
+    def has_work(self) -> bool:
+        if self.row() is None:
+            return True
+        if not self.unsent.exists():
+            return False
+        # Without its last checkpoint, a start would take the run's log back.
+        last = max(row["iteration"] for row in load(self.scores).values())
+        return any(Path(self.folder).glob(f"checkpoints/*-{last:08d}.safetensors"))
 
     def command(self) -> list[str]:
         return [sys.executable, "-uPm", "treadle_sweep._worker", json.dumps(asdict(self))]

@@ -116,7 +116,7 @@ def _plan(path: Path, table: dict[str, Any], out: Path | None) -> Plan:
 
     size = math.prod(len(each) if isinstance(each, list) else math.inf for each in vary.values())
     if (count := min(table.get("trials", math.inf), size)) == math.inf:
-        raise ConfigError("trials is missing: a range has no grid, so write, say, trials = 40")
+        raise ConfigError("trials is missing: a range needs it. Add a line such as trials = 40")
     if count * len(seeds) > _MAX_RUNS:
         raise ConfigError(f"a sweep has at most {_MAX_RUNS:,} runs: set trials, or lower it")
     return Plan(
@@ -207,7 +207,7 @@ def _range(where: str, table: dict[str, Any]) -> Range:
 
 
 def _halving(written: Any) -> list[str]:
-    wanted = 'a rising list in one unit, such as ["2 epochs", "6 epochs"]'
+    wanted = 'an increasing list in one unit, such as ["2 epochs", "6 epochs"]'
     _expect(isinstance(written, list), "halving", wanted, written)
     try:
         points = [Duration.parse(each) for each in written]

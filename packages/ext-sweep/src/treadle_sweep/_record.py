@@ -59,6 +59,6 @@ def _refuse_changes(plan: Plan, old: dict[str, Any], now: dict[str, str], allowe
     if changes and not allowed:
         raise ConfigError(
             f"{plan.config} has changed since the runs in {plan.out} began: {'; '.join(changes)}. "
-            "Change it back, or choose another out. If that cannot change a score, go on with "
+            "Change it back, or choose another out. If the change cannot affect a score, use "
             "--allow-changes, which keeps the finished runs as they are."
         )

@@ -16,6 +16,10 @@ from treadle_sweep._trials import Trial
 
 _logger = logging.getLogger("treadle")
 _TICK = 0.05
+_SAME_FOR_ALL_SEEDS = (
+    "every seed of this trial logged exactly the same values, so the seed seems to have no effect. "
+    "If your code sets a fixed seed, remove that."
+)
 
 
 class Sweep:
@@ -55,10 +59,10 @@ class Sweep:
         if "refused" in ending:
             raise ConfigError(f"{plan.path}: {ending['refused']}")
         if "logged" not in ending:
-            _logger.warning("the check could not train, so the trials may fail: see %s", job.output)
+            _logger.warning("the test run failed, so the trials may fail too: see %s", job.output)
         elif plan.goal not in ending["logged"]:
             error = ConfigError.unknown("key", plan.goal, ending["logged"])
-            _logger.warning("the first iterations did not log the goal, which may come: %s", error)
+            _logger.warning("the goal was not logged in the test run, but may be later: %s", error)
         else:
             self._goal_seen = self._record.checked = True
 
@@ -81,7 +85,9 @@ class Sweep:
                 search.tell(trials[told].values, trials[told].cost)
                 told += 1
             if (values := values or search.ask([each.values for each in trials])) is None:
-                _logger.warning("the search ends after %d trials: it finds no new values", place)
+                _logger.warning(
+                    "the search ends after %d trials: no untried values were found", place
+                )
                 return
             trial = Trial(plan, record.number(values), values)
             if place >= len(earlier):
@@ -97,7 +103,7 @@ class Sweep:
             while len(running) < self._plan.jobs and (more or waiting):
                 if waiting:
                     trial, job = waiting.popleft()
-                    if not self._collect(trial, job, new=False):
+                    if job.has_work() or not self._collect(trial, job, new=False):
                         self._start(job)
                         running[job.name] = trial, job
                 elif isinstance(new := next(coming, False), Trial):
@@ -111,10 +117,13 @@ class Sweep:
             time.sleep(_TICK if running else 0)
             for name, how in self._launcher.ended().items():
                 trial, job = running.pop(name)
+                ending = load(job.ending)
+                for text in ending.get("warnings", ()):
+                    self._progress.warn(job, text)
                 if self._collect(trial, job, new=True):
                     continue
-                if (ending := load(job.ending)).get("again"):
-                    self._progress.say(f"{name} ran out of time, and goes on in a new job")
+                if ending.get("again"):
+                    self._progress.say(f"{name} ran out of time, and resumes in a new job")
                     waiting.appendleft((trial, job))
                 else:
                     trial.errors[name] = ending.get("error", how)
@@ -131,8 +140,14 @@ class Sweep:
         if (row := job.row()) is None:
             return False
         if (goal := self._plan.goal) in row:
-            trial.scores[job.name], trial.iterations[job.name] = float(row[goal]), row["iteration"]
-            self._goal_seen = True
+            trial.rows[job.name], self._goal_seen = row, True
+            if trial.ignores_seed:
+                self._progress.warn(job, _SAME_FOR_ALL_SEEDS)
+        elif self._goal_seen and job.until != END:
+            trial.errors[job.name] = (
+                f"{goal} was not logged by {job.until} (iteration {row['iteration']}). Log it "
+                "sooner or make the first point of halving later, and use another out."
+            )
         else:
             error = f"no score by iteration {row['iteration']}: "
             error += str(ConfigError.unknown("key", goal, row))

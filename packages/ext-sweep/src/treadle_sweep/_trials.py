@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle_sweep._job import Job
 from treadle_sweep._plan import Plan, Values
@@ -16,8 +17,7 @@ class Trial:
     number: int
     values: Values
     stage: int = 0
-    scores: dict[str, float] = field(default_factory=dict)  # these three are by the run's name
-    iterations: dict[str, int] = field(default_factory=dict)
+    rows: dict[str, dict[str, Any]] = field(default_factory=dict)  # both are by the run's name
     errors: dict[str, str] = field(default_factory=dict)
 
     def name(self, seed: int) -> str:
@@ -25,7 +25,7 @@ class Trial:
 
     def send(self, stage: int, until: str) -> list[Job]:
         plan, jobs = self.plan, []
-        self.stage, self.scores, self.iterations = stage, {}, {}
+        self.stage, self.rows = stage, {}
         for seed in plan.seeds:
             name, sets = self.name(seed), plan.sets(self.values, seed)
             for plugin, url in plan.mirrors().items():
@@ -34,8 +34,17 @@ class Trial:
         return jobs
 
     @property
+    def scores(self) -> dict[str, float]:
+        return {name: float(row[self.plan.goal]) for name, row in self.rows.items()}
+
+    @property
+    def ignores_seed(self) -> bool:
+        first, *others = list(self.rows.values()) or [{}]
+        return self.done and self.ranked and bool(others) and all(row == first for row in others)
+
+    @property
     def done(self) -> bool:
-        return len(self.scores) + len(self.errors) == len(self.plan.seeds)
+        return len(self.rows) + len(self.errors) == len(self.plan.seeds)
 
     @property
     def ranked(self) -> bool:

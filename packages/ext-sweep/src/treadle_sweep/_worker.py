@@ -10,25 +10,36 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from contextlib import ExitStack
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from treadle import ConfigError, Duration, Trainer, Trigger, files, hookimpl, load_config
+from treadle import (
+    ConfigError,
+    Duration,
+    Trainer,
+    TreadleWarning,
+    Trigger,
+    files,
+    hookimpl,
+    load_config,
+)
 from treadle_sweep import _toml
 from treadle_sweep._job import END, Job, load, store
 
 _PAUSED = "paused by the sweep"
 _REHEARSAL = 20  # seconds, at most, of training in search of the goal's key
 _trainers: list[Trainer] = []
+_warnings: list[str] = []  # for the sweep to show: nobody reads every run's output
 
 
 class Pause:
     """Stops the run and leaves its budget alone, so schedules are those of an unbroken run."""
 
-    def __init__(self, until: str) -> None:
-        self._until = None if until == END else Duration.parse(until)
+    def __init__(self, until: str, at_once: bool) -> None:
+        self._until, self._at_once = None if until == END else Duration.parse(until), at_once
 
     @hookimpl
     def before_training(self, trainer: Trainer) -> None:
@@ -37,7 +48,7 @@ class Pause:
     @hookimpl
     def should_stop(self, trainer: Trainer) -> str | None:
         reached = self._until and trainer.progress(self._until.unit) >= self._until.amount
-        return _PAUSED if reached and not trainer.is_last else None
+        return _PAUSED if (reached or self._at_once) and not trainer.is_last else None
 
 
 class Rehearsal:
@@ -92,20 +103,25 @@ def _check(job: Job) -> dict[str, Any]:
 
 
 def _train(job: Job) -> dict[str, Any]:
-    if job.row() is not None:
+    if not job.has_work():
         return {}
+    scored = job.row() is not None  # then it is started only to let a tracker or mirror catch up
     if _toml.digest(_toml.read(Path(job.config), may_extend=True)) != job.digest:
         raise ConfigError(f"{job.config} was changed while the sweep ran")
     _trainers.append(trainer := load_config(job.config, job.sets, out=job.folder))
     if not any(map(_saves, trainer.plugins.values())):
         trainer.extend(entry_points(group="treadle.plugins")["checkpoint"].load()(), "checkpoint")
-    pause = trainer.extend(Pause(job.until), "sweep")
+    pause = trainer.extend(Pause(job.until, at_once=scored), "sweep")
     trainer.run()
+    if any("is not up to date" in text for text in _warnings):  # as trackers and mirrors say
+        job.unsent.touch()
+    else:
+        job.unsent.unlink(missing_ok=True)
+    if scored:
+        return {}
     if trainer.stop_signal and not trainer.is_last:
-        name, advanced = (
-            signal.Signals(trainer.stop_signal).name,
-            trainer.iteration > pause.began_at,
-        )
+        name = signal.Signals(trainer.stop_signal).name
+        advanced = trainer.iteration > pause.began_at
         again = advanced and name in ("SIGUSR1", "SIGUSR2", "SIGXCPU")  # its time was up
         return {"error": f"stopped by {name} at iteration {trainer.iteration}", "again": again}
     row = {
@@ -136,6 +152,24 @@ def _wait_for_lock(folder: Path, held: ExitStack) -> None:
         time.sleep(0.2)
 
 
+def _note_warnings() -> None:
+    """Treadle's warnings, and its notices that a resume may not be exact."""
+    show = warnings.showwarning
+
+    def shown(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if issubclass(category, TreadleWarning):
+            _warnings.append(str(message))
+        show(message, category, *where)
+
+    def logged(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and "exact" in str(record.msg):
+            _warnings.append(record.getMessage())
+        return True
+
+    warnings.showwarning = shown  # type: ignore[assignment]
+    logging.getLogger("treadle").addFilter(logged)
+
+
 def main(written: str, *flags: str) -> None:
     job = Job(**json.loads(written))
     if "--tied" in flags:
@@ -145,6 +179,7 @@ def main(written: str, *flags: str) -> None:
             os.dup2(file.fileno(), number)
     logging.getLogger("treadle").addHandler(logging.StreamHandler())
     logging.getLogger("treadle").setLevel(logging.INFO)
+    _note_warnings()
     with ExitStack() as held:
         _wait_for_lock(job.ending.parent, held)
         job.ending.unlink(missing_ok=True)
@@ -153,7 +188,7 @@ def main(written: str, *flags: str) -> None:
         except Exception as error:
             traceback.print_exc()
             ending = {"error": f"{type(error).__name__}: {error}"}
-        store(job.ending, ending)
+        store(job.ending, ending | {"warnings": list(dict.fromkeys(_warnings))[:20]})
     sys.exit("error" in ending)
 
 

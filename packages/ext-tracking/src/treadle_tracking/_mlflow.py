@@ -9,8 +9,10 @@ import shutil
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from treadle_tracking._job import Job, without_passwords
 from treadle_tracking._rows import Mark, Row, fitted
@@ -18,7 +20,7 @@ from treadle_tracking._rows import Mark, Row, fitted
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"  # a blind retry could make a second run
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, get_tracking_uri
 from mlflow.entities import Metric, Param, RunTag
 
 # MLflow's limits. The client cuts a batch into requests of 1,000 values, but does not mind the
@@ -47,6 +49,21 @@ def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
             yield prefix + key, _text(value)
 
 
+def _create_database(uri: str) -> None:
+    """Make a missing SQLite file elsewhere, and link it into place.
+
+    MLflow makes one in many steps, which two runs at once, or a kill, would leave half done.
+    """
+    match = re.fullmatch(r"sqlite:///([^?]+)", uri)
+    if match and not (path := Path(unquote(match[1])).absolute()).exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".partial", ".mlflow.", path.parent, True) as scratch:
+            staged = Path(scratch, "mlflow.db")
+            MlflowClient(f"sqlite:///{quote(staged.as_posix(), '/:')}").search_experiments()
+            with suppress(OSError):  # another run was first, or MLflow must make it after all
+                os.link(staged, path)
+
+
 class Service:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -54,6 +71,7 @@ class Service:
 
     def open(self, ids: list[str]) -> tuple[Mark, str]:
         job = self._job
+        _create_database(job.options["uri"] or get_tracking_uri())
         client = self._client = MlflowClient(job.options["uri"])
         name = job.options["experiment"] or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "Default"
         found = client.get_experiment_by_name(name)

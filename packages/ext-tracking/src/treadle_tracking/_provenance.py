@@ -18,13 +18,20 @@ _logger = logging.getLogger("treadle")
 
 
 class Provenance:
-    """Record each start's command, machine, packages, git commit and uncommitted changes.
+    """Record the command, machine, packages, git commit and uncommitted changes of each start.
 
-    The records go to <out>/provenance.jsonl. A resume on other code or packages says so.
-    Environment variables are not recorded.
+    The records go to `<out>/provenance.jsonl`. If the code or the packages have changed when a run
+    resumes, the plugin warns you. Environment variables are not recorded.
+
+    Attributes:
+        observer: True, because the plugin does not change training.
 
     Example:
-        >>> provenance = Provenance()
+        >>> import json
+        >>> tiny_trainer("1 epoch", plugins=[Provenance()]).run()
+        >>> start = json.loads(Path("result/provenance.jsonl").read_text())
+        >>> start["iteration"], start["packages"]["numpy"] == np.__version__
+        (0, True)
     """
 
     observer = True
@@ -41,8 +48,8 @@ class Provenance:
         start["changes"] = _changes(before, start) if before else []
         if start["changes"]:
             _logger.warning(
-                "the code has changed since this run last trained, so it may not go on as it "
-                "would have: %s",
+                "the code has changed since this run last trained, so the resume may not be "
+                "exact: %s",
                 "; ".join(start["changes"]),
             )
         path = trainer.out / FILE

@@ -149,13 +149,15 @@ class Sender:
         if self._mark.config == self._config:  # only a kill, on a machine that does not repeat
             note = f"the rows up to iteration {last} came out differently after a resume"
             self._service.tag("treadle.differs", note)
-            self._say("warning", f"{name} keeps the values that it was sent first, but {note}")
+            self._say("warning", f"{name} keeps the values that it received first, but {note}")
             self._mark = self._mark._replace(rows=self._checksum)
             return True
         self._service.close("KILLED")
         self._job.identify(anew=True)
         self._tail = None
-        self._say("warning", f"{name} begins a new run, as this one went back and took another way")
+        self._say(
+            "warning", f"{name} begins a new run, because the log no longer matches what was sent"
+        )
         return False
 
     def _commit(self) -> None:

@@ -38,9 +38,9 @@ class _Tracker:
     ) -> None:
         self._keys = [keys] if isinstance(keys, str) else list(keys)
         if not (self._keys and all(isinstance(glob, str) and glob for glob in self._keys)):
-            raise ConfigError(f'keys is one or more globs, such as ["main/*"], not {keys!r}')
+            raise ConfigError(f'keys must be one or more globs, such as ["main/*"], not {keys!r}')
         if (duration := Duration.parse(wait)).unit != "second":
-            raise ConfigError(f'wait is a time, such as "1 minute", not {wait!r}')
+            raise ConfigError(f'wait must be a time, such as "1 minute", not {wait!r}')
         self._name, self._diff, self._options = name, diff, options
         self._wait, self._failed = float(duration.amount), False
         self._sender: _Process | None = None
@@ -96,7 +96,7 @@ class _Tracker:
         if why := sender.finish(status, wait):
             warnings.warn(
                 f"{trainer.name_of(self)} is not up to date: {why}. The log in {trainer.out} is "
-                "whole, and running the same config again sends the rest.",
+                "complete. Run the same command again to send the rest.",
                 TreadleWarning,
                 stacklevel=1,
             )
@@ -179,21 +179,30 @@ class _Process:
 
 
 class MLflow(_Tracker):
-    """Send the config, the log and its attachments to MLflow, as one run over all resumes.
+    """Send the config, the log and its attachments to MLflow.
 
-    Training never waits for the server. Credentials come from MLflow's environment variables.
+    A run stays one MLflow run across resumes, and training never waits for the server.
+    Credentials come from MLflow's environment variables.
 
     Args:
-        uri: The tracking server. The default is MLflow's own, such as $MLFLOW_TRACKING_URI.
-        experiment: It is made if need be. By default $MLFLOW_EXPERIMENT_NAME or "Default".
-        name: The run's name. By default the last two parts of `out`.
-        tags: Tags for the run.
-        keys: Globs of the log keys to send. "!glob" leaves keys out.
-        diff: Also send the uncommitted changes that `provenance` records.
-        wait: The longest that the end of the run waits for the last rows to be sent.
+        uri: The tracking server or database. By default, MLflow chooses it, for example from
+            `MLFLOW_TRACKING_URI`.
+        experiment: The experiment's name. It is created if it does not exist. The default is
+            `MLFLOW_EXPERIMENT_NAME`, or else "Default".
+        name: The run's name. The default is the last two parts of `out`.
+        tags: The run's tags, as a table of names and values.
+        keys: Which log keys to send, as globs. A glob that starts with "!" excludes keys.
+        diff: Also send the uncommitted changes that the `provenance` plugin records.
+        wait: How long the end of the run waits for the last rows to be sent, at most. After a stop
+            signal, the limit is 10 seconds.
+
+    Attributes:
+        external: True, so `treadle verify` and `treadle replay` turn the plugin off.
+        observer: True, because the plugin does not change training.
 
     Example:
-        >>> tracker = MLflow("http://127.0.0.1:5000", "digits")
+        >>> trainer = tiny_trainer(plugins=[MLflow("http://127.0.0.1:5000", "digits")])
+        >>> trainer.run()  # doctest: +SKIP
     """
 
     _service, _needs = "mlflow", {"mlflow": "mlflow-skinny"}
@@ -212,7 +221,7 @@ class MLflow(_Tracker):
         if uri is not None and re.fullmatch(r"[\w.-]+:\d+(/.*)?", uri):  # MLflow sees a scheme
             raise ConfigError(f'uri needs its scheme, as in "http://{uri}"')
         if experiment is not None and not 0 < len(experiment) <= 500:
-            raise ConfigError("an MLflow experiment's name has 1 to 500 characters")
+            raise ConfigError("an MLflow experiment's name must have 1 to 500 characters")
         super().__init__(
             name, keys, diff, wait, uri=uri, experiment=experiment, tags=dict(tags or {})
         )
@@ -229,23 +238,31 @@ class MLflow(_Tracker):
 
 
 class WandB(_Tracker):
-    """Send the config, the log and its attachments to W&B, as one run over all resumes.
+    """Send the config, the log and its attachments to Weights & Biases (W&B).
 
-    Training never waits for the service. The key comes from `wandb login` or $WANDB_API_KEY.
+    A run stays one W&B run across resumes, and training never waits for the service. The API key
+    comes from `wandb login` or `WANDB_API_KEY`.
 
     Args:
-        project: Its name. The default is W&B's own, such as $WANDB_PROJECT.
+        project: The project's name. By default, W&B chooses it, for example from `WANDB_PROJECT`.
         entity: The team or user that owns the project.
-        name: The run's name. By default the last two parts of `out`.
-        group: A name for runs that belong together.
-        tags: Tags for the run.
-        mode: "offline" writes to <out>/wandb, for `wandb sync`. By default $WANDB_MODE or "online".
-        keys: Globs of the log keys to send. "!glob" leaves keys out.
-        diff: Also send the uncommitted changes that `provenance` records.
-        wait: The longest that the end of the run waits for the last rows to be sent.
+        name: The run's name. The default is the last two parts of `out`.
+        group: A name that groups this run with others.
+        tags: The run's tags, as a list.
+        mode: "offline" writes to `<out>/wandb`, for you to upload later with `wandb sync`. The
+            default is `WANDB_MODE`, or else "online".
+        keys: Which log keys to send, as globs. A glob that starts with "!" excludes keys.
+        diff: Also send the uncommitted changes that the `provenance` plugin records.
+        wait: How long the end of the run waits for the last rows to be sent, at most. After a stop
+            signal, the limit is 10 seconds.
+
+    Attributes:
+        external: True, so `treadle verify` and `treadle replay` turn the plugin off.
+        observer: True, because the plugin does not change training.
 
     Example:
-        >>> tracker = WandB("digits", mode="offline")
+        >>> trainer = tiny_trainer(plugins=[WandB("digits", tags=["baseline"])])
+        >>> trainer.run()  # doctest: +SKIP
     """
 
     _service, _needs = "wandb", {"wandb": "wandb", "PIL": "pillow"}
@@ -265,10 +282,10 @@ class WandB(_Tracker):
     ) -> None:
         if project is not None and not re.fullmatch(r"[^/\\#?%:]{1,128}", project):
             raise ConfigError(
-                f"a W&B project's name has 1 to 128 characters, none of /\\#?%:, unlike {project!r}"
+                f"project must have 1 to 128 characters, and none of /\\#?%:, not {project!r}"
             )
         if isinstance(tags, str) or not all(0 < len(tag) <= 64 for tag in tags):
-            raise ConfigError(f"tags is a list, each of 1 to 64 characters, not {tags!r}")
+            raise ConfigError(f"tags must be a list, each of 1 to 64 characters, not {tags!r}")
         if mode not in (None, "online", "offline"):
             raise ConfigError.unknown("mode", mode, ("online", "offline"))
         options = {"project": project, "entity": entity, "group": group, "mode": mode}
