@@ -215,7 +215,7 @@ def test_a_loader_gives_the_dataset_in_order_or_is_refused():
     for kind in ("batches in order", "iterable", "half"):
         assert np.load(written(kind, "out.npz", "loaded"))["output"].tolist() == [0, 1, 2, 3, 4]
     for kind in ("bucketed", "cut short", "by length"):
-        with pytest.raises(ConfigError, match="rows would not be the dataset's"):
+        with pytest.raises(ConfigError, match="rows would not match the dataset"):
             written(kind, "out.npz", "loaded")
 
 

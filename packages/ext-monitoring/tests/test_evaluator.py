@@ -159,7 +159,7 @@ def test_a_stream_that_a_stop_signal_breaks_is_read_again(tmp_path):
     [
         ({}, {}, "nothing to evaluate"),
         ({"v": []}, {}, "is empty"),
-        ({"v": iter([1])}, {}, "cannot be iterated again"),
+        ({"v": iter([1])}, {}, "cannot be iterated more than once"),
         ({"validation": SCORED}, {"streams": "valdation"}, "Did you mean 'validation'"),
         ({"v": SCORED}, {"keys": "main/los"}, "Did you mean 'main/loss'"),
         ({"v": SCORED}, {"metrics": {"m": lambda v: v["score"]}}, "Did you mean 'main/score'"),
@@ -169,3 +169,9 @@ def test_a_stream_that_a_stop_signal_breaks_is_read_again(tmp_path):
 def test_mistakes_are_named(tmp_path, streams, options, message):
     with pytest.raises(ConfigError, match=message):
         run(scoring(tmp_path, streams, Evaluator(**options), updater=Ranker()))
+
+
+def test_an_error_in_the_model_names_its_stream(tmp_path):
+    streams = {"labelled": SCORED, "unlabelled": [(np.ones(3),)]}
+    with pytest.raises(ValueError, match=r"while evaluating eval_data\['unlabelled'\]"):
+        run(scoring(tmp_path, streams, Evaluator(keys="!*"), updater=Ranker()))

@@ -68,7 +68,7 @@ def test_it_warns_of_listed_iterations_that_were_trained_before_it_came(tmp_path
 
 @pytest.mark.parametrize("written", [0, "3..2", "3-5", "1..", 2.5, True, [3]])
 def test_an_iteration_that_cannot_be_meant_is_refused(written):
-    with pytest.raises(ConfigError, match="rising ranges"):
+    with pytest.raises(ConfigError, match="increasing ranges"):
         SkipSteps([written])
 
 
@@ -105,7 +105,7 @@ def test_a_loss_below_zero_and_a_flat_one_raise_no_alarm(tmp_path):
 def test_a_lasting_change_is_accepted_but_never_a_lasting_nan(tmp_path):
     data = noisy()
     data["y"][200:] += 100
-    with pytest.warns(treadle.TreadleWarning, match="iteration 54.*goes on at this level"):
+    with pytest.warns(treadle.TreadleWarning, match="iteration 54.*continues at this level"):
         assert trained(tmp_path, SpikeGuard(max_skips=3), data=data)[0] == [51, 52, 53]
     data["y"][200:] = np.nan
     with pytest.raises(NotFiniteError, match="iteration 54: main/loss is nan"):

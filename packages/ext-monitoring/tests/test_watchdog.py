@@ -163,5 +163,5 @@ def test_a_run_may_take_longer_than_the_timeout_and_nothing_fires_after_it(tmp_p
 
 
 def test_the_timeout_is_a_time():
-    with pytest.raises(ConfigError, match="timeout is a time"):
+    with pytest.raises(ConfigError, match="timeout must be a time"):
         Watchdog("100 iterations")

@@ -142,7 +142,7 @@ def test_exporting_before_any_sample_warns(tmp_path):
     ("options", "message"),
     [
         ({"kind": "equl"}, "Did you mean 'equal'"),
-        ({"kind": "equal", "decay": 0.9}, "no use for decay"),
+        ({"kind": "equal", "decay": 0.9}, "does not use decay"),
         ({"decay": 1}, "less than 1"),
         ({"after": 3}, "after: expected a number and a unit"),
         ({"out_name": "../average.npz"}, "an .npz file inside out"),
@@ -156,7 +156,7 @@ def test_a_wrong_option_is_refused_at_once(options, message):
 
 
 def test_two_averages_cannot_both_be_scored_or_share_a_file(tmp_path):
-    with pytest.raises(ConfigError, match="'p0' and 'p1' both want to be scored"):
+    with pytest.raises(ConfigError, match="'p0' and 'p1' both have their average evaluated"):
         run(tmp_path, AverageWeights(), AverageWeights())
     with pytest.raises(ConfigError, match=r"both write a\.npz"):
         run(tmp_path, *(AverageWeights(evaluate=False, out_name="a.npz") for _ in range(2)))

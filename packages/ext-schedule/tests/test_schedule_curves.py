@@ -194,20 +194,20 @@ def test_a_plateau_resumed_on_another_key_forgets_the_best_and_keeps_the_drops(r
     ("kind", "options", "message"),
     [
         ("cosin", {}, "Did you mean 'cosine'"),
-        ("cosine", {"factor": 0.5}, "'cosine' has no use for factor: it takes start, end, over"),
-        (halved, {"start": 1}, "a callable has no use for start"),
+        ("cosine", {"factor": 0.5}, "'cosine' does not use factor: it takes start, end, over"),
+        (halved, {"start": 1}, "a callable does not use start"),
         ("step", {}, "'step' needs every, such as"),
         ("step", {"every": 3}, "every: expected a number and a unit"),
-        ("step", {"every": "1 epoch", "factor": 0}, "factor is a number above 0, not 0"),
-        ("linear", {"end": math.nan}, "end is a finite number"),
+        ("step", {"every": "1 epoch", "factor": 0}, "factor must be a number above 0, not 0"),
+        ("linear", {"end": math.nan}, "end must be a finite number"),
         ("linear", {"warmup_from": 0.1}, "warmup_from needs a warm-up"),
-        ("milestones", {"milestones": "3 epochs"}, "milestones is a list"),
+        ("milestones", {"milestones": "3 epochs"}, "milestones must be a list"),
         ("milestones", {"milestones": [30, 60]}, "milestones: expected a number and a unit"),
-        ("plateau", {}, "with min or with max"),
-        ("plateau", {"min": "a", "max": "b"}, "with min or with max"),
-        ("plateau", {"min": 0.001}, "min names a log key"),
+        ("plateau", {}, "either min or max"),
+        ("plateau", {"min": "a", "max": "b"}, "either min or max"),
+        ("plateau", {"min": 0.001}, "min must be a log key"),
         ("plateau", {"min": "a", "patience": 0}, "rows, 1 or more"),
-        ("plateau", {"min": "a", "patience": 1.5}, "patience is a whole number of rows"),
+        ("plateau", {"min": "a", "patience": 1.5}, "patience must be a whole number of rows"),
     ],
 )
 def test_a_wrong_option_is_refused_at_once(kind, options, message):
@@ -226,7 +226,7 @@ def test_a_wrong_option_is_refused_at_once(kind, options, message):
         (Schedule("constant", warmup="1 epoch"), {"data": Stream()}, "the data has no length"),
         (Schedule("step", every="0.5 epochs"), {"data": Stream()}, "the data has no length"),
         (Schedule("linear", over="2 epochs", warmup="1 step"), {"data": Stream()}, "no length"),
-        (Schedule("step", every="1 step", end=2), {}, "shrinks from 1.0, so it never comes to"),
+        (Schedule("step", every="1 step", end=2), {}, "shrinks from 1.0, so it never reaches"),
         (Schedule("plateau", min="scores"), {}, "Did you mean 'score'"),
         (Schedule(lambda trainer: None), {}, "gives None for 'lr' in iteration 1"),
     ],
@@ -261,7 +261,7 @@ def test_a_config_can_name_a_function_and_list_milestones(tmp_path):
     [
         (Schedule("cosine", warmup="5 epochs"), "leaves nothing of the 3 epochs"),
         (Schedule("cosine", warmup="500 iterations"), "leaves nothing of the 3 epochs"),
-        (Schedule("step", every="1 epoch", end=2), "never comes to end"),
+        (Schedule("step", every="1 epoch", end=2), "never reaches end"),
     ],
 )
 def test_a_curve_that_does_not_fit_is_caught_without_training(schedule, message):

@@ -40,7 +40,14 @@ def without_collection() -> Iterator[None]:
 
 
 class Drawing:
-    """What `dump_graph` returns. A notebook shows its picture."""
+    """A graph that `dump_graph` has drawn. A notebook displays its picture.
+
+    Example:
+        >>> from treadle_numpy import Linear
+        >>> drawing = dump_graph(Linear(2)(np.ones((1, 3))))
+        >>> drawing.dot.splitlines()[0]
+        'digraph treadle {'
+    """
 
     _flow: Flow
     _options: Options
@@ -56,7 +63,12 @@ class Drawing:
         return _dot.source(view, self._options, self._caption(), picture=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the DOT file and the picture: `path` names either. A failed picture only warns."""
+        """Write the DOT file and the picture. If the picture cannot be drawn, it only warns.
+
+        Args:
+            path: The DOT file, with an SVG picture written beside it. A path that ends in `.svg`,
+                `.png` or `.pdf` names the picture, with the DOT file beside it.
+        """
         dot_path, picture = self._options.paths(Path(path))
         _write(dot_path, self.dot.encode())
         if picture is None:
@@ -102,7 +114,7 @@ class Drawing:
     def _render(self, format: str) -> bytes:
         renderer = Renderer(self._options.seconds())
         picture = renderer.render(self._picture, format)
-        # Its other remarks, on fonts and layout, are nothing that the user can mend.
+        # Its other remarks, on fonts and layout, are nothing that the user can fix.
         own = {str(value) for style in self._options.styles.values() for value in style.values()}
         for line in renderer.complaints:
             if own.intersection(line.replace(",", " ").split()):
@@ -181,7 +193,7 @@ def warn_of_unused(unused: Iterable[str], names: Sequence[str]) -> None:
         roots = " or ".join(map(printable, names)) or "the value"
         _warn(
             f"{roots} does not depend on {counted(len(distinct), 'trainable parameter')}, "
-            f"which it cannot train: {_some(distinct, 10)}. If that is meant, freeze them "
+            f"which it cannot train: {_some(distinct, 10)}. If that is intended, freeze them "
             "or set warn_unused to false."
         )
 
@@ -200,9 +212,28 @@ def dump_graph(
     timeout: Timeout = "20 seconds",
     warn_unused: bool = True,
 ) -> Drawing:
-    """Draw the graph behind a value, a list or dict of values, or an engine's `trace(...)`.
+    """Draw the computation graph of a value, without a trainer.
 
-    With a `path`, it writes the DOT file and the picture. The options are `DumpGraph`'s.
+    Args:
+        value: A computed value, a list of values, or a dict that names them. It can also be a
+            `treadle.Graph`, such as `treadle_torch.trace` and `treadle_jax.trace` return.
+        path: If given, save the drawing there, as `Drawing.save` does.
+        picture: As for `DumpGraph`.
+        depth: As for `DumpGraph`.
+        variables: As for `DumpGraph`.
+        rankdir: As for `DumpGraph`.
+        styles: As for `DumpGraph`.
+        size: As for `DumpGraph`.
+        timeout: As for `DumpGraph`.
+        warn_unused: As for `DumpGraph`.
+
+    Returns:
+        A `Drawing`, which a notebook displays.
+
+    Example:
+        >>> from treadle_numpy import Linear
+        >>> dump_graph(Linear(2)(np.ones((1, 3))).sum())
+        <Drawing of 2 operations and 8 parameters>
     """
     options = Options(picture, depth, variables, rankdir, styles or {}, size, timeout)
     if callable(value) or not isinstance(path, str | os.PathLike | None):

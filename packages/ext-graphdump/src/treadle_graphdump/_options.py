@@ -46,22 +46,24 @@ class Options:
         if self.rankdir not in typing.get_args(Rankdir):
             raise ConfigError.unknown("rankdir", self.rankdir, typing.get_args(Rankdir))
         if self.depth is not None and not (isinstance(self.depth, int) and self.depth >= 0):
-            raise ConfigError(f"depth is a whole number from 0, not {self.depth!r}")
+            raise ConfigError(f"depth must be a whole number, 0 or more, not {self.depth!r}")
         pair = isinstance(self.size, tuple | list) and len(self.size) == 2
         if not (pair and all(isinstance(side, int) and side > 0 for side in self.size)):
-            raise ConfigError(f"size is a width and a height in pixels, not {self.size!r}")
+            raise ConfigError(f"size must be a width and a height in pixels, not {self.size!r}")
         self.seconds()
         for kind, style in self.styles.items():
             if kind not in STYLES:
                 raise ConfigError.unknown("kind of node in styles", kind, STYLES)
             if not isinstance(style, Mapping) or "name" in style:
-                raise ConfigError(f"styles.{kind} is a table of Graphviz attributes, not {style!r}")
+                raise ConfigError(
+                    f"styles.{kind} must be a table of Graphviz attributes, not {style!r}"
+                )
 
     def seconds(self) -> float:
         with suppress(ConfigError):
             if (timeout := Duration.parse(self.timeout)).unit == "second":
                 return float(timeout.amount)
-        raise ConfigError(f'timeout is a time, such as "20 seconds", not {self.timeout!r}')
+        raise ConfigError(f'timeout must be a time, such as "20 seconds", not {self.timeout!r}')
 
     def paths(self, path: Path) -> tuple[Path, Path | None]:
         """The DOT file and the picture, which is SVG unless the name ends like another kind."""

@@ -23,18 +23,36 @@ from treadle_graphdump._options import Options, Rankdir, Styles, Timeout
 
 
 class DumpGraph:
-    """Draws the first iteration's graph: all of it as DOT, and a picture that fits on a screen.
+    """Draw the model's computation graph after the first iteration.
 
-    root: a reported key, or several.
-    out_name: the DOT file in out, with an SVG picture beside it; or a .svg, .png or .pdf picture,
-        with the DOT file beside it.
-    picture: false writes only the DOT file.
-    depth: modules this many levels down are drawn as one box.
-    variables: false leaves only operations, inputs and roots.
-    styles: Graphviz attributes, by kind of node.
-    size: the picture is folded until it is within this width and height, in pixels.
-    timeout: how long `dot` may take over the trial layouts, and again over the picture.
-    trigger: draw these iterations instead of the first. Each drawing replaces the last.
+    It writes the whole graph as a DOT file, and a picture that is folded to fit on one screen. The
+    picture needs Graphviz's `dot` program.
+
+    Args:
+        root: The reported key whose graph to draw, such as `"main/loss"`, or a list of keys.
+        out_name: The DOT file's name in the run's folder. An SVG picture is written beside it. A
+            name that ends in `.svg`, `.png` or `.pdf` names the picture instead.
+        picture: Whether to draw the picture. If false, only the DOT file is written.
+        depth: Draw each module this many levels below `main` as one box. At 1, `main/encoder` is
+            one box.
+        variables: Whether to draw parameters and intermediate values. If false, only operations,
+            inputs and roots are drawn.
+        rankdir: The graph's direction: `"TB"` (top to bottom), `"BT"`, `"LR"` or `"RL"`.
+        styles: Graphviz attributes for each kind of node, added to the defaults. In a config:
+            `{ parameter = { fillcolor = "gold" } }`.
+        size: The picture's largest width and height, in CSS pixels. Raise it to see more detail. A
+            PNG file has 1.5 times as many pixels each way.
+        timeout: How long `dot` may take for the trial layouts, and again for the final picture.
+        warn_unused: Whether to warn about trainable parameters that no root depends on.
+        trigger: Which steps to draw. By default, only the first. Each drawing replaces the last.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> tiny_trainer(plugins=[DumpGraph("main/loss", picture=False)]).run()
+        >>> Path("result/cg.dot").exists()
+        True
     """
 
     observer = True
@@ -57,13 +75,15 @@ class DumpGraph:
         roots = list(root) if isinstance(root, list | tuple) else [root]
         if not roots or not all(isinstance(key, str) and key for key in roots):
             raise ConfigError(
-                f'root is a reported key, such as "main/loss", or a list of them, not {root!r}'
+                f'root must be a reported key, such as "main/loss", or a list of them, not {root!r}'
             )
         self._roots = list(dict.fromkeys(map(str, roots)))
         self._options = Options(picture, depth, variables, rankdir, styles or {}, size, timeout)
         self._out_name = Path(out_name)
         if self._out_name.is_absolute() or ".." in self._out_name.parts:
-            raise ConfigError(f'out_name is a file inside out, such as "cg.dot", not {out_name!r}')
+            raise ConfigError(
+                f'out_name must be a file inside out, such as "cg.dot", not {out_name!r}'
+            )
         self._files = set(self._options.paths(self._out_name)) - {None}
         self._warn_unused = warn_unused
         self.trigger = Trigger(trigger or {"at": "1 iteration"}, reads_row=False)
@@ -119,6 +139,6 @@ class DumpGraph:
         except TreadleError as error:
             if not isinstance(error.__cause__, OSError):
                 raise
-            warnings.warn(f"{error}. The run goes on.", TreadleWarning, stacklevel=1)
+            warnings.warn(f"{error}. Training continues.", TreadleWarning, stacklevel=1)
         if self._warn_unused:
             warn_of_unused(unused, self._roots)

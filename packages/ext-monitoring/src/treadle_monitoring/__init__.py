@@ -1,4 +1,4 @@
-"""Plugins that see everything in a run and change nothing."""
+"""Plugins that log, evaluate, inspect, display and guard a training run, on any engine."""
 
 from treadle_monitoring._evaluator import Evaluator
 from treadle_monitoring._filter import VariableFilter

@@ -192,5 +192,5 @@ def aggregation(how: How) -> Aggregation:
         return Own(how)
     if not isinstance(how, str) or how not in _NAMED:
         error = ConfigError.unknown("aggregation", how, _NAMED)
-        raise ConfigError(f'{error} Your own is a function, written "module:function".')
+        raise ConfigError(f'{error} For a function of your own, write "module:function".')
     return _NAMED[how]

@@ -19,11 +19,16 @@ _logger = logging.getLogger("treadle")
 
 
 def evaluate(argv: Sequence[str]) -> None:
-    """Score a saved run on all of its eval_data, without training or writing anything."""
+    """Score a saved run on its evaluation data."""
     parser = argparse.ArgumentParser(prog="treadle evaluate", description=evaluate.__doc__)
     add_run_arguments(parser)
-    parser.add_argument("--stream", action="append", metavar="NAME", help="only this stream")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--stream",
+        action="append",
+        metavar="NAME",
+        help="score only this entry of eval_data (repeatable; default: all)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as one JSON object")
     args = parser.parse_args(argv)
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
@@ -47,18 +52,23 @@ def evaluate(argv: Sequence[str]) -> None:
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a TOML file")
+    parser.add_argument("config", metavar="CONFIG", help="the run's TOML config")
     parser.add_argument(
         "--from",
         dest="path",
         type=Path,
         metavar="FILE",
-        help="a checkpoint, plain weights, or a checkpoint plugin's name for its newest",
+        help="the weights to load: a checkpoint, a run's folder, a .safetensors or .npz file, "
+        "or the name of a checkpoint plugin, such as best (default: the newest checkpoint)",
     )
     parser.add_argument(
-        "--set", action="append", default=[], metavar="a.b=VALUE", help="change one key"
+        "--set",
+        action="append",
+        default=[],
+        metavar="a.b=VALUE",
+        help="override one key of the config (repeatable)",
     )
-    parser.add_argument("--out", metavar="DIR", help="the run's folder, in place of the file's")
+    parser.add_argument("--out", metavar="DIR", help="the run's folder (default: the config's out)")
 
 
 def load_run(trainer: treadle.Trainer, args: argparse.Namespace) -> Path:
@@ -85,25 +95,31 @@ def _plain(value: Any) -> Any:
 
 
 def report(argv: Sequence[str]) -> None:
-    """Write one self-contained HTML page about one run, or several overlaid."""
+    """Write an HTML report of one run, or compare several."""
     parser = argparse.ArgumentParser(prog="treadle report", description=report.__doc__)
     parser.add_argument(
         "runs",
         nargs="+",
         type=Path,
         metavar="OUT",
-        help="a run's folder or log, or a folder of runs",
+        help="a run's folder, a log file, or a folder that contains runs",
     )
     parser.add_argument(
         "--output",
         type=Path,
         metavar="FILE",
-        help="by default report.html: in OUT or, given several, in the working folder",
+        help="the .html file to write (default: report.html in OUT, or in the current folder "
+        "if there are several OUTs)",
     )
-    parser.add_argument("--keys", action="append", metavar="GLOB", help="only these keys")
+    parser.add_argument(
+        "--keys",
+        action="append",
+        metavar="GLOB",
+        help="show only the log keys that match (repeatable)",
+    )
     args = parser.parse_args(argv)
     if args.output and args.output.suffix.lower() not in (".html", ".htm"):
-        raise ConfigError(f"--output names an .html file, not {args.output}")
+        raise ConfigError(f"--output must be an .html file, not {args.output}")
     keys = Keys(args.keys)
     try:
         runs = read_runs(args.runs, keys)

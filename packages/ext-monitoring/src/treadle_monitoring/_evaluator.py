@@ -21,17 +21,17 @@ Observation = dict[str, Report]
 
 @hookspec
 def evaluate_weights(trainer: Trainer) -> AbstractContextManager[Any] | None:
-    """Return a block in which the model has the weights to score. It opens before `eval()`."""
+    """Return a context manager that swaps in the weights to score, before evaluation mode."""
 
 
 @hookspec
 def evaluate_started(trainer: Trainer) -> None:
-    """An evaluation of all streams begins, inside `trainer.isolated()`."""
+    """Called before the first stream is evaluated, inside `trainer.isolated()`."""
 
 
 @hookspec
 def evaluate_finished(trainer: Trainer) -> None:
-    """The evaluation is over, or has failed: put back what `evaluate_started` changed."""
+    """Called after the last stream, or after an error. Undo what `evaluate_started` did."""
 
 
 @hookspec(firstresult=True)
@@ -40,13 +40,36 @@ def evaluate_load(trainer: Trainer, path: Path | None) -> Path | None:
 
 
 class Evaluator:
-    """Run the model over each stream of `eval_data`, and log "STREAM/main/loss" and the like.
+    """Evaluate the model on the trainer's `eval_data`, and log the scores.
 
-    `keys` and `aggregate` are as for `monitor`; their globs leave out the stream's name, and a
-    list of ways gives a key several values. Each of `metrics` is an object with `update`, `compute`
-    and `reset`, a function of no arguments that makes one, or a function of a mapping from key to
-    all the values that a stream reported under it. `at_start` and `at_end` add an evaluation at
-    iteration 0 and at the one that spends the budget.
+    Each entry of `eval_data` is called a stream. Its keys are logged under its name, as in
+    `validation/main/loss`.
+
+    Args:
+        trigger: When to evaluate.
+        streams: The names of the streams to evaluate. By default, all.
+        keys: Globs of the reported keys to log, without the stream's name: `"main/loss"`. By
+            default, all keys.
+        aggregate: How to combine the batches' values, as for `monitor`. With a list, such as
+            `["mean", "perplexity"]`, the first is logged as `STREAM/KEY` and the others as
+            `STREAM/KEY/perplexity` and so on.
+        metrics: Metrics by name, logged as `STREAM/NAME`. Each is an object with `update`,
+            `compute` and `reset`, or a class or function of no arguments that makes one. It can
+            also be a function of one argument, which maps each reported key to all of the stream's
+            values.
+        max_batches: Evaluate at most this many batches of each stream, on each rank.
+        at_start: Also evaluate before the first step.
+        at_end: Also evaluate when the budget is reached.
+        prefix: Put in front of each logged key.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer("2 epochs", plugins=[Evaluator(at_start=True)])
+        >>> trainer.run()
+        >>> [row["iteration"] for row in trainer.log if "validation/main/loss" in row]
+        [0, 4, 8]
     """
 
     observer = True
@@ -66,7 +89,7 @@ class Evaluator:
         prefix: str | None = None,
     ) -> None:
         if max_batches is not None and (type(max_batches) is not int or max_batches < 1):
-            raise ConfigError(f"max_batches is a whole number, 1 or more, not {max_batches!r}")
+            raise ConfigError(f"max_batches must be a whole number, 1 or more, not {max_batches!r}")
         self.trigger = Trigger(trigger, reads_row=False)
         self._streams = [streams] if isinstance(streams, str) else streams
         self._selections = _selections(keys, aggregate)
@@ -108,7 +131,13 @@ class Evaluator:
             trainer.log.record(self.evaluate(trainer))
 
     def evaluate(self, trainer: Trainer) -> dict[str, Any]:
-        """Every stream's values by log key. All ranks call it, in a run or in `prepared()`."""
+        """Evaluate now, and return the scores by log key without logging them.
+
+        Call it on every rank, from a hook or inside `with trainer.prepared():`.
+
+        Args:
+            trainer: The trainer whose model and `eval_data` to use.
+        """
         return self._evaluate(trainer, self._streams_of(trainer), self._max_batches)
 
     def _evaluate(self, trainer: Trainer, streams: list[str], limit: int | None) -> dict[str, Any]:
@@ -172,7 +201,11 @@ class Evaluator:
         with trainer.isolated(), trainer.updater.evaluating(stream) as own:
             for number, batch in enumerate(islice(trainer.eval_data[stream], limit)):
                 with feeder.batch(number, batch):
-                    reports = {k[start:]: v for k, v in trainer.observe(batch, stream).items()}
+                    try:
+                        reports = {k[start:]: v for k, v in trainer.observe(batch, stream).items()}
+                    except Exception as error:
+                        error.add_note(f"while evaluating eval_data[{stream!r}]")
+                        raise
                 if keep:
                     kept.append({k: Report(*map(_kept, v)) for k, v in reports.items()})
                 for window in () if keep else windows.values():
@@ -205,7 +238,7 @@ def check_stream(trainer: Trainer, stream: str) -> None:
     ):
         raise ConfigError(
             f"eval_data[{stream!r}] is a {type(data).__name__}, which cannot be iterated "
-            "again and again. Pass a list, or an object whose __iter__ starts afresh."
+            "more than once. Pass a list, or an object whose __iter__ starts a new pass."
         )
 
 

@@ -35,7 +35,7 @@ class ModuleChoice:
                 self.wanted.append(module)
             else:
                 raise ConfigError(
-                    f"modules takes globs of paths and classes, not a {type(module).__name__}: "
+                    f"modules takes path globs or classes, not a {type(module).__name__}: "
                     'give its path, such as "main/predictor/0"'
                 )
 
@@ -53,10 +53,23 @@ class ModuleChoice:
 
 
 class VariableFilter:
-    """Accepts a `Tag` that meets every criterion given; a criterion may list alternatives.
+    """Select values inside a model, for a `Probe`.
 
-    `modules` holds globs of paths, classes, or names of classes. The role "parameter" takes in
-    "weight" and "bias". `name` and `method` are globs. In those three, "!" leaves matches out.
+    A filter is a function of a `treadle.Tag`. It accepts a value that meets every criterion given.
+    Each criterion may be a list of alternatives. In `modules`, `name` and `method`, an entry that
+    begins with `!` leaves its matches out.
+
+    Args:
+        modules: Globs of module paths (`"main/encoder/*"`), class names (`"Linear"`) or classes.
+        roles: `"input"`, `"output"`, `"tagged"`, `"weight"`, `"bias"` or `"parameter"`. The last
+            includes weights and biases.
+        name: Globs of the name of the argument, parameter or tag.
+        method: Globs of the name of the module's method, such as `"forward"`.
+
+    Example:
+        >>> outputs = VariableFilter("main/encoder/*", roles="output")
+        >>> outputs(treadle.Tag("main/encoder/0", "output", "output", "forward", None))
+        True
     """
 
     def __init__(

@@ -96,7 +96,7 @@ class Feeder:
         if [len(values) for values in found.values()] != [1, 1]:
             counts = " and ".join(f"{len(found[name])} {name}s" for name in _TAGS)
             raise ConfigError(
-                f"the metric {next(iter(self._metrics))!r} needs one output and one target a "
+                f"the metric {next(iter(self._metrics))!r} needs one output and one target per "
                 f"batch, and the evaluation gave {counts}: {_FIX}"
             )
         self._batches += 1

@@ -10,12 +10,28 @@ from treadle_monitoring._window import Aggregate, Selection, Window
 
 
 class TrainingDataMonitoring:
-    """Log what the training steps report, aggregated since the last row. No model is run.
+    """Log the values that the training steps report, such as the mean loss of each epoch.
 
-    `keys` are globs, and "!glob" leaves keys out. `aggregate` is one way for all keys or a table
-    of glob to way: "mean" (weighted), "sum", "last", "min", "max", "std", "perplexity",
-    "concatenate", or a function of the values and their weights. `prefix` gives "prefix/main/loss".
-    With a `prefix`, `keys` may also name what `statistics` and `probe` measure.
+    It aggregates the reports made since its last row, and does not run the model again.
+
+    Args:
+        keys: Globs of the reported keys to log, such as `"main/*"`. `"!glob"` leaves keys out. By
+            default, all keys. With a `prefix`, it may also name keys that `statistics` or `probe`
+            measures.
+        trigger: When to write a row. A row is also written when the budget is reached.
+        prefix: Put in front of each logged key, as in `PREFIX/main/loss`.
+        aggregate: How to combine the steps' values: `"mean"` (weighted), `"sum"`, `"last"`,
+            `"min"`, `"max"`, `"std"`, `"perplexity"`, `"concatenate"`, or a function of the values
+            and their weights. A dict maps keys or globs to these.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer("3 epochs", plugins=[TrainingDataMonitoring()])
+        >>> trainer.run()
+        >>> [row["iteration"] for row in trainer.log if "main/loss" in row]
+        [4, 8, 12]
     """
 
     observer = True
@@ -76,9 +92,15 @@ class TrainingDataMonitoring:
         trainer.log.record({prefixed(self._prefix, key): value for key, value in values.items()})
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what has been aggregated since the last row, for a checkpoint."""
         return self._window.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._window.load_state_dict(state)
 
 

@@ -38,11 +38,24 @@ class _Evidence:
 
 
 class NanGuard:
-    """Stop on a loss or gradient that is not finite, before it reaches the weights or a checkpoint.
+    """Stop the run, or skip the step, when a loss or a gradient is NaN or infinite.
 
-    `keys` are the reports to check, by default those with "loss" in their name. With `skip`, such
-    a step is left out and training goes on, unless there are more than `max_skips` in a row. The
-    batch is kept in <out>/nan-guard/; when skipping, only the first `keep` are, or "all".
+    The check comes before the update, so the value reaches neither the weights nor a checkpoint.
+    The error is a `NotFiniteError`, and the batch is saved in `<out>/nan-guard/`.
+
+    Args:
+        keys: Globs of the reported keys to check. By default, `"*loss*"`.
+        skip: Skip the update and continue training, instead of raising an error.
+        max_skips: With `skip`, stop the run if more than this many steps in a row are not finite.
+        keep: With `skip`, how many of the first skipped batches to save, or `"all"`.
+
+    Example:
+        >>> data = [(np.full((2, 3), np.nan), np.zeros(2))]
+        >>> updater = tiny_trainer().updater
+        >>> trainer = treadle.Trainer(updater, data, "1 epoch", plugins=[NanGuard(skip=True)])
+        >>> trainer.run()
+        >>> trainer.log.last
+        {'nan-guard/skipped': 1}
     """
 
     replicated = True
@@ -203,11 +216,12 @@ class NanGuard:
     def _advice(self) -> str:
         if not self._skip:
             return (
-                "\nMend the data or the model, lower the rate, or set skip = true to leave it out."
+                "\nFix the data or the model, lower the learning rate, or set skip = true to skip "
+                "such steps."
             )
         if self._in_a_row < self._max_skips:
             return "\nIt is too late to skip: report the value before gradient_hooks() is called."
-        return f"\nThe {self._in_a_row} steps before were skipped too, which is max_skips."
+        return f"\nThe {self._in_a_row} steps before were skipped too, so max_skips is reached."
 
     @hookimpl
     def finalize(self, trainer: Trainer) -> None:
@@ -215,9 +229,15 @@ class NanGuard:
         self._forget()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the counts of skipped steps and the keys seen so far, for a checkpoint."""
         return {"skipped": self._skipped, "in_a_row": self._in_a_row, "seen": list(self._guarded)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._skipped, self._in_a_row = state["skipped"], state["in_a_row"]
         self._guarded = {key: key in self._keys for key in state["seen"]}
 
@@ -232,7 +252,9 @@ def _first_not_finite(found: list[tuple[Tag, Any]]) -> str:
     made = [(tag, value) for tag, value in found if tag.role != "input"]
     bad = next((tag for tag, value in made if not_finite({"": value})), None)
     if bad is None:
-        return "On a rerun, its inner values are finite too: see the loss." if made else ""
+        return (
+            "On a rerun, its inner values are finite too: check the loss function." if made else ""
+        )
     if bad.role == "tagged":
         return f"On a rerun, the first value that is not finite is {bad.name!r} in {bad.path}."
     kind = "" if bad.module is None else f" ({type(bad.module).__name__})"

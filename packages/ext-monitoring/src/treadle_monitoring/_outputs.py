@@ -48,7 +48,9 @@ def _plain(value: Any, name: str) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(item, name) for key, item in value.items()}
     if not isinstance(value, str | int | float | None):
-        raise ConfigError(f"{name} holds a {type(value).__name__}, which is no number or text")
+        raise ConfigError(
+            f"{name} holds a {type(value).__name__}, which is neither a number nor text"
+        )
     return value
 
 
@@ -78,7 +80,7 @@ def _write_csv(file: IO[bytes], batches: Iterable[Columns], _: Path) -> None:
                 writer.writerow(header := list(cells))
             if list(cells) != header:
                 raise ConfigError(
-                    f"example {number} has other columns ({len(cells)}) than the first "
+                    f"example {number} has different columns ({len(cells)}) from the first "
                     f"({len(header)}), which a CSV file cannot hold. {_RAGGED}"
                 )
             writer.writerow(cells.values())

@@ -16,10 +16,25 @@ _PANELS, _MAX_PANELS = 9, 60
 
 
 class Plot:
-    """Draw the log's curves in <out>/`out_name`, a PNG or SVG file, on `trigger` and at the end.
+    """Draw the log's curves in an image file while the run trains. It needs the `plot` extra.
 
-    Training and validation of one quantity share an axis. Without `keys`, the nine most important
-    quantities are drawn. `log_scale` holds globs of those that get a logarithmic axis.
+    The training and validation curves of one quantity share a chart.
+
+    Args:
+        keys: Globs of the keys to draw. By default, up to nine quantities, starting with the
+            model's own reports.
+        trigger: When to redraw. The file is also drawn at the end of the run and after an error.
+        out_name: The file's name in the run's folder. It ends in `.png` or `.svg`.
+        x: What the horizontal axis shows.
+        log_scale: Globs of the keys that get a logarithmic axis.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> tiny_trainer(plugins=[TrainingDataMonitoring(), Plot(log_scale="*loss")]).run()
+        >>> Path("result/curves.png").exists()
+        True
     """
 
     observer = True
@@ -35,7 +50,7 @@ class Plot:
     ) -> None:
         name = PurePath(out_name)
         if name.suffix.lower() not in (".png", ".svg") or name.is_absolute() or ".." in name.parts:
-            raise ConfigError(f"out_name is a .png or .svg file inside out, not {out_name!r}")
+            raise ConfigError(f"out_name must be a .png or .svg file inside out, not {out_name!r}")
         if x not in POSITION:
             raise ConfigError.unknown("x", x, POSITION)
         self.trigger, self._keys, self._name, self._x = Trigger(trigger), Keys(keys), name, x
@@ -101,7 +116,7 @@ class Plot:
                     figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)
             except OSError as error:
                 self._stale = True  # so it is tried again
-                warn(f"cannot write {path}: {error.strerror}. The run goes on.")
+                warn(f"cannot write {path}: {error.strerror}. Training continues.")
 
     def _figure(self) -> Any:
         from matplotlib.figure import Figure  # not pyplot, whose state is the user's

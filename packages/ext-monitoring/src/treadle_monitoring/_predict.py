@@ -21,21 +21,31 @@ _STOCK_SAMPLERS = ("SequentialSampler", "RandomSampler", "DistributedSampler")
 
 
 def predict(argv: Sequence[str]) -> None:
-    """Write a saved run's outputs for one stream of its eval_data, an example a row."""
+    """Write a saved run's predictions to a file."""
     parser = argparse.ArgumentParser(prog="treadle predict", description=predict.__doc__)
     _commands.add_run_arguments(parser)
-    parser.add_argument("--stream", metavar="NAME", help="needed if eval_data has several")
     parser.add_argument(
-        "--output", type=Path, required=True, metavar="FILE", help="an .npz, .csv or .jsonl file"
+        "--stream",
+        metavar="NAME",
+        help="the entry of eval_data to predict; required if there are several",
+    )
+    parser.add_argument(
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the .npz, .csv or .jsonl file to write, with one row for each example",
     )
     args = parser.parse_args(argv)
     output: Path = args.output
     if (write := WRITERS.get(output.suffix.lower())) is None or output.is_dir():
-        raise ConfigError(f"--output names an .npz, .csv or .jsonl file, not {output}")
+        raise ConfigError(f"--output must be an .npz, .csv or .jsonl file, not {output}")
 
     trainer = treadle.load_config(args.config, args.set, out=args.out)
     if output.resolve() in (trainer.log.path.resolve(), args.path and args.path.resolve()):
-        raise ConfigError(f"--output would overwrite {output}, which is the run's own")
+        raise ConfigError(
+            f"--output would overwrite {output}, which is the run's own log or weights"
+        )
     if args.stream is None and len(trainer.eval_data) != 1:
         there = ", ".join(trainer.eval_data) or "the Trainer has no eval_data"
         raise ConfigError(f"name a stream of eval_data with --stream: {there}")
@@ -119,9 +129,11 @@ class _Batches:
         if rows != examples and any(arrays.fields(batch)):
             message = f"predict() gave {rows} rows for a batch of {examples} examples"
             if trainer.world.size > 1 and self._interleaved:
-                raise ConfigError(f"{message}, so the ranks' cannot be ordered: use one process")
+                raise ConfigError(
+                    f"{message}, so the ranks' rows cannot be ordered: use one process"
+                )
             if not self._warned:
-                warn(f"{message}, so the file's rows are not the examples")
+                warn(f"{message}, so the file's rows do not match the examples")
             self._warned = True
         return mark, outputs
 
@@ -156,8 +168,8 @@ def _in_order(data: Any, name: str, world: World) -> Any:
     stock = type(data).__name__ == "DataLoader" and type(data.sampler).__name__ in _STOCK_SAMPLERS
     if not stock or (data.batch_size is None and data.batch_sampler is not None):
         raise ConfigError(
-            f"{name} orders, drops or shares out examples in a way of its own, so the rows would "
-            "not be the dataset's: use a DataLoader without that sampler, or a SerialIterator"
+            f"{name} reorders, drops or splits examples in a way of its own, so the rows would not "
+            "match the dataset. Use a DataLoader without that sampler, or a SerialIterator."
         )
     first, step = (world.data_rank, world.data_size) if shared else (0, 1)
     kept = ("batch_size", "collate_fn", "num_workers", "worker_init_fn", "pin_memory")

@@ -26,17 +26,25 @@ class _Column:
 
 
 class Print:
-    """Print the log's rows as a table that fits the terminal.
+    """Print the log's rows to standard output, as a table that fits the terminal.
 
-    Without `keys` it shows as many as fit, the model's own reports first. Keys that are asked for
-    are all shown, on several lines a row if need be. `width` overrides the terminal's.
+    Args:
+        keys: Globs of the keys to show, in order. A row takes several lines if they do not fit on
+            one. By default, it shows as many keys as fit, starting with the model's own reports.
+        width: The table's width in characters, 20 or more. By default, the terminal's width.
+
+    Example:
+        >>> tiny_trainer("2 epochs", plugins=[TrainingDataMonitoring(), Print()]).run()
+        iteration  epoch   elapsed  main/loss
+                4      1   0:00:...
+                8      2   0:00:...
     """
 
     observer = True
 
     def __init__(self, keys: Globs | None = None, *, width: int | None = None) -> None:
         if width is not None and width < 20:
-            raise ConfigError(f"width is a number of characters, 20 or more, not {width!r}")
+            raise ConfigError(f"width must be 20 characters or more, not {width!r}")
         self._keys, self._width = Keys(keys), width
         self._reset()
 

@@ -25,12 +25,34 @@ _KNOWN = (*STATISTICS, "shape")
 
 
 class Probe:
-    """Log statistics of the inner values that a filter matches, with no change to the model.
+    """Log statistics of values inside the model, such as activations, without editing the model.
 
-    Give a `VariableFilter`, any function of a `treadle.Tag`, or the filter's options `modules`,
-    `roles`, `name` and `method`. Keys look like "probe/main/predictor/0/output/mean".
-    Among the `statistics`, "zeros" is a share, "nonfinite" a count, and "shape" that of the step's
-    first such value.
+    Choose the values with `modules`, `roles`, `name` and `method`. A value must meet all that are
+    given, and each may be a list of alternatives. Keys look like `probe/main/0/output/mean`.
+
+    Args:
+        filter: A `VariableFilter`, or any function that takes a `treadle.Tag` and returns whether
+            to measure that value. Use it in place of `modules`, `roles`, `name` and `method`.
+        trigger: Which steps to measure.
+        modules: Globs of module paths (`"main/encoder/*"`), class names (`"Linear"`) or classes (in
+            a config, `"torch.nn:Conv2d"`). `"!..."` leaves modules out.
+        roles: `"input"`, `"output"`, `"tagged"`, `"weight"`, `"bias"` or `"parameter"`. The last
+            includes weights and biases.
+        name: Globs of the name of the argument, parameter or tag. `"!..."` leaves names out.
+        method: Globs of the name of the module's method, such as `"forward"`. `"!..."` leaves
+            methods out.
+        statistics: Any of `"mean"`, `"std"`, `"min"`, `"max"`, `"norm"`, `"zeros"` (a fraction),
+            `"nonfinite"` (a count) and `"shape"`.
+        prefix: Put in front of each logged key.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer(plugins=[Probe(roles="weight", statistics=["min", "max"])])
+        >>> trainer.run()
+        >>> sorted(trainer.log.last)
+        ['probe/main/weight/max', 'probe/main/weight/min']
     """
 
     observer = True
@@ -145,9 +167,15 @@ class Probe:
     replicated = True
 
     def state_dict(self) -> dict[str, Any]:
+        """Return whether the filter has matched a value yet, for a checkpoint."""
         return {"filter": self._identity(), "matched": self._has_matched}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._has_matched = state["matched"] and state["filter"] == self._identity()
 
     def _identity(self) -> str:
@@ -171,4 +199,6 @@ def _inventory(tags: Iterable[Tag]) -> str:
         return "The updater shows no values: mark some with treadle.tag(value, name)."
     lines = [f"{module}: {', '.join(values)}" for module, values in modules.items()]
     more = [f"and {len(lines) - _MAX_LISTED} more modules"] * (len(lines) > _MAX_LISTED)
-    return "\n".join(["There are, by module, role and name:", *lines[:_MAX_LISTED], *more])
+    return "\n".join(
+        ["These values are available, by module, role and name:", *lines[:_MAX_LISTED], *more]
+    )

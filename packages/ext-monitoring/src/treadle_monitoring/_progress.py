@@ -14,10 +14,21 @@ _MAX_VALUES = 4
 
 
 class Progress:
-    """Bars for the run and the epoch, with speed, time left and the log's latest values.
+    """Show progress bars for the run and the epoch, with the speed, time left and latest scores.
 
-    They go to standard error. `trigger` says when to draw: by default every 0.1 seconds in a
-    terminal, 0.5 in a notebook, and 30 when piped, where each drawing is one plain line.
+    The bars go to standard error. If that is a file or a pipe, each update is one plain line.
+
+    Args:
+        keys: Globs of the logged keys whose latest values to show. By default, up to four, starting
+            with the model's own reports.
+        trigger: When to redraw. By default, every 0.1 seconds in a terminal, every 0.5 seconds in a
+            notebook, and every 30 seconds in a file or a pipe.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`, or None.
+
+    Example:
+        >>> tiny_trainer(plugins=[TrainingDataMonitoring(), Progress("main/loss")]).run()
     """
 
     observer = True

@@ -87,7 +87,7 @@ def _read(path: Path, name: str, keys: Keys) -> Run:
         facts = json.loads(about.read_bytes()) if about.exists() else {"settings": {}}
         settings = dict(facts["settings"])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{about} is damaged ({error!r}): mend or remove it") from None
+        raise ConfigError(f"{about} is damaged ({error!r}): fix or remove it") from None
     media_folder = log.with_name(f"media{number}")
     return Run(name, log.parent, settings, curves, last, facts.get("run"), media, media_folder)
 

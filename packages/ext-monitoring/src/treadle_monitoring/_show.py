@@ -9,21 +9,27 @@ from treadle_monitoring._keys import prefixed
 
 
 class Show:
-    """Attach pictures and text to the log, for TensorBoard, the trackers and the report.
+    """Log the images and text that a function of yours returns. It needs the `show` extra.
 
-    The function runs in `trainer.isolated()`, so it may run the model and draw random numbers.
+    They are saved in `<out>/media/`, and appear in TensorBoard, MLflow, W&B and `treadle report`.
+    The function runs in `trainer.isolated()`, so it can run the model and draw random numbers
+    without affecting training.
 
     Args:
-        function: Takes the trainer, and returns a dict from names to values. A value is a
-            string, an array of pixels, a batch of those, a Pillow image or a Matplotlib figure.
-        trigger: When to call it.
+        function: Takes the trainer, and returns a dict from names to values. A value is a string,
+            an array of pixels, a batch of images, a Pillow image or a Matplotlib figure.
+        trigger: When to call the function.
         at_start: Also call it before the first step.
-        prefix: Goes in front of each name.
+        prefix: Put in front of each name.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
 
     Example:
-        >>> def weights(trainer):
-        ...     return {"first layer": trainer.updater.parameters()["main/0/weight"]}
-        >>> show = Show(weights, "5 epochs")
+        >>> trainer = tiny_trainer(plugins=[Show(lambda trainer: {"diagonal": np.eye(8)})])
+        >>> trainer.run()
+        >>> trainer.log.last
+        {'diagonal': {'media': 'media/diagonal-00000012.png'}}
     """
 
     observer = True

@@ -13,16 +13,20 @@ _RANGE = re.compile(r"\s*(\d[\d_]{0,20})\s*(?:\.\.\s*(\d[\d_]{0,20})\s*)?")
 
 
 class SkipSteps:
-    """Leave out the updates of given iterations, to get past bad data.
+    """Skip the updates of the given iterations, to get past bad data.
 
-    The batch is still read and the model still runs, so every later step has the batch and the
-    random numbers that it would have had. Weights, optimizer and buffers stay as they were.
+    The batch is still read and the model still runs, so later steps get the same batches and random
+    numbers as without the plugin. The weights, the optimizer and the buffers do not change.
 
     Args:
-        iterations: Numbers, and ranges such as "1200..1210", which include both ends.
+        iterations: Iteration numbers, counted from 1, and ranges such as `"1200..1210"`. A range
+            includes both ends.
 
     Example:
-        >>> plugin = SkipSteps([950, "1200..1210"])
+        >>> trainer = tiny_trainer(plugins=[SkipSteps([2, "5..7"])])
+        >>> trainer.run()
+        >>> trainer.log.last
+        {'skip-steps/skipped': 4}
     """
 
     observer, replicated = False, True
@@ -33,7 +37,7 @@ class SkipSteps:
         self._buffers: Buffers | None = None
         self._skipped, self._due = 0, False
 
-    def __contains__(self, iteration: int) -> bool:
+    def _lists(self, iteration: int) -> bool:
         return any(iteration in each for each in self._ranges)
 
     @hookimpl
@@ -50,12 +54,12 @@ class SkipSteps:
             warn(
                 f"the run is at iteration {trainer.iteration}, and has trained on "
                 f"{passed - self._skipped} of the iterations that {trainer.name_of(self)!r} lists. "
-                "To leave those out too, take the run back with `treadle rewind`."
+                "To skip those too, first take the run back with `treadle rewind`."
             )
 
     @hookimpl
     def before_step(self, trainer: Trainer) -> None:
-        self._due, self._buffers = trainer.iteration + 1 in self, None
+        self._due, self._buffers = self._lists(trainer.iteration + 1), None
         if self._due and trainer.updater.implements("state_dict"):
             self._buffers = Buffers()
             self._buffers.remember(trainer)
@@ -75,15 +79,22 @@ class SkipSteps:
             record_skip(trainer, self, self._skipped)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the number of skipped steps, for a checkpoint."""
         return {"skipped": self._skipped}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._skipped = state["skipped"]
 
 
 def is_listed(trainer: Trainer, iteration: int) -> bool:
     """Whether a `skip-steps` leaves this iteration out, so that no guard need look at it."""
-    return any(isinstance(x, SkipSteps) and iteration in x for x in trainer.plugins.values())
+    plugins = trainer.plugins.values()
+    return any(isinstance(x, SkipSteps) and x._lists(iteration) for x in plugins)  # noqa: SLF001
 
 
 def _parse(written: object) -> range:
@@ -92,5 +103,6 @@ def _parse(written: object) -> range:
         if 0 < first <= last:
             return range(first, last + 1)
     raise ConfigError(
-        f'iterations has numbers from 1, and rising ranges such as "1200..1210", not {written!r}'
+        'iterations must be numbers from 1, or increasing ranges such as "1200..1210", '
+        f"not {written!r}"
     )

@@ -18,14 +18,24 @@ _MAX_NAMED = 5
 
 
 class NotFiniteError(TreadleError):
-    """A loss or a gradient is NaN or infinite."""
+    """Raised by `nan-guard` and `spike-guard` when a loss or a gradient is NaN or infinite.
+
+    Example:
+        >>> data = [(np.full((2, 3), np.nan), np.zeros(2))]
+        >>> updater = tiny_trainer().updater
+        >>> try:
+        ...     treadle.Trainer(updater, data, "1 epoch", plugins=[NanGuard()]).run()
+        ... except NotFiniteError as error:
+        ...     print(str(error).partition(";")[0])
+        iteration 1: main/loss is nan
+    """
 
 
 def check_limits(max_skips: object, keep: object) -> None:
     if type(max_skips) is not int or max_skips < 1:
-        raise ConfigError(f"max_skips is a whole number, 1 or more, not {max_skips!r}")
+        raise ConfigError(f"max_skips must be a whole number, 1 or more, not {max_skips!r}")
     if keep != "all" and (type(keep) is not int or keep < 0):
-        raise ConfigError(f'keep is a number of files, 0 or more, or "all", not {keep!r}')
+        raise ConfigError(f'keep must be a number of files, 0 or more, or "all", not {keep!r}')
 
 
 class Buffers:
@@ -58,7 +68,7 @@ class Buffers:
         if bad := not_finite({k: v for k, v in model.items() if k not in self._known}):
             raise NotFiniteError(
                 f"iteration {trainer.iteration} cannot be skipped: {named(list(bad))} had no "
-                "finite value before it. Give lazy modules their sizes, or mend this batch."
+                "finite value before it. Give lazy modules their sizes, or fix this batch."
             )
         if self._values:
             trainer.updater.load_state_dict(state | {"model": model})

@@ -23,21 +23,27 @@ _LEAST_SPREAD = 0.1  # of the median, so that a flat curve does not make every r
 
 
 class SpikeGuard:
-    """Leave out an update whose loss or gradient norm leaps far above its recent values.
+    """Skip an update when the loss or the gradient norm jumps far above its recent values.
 
-    A value is a spike if it is `threshold` times as far above the median of the last `window`
-    values as their largest is, or if it is not finite. The batch is kept in <out>/spike-guard/.
+    A value is a spike if it is not finite, or if `value - median > threshold * (largest - median)`
+    over the recent steps. The batch is saved in `<out>/spike-guard/`.
 
     Args:
-        keys: Globs of the reports to check. By default, those with "loss" in their name.
-        gradients: Whether to check the gradient's norm too.
-        window: How many steps make the history. Skipped steps are not among them.
-        threshold: Lower values skip more.
-        max_skips: After this many in a row, the new level is accepted, with a warning.
-        keep: How many batches to keep, or "all".
+        keys: Globs of the reported keys to check. By default, `"*loss*"`.
+        gradients: Whether to also check the gradient norm, before clipping.
+        window: How many recent steps to compare with, 20 or more. Skipped steps do not count.
+        threshold: How large a jump must be to count as a spike, 1 or more. Lower values skip more.
+        max_skips: After this many skips in a row, warn and accept the new level. If the value is
+            not finite, raise `NotFiniteError` instead.
+        keep: How many of the first skipped batches to save, or `"all"`.
 
     Example:
-        >>> plugin = SpikeGuard("main/loss", threshold=4)
+        >>> good, bad = (np.eye(3), np.ones(3)), (np.eye(3), np.full(3, 1000.0))
+        >>> data, updater = [good] * 30 + [bad], tiny_trainer().updater
+        >>> trainer = treadle.Trainer(updater, data, "1 epoch", plugins=[SpikeGuard()])
+        >>> trainer.run()
+        >>> trainer.log[31]["spike-guard/skipped"]
+        1
     """
 
     observer = False
@@ -54,9 +60,9 @@ class SpikeGuard:
     ) -> None:
         _skipping.check_limits(max_skips, keep)
         if type(window) is not int or window < _WARM_UP:
-            raise ConfigError(f"window is a number of steps, {_WARM_UP} or more, not {window!r}")
+            raise ConfigError(f"window must be {_WARM_UP} steps or more, not {window!r}")
         if not threshold >= 1:
-            raise ConfigError(f"threshold is 1 or more, not {threshold!r}")
+            raise ConfigError(f"threshold must be 1 or more, not {threshold!r}")
         self._keys, self._unmatched = Keys(keys or "*loss*"), Keys(keys).wanted
         self._gradients, self._window, self._threshold = gradients, window, threshold
         self._max_skips, self._keep = max_skips, math.inf if keep == "all" else keep
@@ -154,9 +160,9 @@ class SpikeGuard:
         if gives_up:
             found = f"iteration {step}: {found}. The {self._in_a_row} steps before were skipped"
             if not all(finite for _, finite in ranks):
-                raise _skipping.NotFiniteError(f"{found}, which is max_skips.")
+                raise _skipping.NotFiniteError(f"{found}, so max_skips is reached.")
             if world.rank == 0:
-                warn(f"{found}, which is max_skips, so training goes on at this level.")
+                warn(f"{found}, so max_skips is reached. Training continues at this level.")
             self._histories.clear()
             return False
         fields = _skipping.fields_of(trainer, real_batches(trainer, self._batch))
@@ -167,9 +173,15 @@ class SpikeGuard:
         return True
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the recent values and the counts of skipped steps, for a checkpoint."""
         histories = {key: list(values) for key, values in self._histories.items()}
         return {"skipped": self._skipped, "in_a_row": self._in_a_row, "histories": histories}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._skipped, self._in_a_row = state["skipped"], state["in_a_row"]
         self._histories = {k: deque(v, self._window) for k, v in state["histories"].items()}

@@ -16,11 +16,29 @@ _OF_FIELDS = ("mean", "std", "min", "max", "nonfinite")
 
 
 class Statistics:
-    """Log the gradient's norm before clipping, the step's norm, the learning rate, and more.
+    """Log the gradient norm, the size of the update, the learning rate and the batch's statistics.
 
-    `parameters` (true, false or globs of names) adds each one's norm, gradient norm and update
-    ratio. `batches` adds each field's shape, mean, std, range and count of non-finite values.
-    `histograms` (true or globs of names) adds histograms of parameters and of their gradients.
+    Each row describes the one step at which the trigger fires. The gradient norm is taken before
+    the updater's `clip_norm` applies.
+
+    Args:
+        trigger: Which steps to measure.
+        parameters: Whether to log each parameter's norm, gradient norm and update ratio. Give globs
+            of names to log only some.
+        batches: Whether to log the shape, mean, standard deviation, range and number of non-finite
+            values of each array in the batch.
+        histograms: Whether to log histograms of the parameters and their gradients. Give globs of
+            names to log only some.
+        prefix: Put in front of each logged key.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer(plugins=[Statistics(parameters=False, batches=False)])
+        >>> trainer.run()
+        >>> sorted(trainer.log.last)
+        ['lr', 'total_gradient_norm', 'total_step_norm']
     """
 
     observer = True

@@ -25,10 +25,19 @@ _HEADER, _FOOTER = 12, 4  # a record's length and two checksums
 
 
 class TensorBoard:
-    """Write the log's numbers, pictures, text and histograms to <out>/tensorboard/.
+    """Write the log's numbers, images, text and histograms as TensorBoard event files.
 
-    See them with `tensorboard --logdir OUT`. They follow the log: a resume cuts them back to its
-    checkpoint, and adds any rows that they lack. A second instance gets a folder of its own name.
+    The files go to `<out>/tensorboard/`, or for a second instance to a folder of that instance's
+    name. View them with `tensorboard --logdir OUT`. After a resume they still match the log. It
+    needs the `tensorboard` extra.
+
+    Args:
+        keys: Globs of the keys to write. By default, all keys.
+
+    Example:
+        >>> tiny_trainer(plugins=[TrainingDataMonitoring(), TensorBoard()]).run()
+        >>> len(list(Path("result/tensorboard").glob("events.*")))
+        1
     """
 
     observer = True
@@ -122,7 +131,10 @@ class TensorBoard:
 
     def _give_up(self, path: object, error: OSError) -> None:
         self._close()
-        warn(f"cannot write {path}: {error.strerror}. The run goes on; a resume adds the events.")
+        warn(
+            f"cannot write {path}: {error.strerror}. Training continues, and a resume will add "
+            "the missing events."
+        )
 
 
 def _tag(key: str) -> str:

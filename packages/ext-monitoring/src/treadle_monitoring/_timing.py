@@ -13,9 +13,22 @@ _logger = logging.getLogger("treadle")
 
 
 class Timing:
-    """Log the seconds since the last row spent on data, the update and each plugin.
+    """Log the seconds spent on loading data, on the update and in each plugin.
 
-    It adds examples a second and the process's peak memory, and sums up when the run ends.
+    It also logs examples per second and peak memory, and prints a summary when the run ends.
+
+    Args:
+        trigger: When to write a row. Each row covers the time since the one before.
+        prefix: Put in front of each logged key.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> trainer = tiny_trainer(plugins=[Timing()])
+        >>> trainer.run()
+        >>> 0 < trainer.log.last["time/update"] < trainer.log.last["time/total"]
+        True
     """
 
     observer = True

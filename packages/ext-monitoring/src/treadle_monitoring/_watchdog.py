@@ -29,16 +29,17 @@ class _Report(NamedTuple):
 
 
 class Watchdog:
-    """End the job with an error when no iteration completes in `timeout`.
+    """End a job that hangs, with exit code 1, so that its launcher can restart it.
 
-    Each rank first prints where it is stuck, and the rank that holds up the others is named where
-    that can be known. Nothing is saved: the launcher restarts the job from its last checkpoint.
+    Each rank first prints where it is stuck. If one rank holds up the others, it is named. Nothing
+    is saved, so the restarted job resumes from its last checkpoint.
 
     Args:
-        timeout: More than the slowest iteration takes, with its compilation, evaluation or save.
+        timeout: How long the job may go without completing an iteration. Choose more than the
+            slowest iteration takes, including compilation, evaluation and saving.
 
     Example:
-        >>> watchdog = Watchdog("20 minutes")
+        >>> tiny_trainer(plugins=[Watchdog("20 minutes")]).run()
     """
 
     observer = True
@@ -46,7 +47,7 @@ class Watchdog:
     def __init__(self, timeout: str | tuple[float, str] = "10 minutes") -> None:
         self._timeout = Duration.parse(timeout)
         if self._timeout.unit != "second":
-            raise ConfigError(f'timeout is a time, such as "10 minutes", not {timeout!r}')
+            raise ConfigError(f'timeout must be a time, such as "10 minutes", not {timeout!r}')
         self._watcher: tuple[threading.Thread, threading.Event] | None = None
         self._folder: Path | None = None
         self._passed = self._completed = 0

@@ -128,7 +128,7 @@ class _Track:
         fits = all(w in (1, v) for w, v in zip(of_weight[::-1], shape[::-1], strict=False))
         if not fits or len(of_weight) > len(shape):
             raise ConfigError(
-                f"{self.key!r} has shape {shape} and its weight {of_weight}: a weight is one "
+                f"{self.key!r} has shape {shape} and its weight {of_weight}: a weight must be one "
                 "number, or one for each element"
             )
         shape = shape[1:] if self.how.ragged else shape

@@ -25,14 +25,30 @@ _KINDS = ("exponential", "equal")
 
 
 class AverageWeights:
-    """Keep an average of the trainable parameters, and have `evaluate` score it.
+    """Keep a running average of the trainable parameters (EMA or SWA), and evaluate with it.
 
-    kind: "exponential" (EMA) keeps the fraction decay (0.999) of the average at each sample;
-        "equal" (SWA) weighs all samples alike.
-    trigger: when to take a sample.
-    after: take none before this point.
-    evaluate: false leaves `evaluate` to score the weights being trained.
-    out_name: an .npz file in out, to which the averaged model is saved when the run ends.
+    Training itself is not affected.
+
+    Args:
+        kind: `"exponential"` for an exponential moving average (EMA), or `"equal"` to give all
+            samples the same weight (SWA).
+        decay: For `"exponential"`: the fraction of the average that is kept at each sample. By
+            default, 0.999.
+        trigger: When to take a sample of the weights. The first sample becomes the average.
+        after: Take no sample before this point, such as `"10 epochs"`.
+        evaluate: Whether the `evaluate` plugin, `treadle evaluate` and `treadle predict` use the
+            average. At most one instance may set it.
+        out_name: An `.npz` file in the run's folder. The averaged model is exported to it when the
+            run ends or is stopped.
+
+    Attributes:
+        trigger: The `trigger` option, as a `treadle.Trigger`.
+
+    Example:
+        >>> tiny_trainer(plugins=[AverageWeights(decay=0.9, out_name="average.npz")]).run()
+        >>> with np.load("result/average.npz") as file:
+        ...     sorted(file)
+        ['main/bias', 'main/weight']
     """
 
     observer = True
@@ -51,12 +67,14 @@ class AverageWeights:
         if kind not in _KINDS:
             raise ConfigError.unknown("kind of average", kind, _KINDS)
         if decay is not None and kind == "equal":
-            raise ConfigError("the kind 'equal' has no use for decay: drop one of the two")
+            raise ConfigError(
+                "the kind 'equal' does not use decay: remove decay, or change the kind"
+            )
         if decay is not None and not (_kinds.is_number(decay) and 0 <= decay < 1):
-            raise ConfigError(f"decay is at least 0 and less than 1, not {decay!r}")
+            raise ConfigError(f"decay must be at least 0 and less than 1, not {decay!r}")
         if out_name is not None and not _is_npz_name(out_name):
             raise ConfigError(
-                f'out_name is an .npz file inside out, such as "average.npz", not {out_name!r}'
+                f'out_name must be an .npz file inside out, such as "average.npz", not {out_name!r}'
             )
         self.trigger = Trigger(trigger, reads_row=False)
         self._decay = None if kind == "equal" else 0.999 if decay is None else float(decay)
@@ -72,7 +90,13 @@ class AverageWeights:
 
     @contextmanager
     def applied(self, trainer: Trainer) -> Iterator[None]:
-        """A block in which the model has the averaged weights; before any sample, its own."""
+        """Give the model the averaged weights for the length of a `with` block.
+
+        Before the first sample, the model keeps its own weights.
+
+        Args:
+            trainer: The trainer that this plugin belongs to.
+        """
         self._catch_up(trainer)
         updater = trainer.updater
         own = {n: arrays.copy(p) for n, p in updater.parameters().items() if n in self._averages}
@@ -85,7 +109,14 @@ class AverageWeights:
             updater.set_parameters(own)
 
     def save(self, trainer: Trainer, path: str | os.PathLike[str]) -> None:
-        """Write the averaged model, with its buffers and under its own names, on rank 0."""
+        """Export the averaged model, with its buffers, under the framework's own names.
+
+        With several ranks, call it on all of them. Rank 0 writes the file.
+
+        Args:
+            trainer: The trainer that this plugin belongs to.
+            path: The `.npz` file to write.
+        """
         if not self._averages and trainer.world.rank == 0:
             _warn(f"nothing has been averaged yet, so {path} holds the weights being trained")
         with self.applied(trainer):
@@ -109,7 +140,7 @@ class AverageWeights:
 
     def _clash_with(self, other: Self) -> str | None:
         if self._evaluate and other._evaluate:
-            return "want to be scored: give one evaluate = false"
+            return "have their average evaluated: set evaluate = false for one"
         if self._out_name and self._out_name == other._out_name:
             return f"write {self._out_name}: change one's out_name"
         return None
@@ -150,9 +181,15 @@ class AverageWeights:
             self.save(trainer, trainer.out / self._out_name)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the averages and their numbers of samples, for a checkpoint."""
         return {"averages": dict(self._averages), "samples": dict(self._samples)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._averages = {name: arrays.copy(value) for name, value in state["averages"].items()}
         self._samples, self._loaded, self._behind = dict(state["samples"]), True, False
 

@@ -58,13 +58,11 @@ def settled(kind: Any, written: Mapping[str, Any]) -> dict[str, Any]:
     given = {option: value for option, value in written.items() if value is not None}
     for option in given:
         if option not in options:
-            raise ConfigError(f"{name} has no use for {option}: it takes {', '.join(options)}")
+            raise ConfigError(f"{name} does not use {option}: it takes {', '.join(options)}")
     if "warmup_from" in given and "warmup" not in given:
         raise ConfigError('warmup_from needs a warm-up, such as warmup = "500 iterations"')
     if kind == "plateau" and ("min" in given) == ("max" in given):
-        raise ConfigError(
-            'a plateau watches one log key, with min or with max: min = "validation/main/loss"'
-        )
+        raise ConfigError('a plateau needs either min or max, such as min = "validation/main/loss"')
     options |= given
     for option, value in options.items():
         if value is _NEEDED:
@@ -78,14 +76,16 @@ def _checked(option: str, value: Any) -> Any:
     if option in _NUMBERS:
         words, holds = _NUMBERS[option]
         if not (is_number(value) and holds(value)):
-            raise ConfigError(f"{option} is {words}, not {value!r}")
+            raise ConfigError(f"{option} must be {words}, not {value!r}")
         return value if option in ("patience", "cooldown") else float(value)
     if option == "milestones":
         if isinstance(value, str) or not value:
-            raise ConfigError(f"milestones is a list, such as {_EXAMPLES[option]}, not {value!r}")
+            raise ConfigError(
+                f"milestones must be a list, such as {_EXAMPLES[option]}, not {value!r}"
+            )
         return tuple(parse(option, point) for point in value)
     if option in ("min", "max"):
         if not isinstance(value, str):
-            raise ConfigError(f'{option} names a log key, such as "main/loss", not {value!r}')
+            raise ConfigError(f'{option} must be a log key, such as "main/loss", not {value!r}')
         return value
     return parse(option, value)

@@ -38,18 +38,39 @@ Kind: TypeAlias = Literal[
 
 
 class Schedule:
-    """Set a hyperparameter before each step. An option that the kind doesn't use is an error.
+    """Set the learning rate, or another hyperparameter, before each step.
 
-    kind: the curve, or a function from the trainer to the value.
-    start: the value after any warm-up; by default the optimizer's own.
-    end, over: linear, cosine and polynomial reach end (0) at over (the budget). The other kinds
-        go no further than end.
-    every, factor: exponential and step multiply by factor in each such period.
-    milestones: the points at which that kind multiplies by factor.
-    power: polynomial's; inverse is start / (1 + periods of every) ** power.
-    warmup, warmup_from: first rise in a straight line from warmup_from (0), for that long.
-    min or max, patience, threshold, cooldown: plateau multiplies by factor when
-        patience rows have not bettered that log key's best by the fraction threshold.
+    Points and periods are written like budgets: `"500 iterations"`, `"2.5 epochs"`, `"2 hours"`. An
+    option that the chosen kind does not use is an error.
+
+    Args:
+        kind: The shape of the curve, or a function that takes the trainer and returns the value.
+        hyperparameter: What to set. With several optimizers, write `"NAME/lr"`.
+        start: The value after any warm-up. By default, the optimizer's own value.
+        end: The final value of `linear`, `cosine` and `polynomial`, by default 0. For the other
+            kinds that change the value, an optional limit.
+        over: When `linear`, `cosine` and `polynomial` reach `end`. By default, the run's budget.
+        every: The period of `exponential` (by default `"1 epoch"`), `inverse` and `step`.
+        factor: What the value is multiplied by. `exponential` requires it. For `step`, `milestones`
+            and `plateau`, it is 0.1 by default.
+        milestones: The points at which the kind `milestones` multiplies by `factor`.
+        power: The exponent. `polynomial` requires it. For `inverse`, it is 1 by default.
+        warmup: How long the value first rises in a straight line. It works with every kind.
+        warmup_from: The value at which the warm-up begins, by default 0.
+        min: For `plateau`: a log key that should fall, such as `"validation/main/loss"`.
+        max: For `plateau`: a log key that should rise. Give either `min` or `max`.
+        patience: For `plateau`: multiply by `factor` once this many rows with the key have brought
+            no new best. By default, 10.
+        threshold: For `plateau`: a new best must beat the old one by this fraction of its size. By
+            default, 1e-4.
+        cooldown: For `plateau`: how many rows after a drop are not counted. By default, 0.
+
+    Example:
+        >>> schedule = Schedule("step", start=0.04, every="1 epoch", factor=0.5)
+        >>> trainer = tiny_trainer("3 epochs", plugins=[schedule])
+        >>> trainer.run()
+        >>> trainer.updater.hyperparameters()["lr"]
+        0.01
     """
 
     observer = False
@@ -106,7 +127,7 @@ class Schedule:
             if isinstance(other, Schedule) and other is not self and self._competes_with(other):
                 raise ConfigError(
                     f"the plugins {trainer.name_of(self)!r} and {other_name!r} both drive "
-                    f"{name!r}: drop one. Any kind takes a warmup, and a callable gives any curve."
+                    f"{name!r}: remove one. To combine curves, use warmup, or a function as kind."
                 )
         # This changes nothing, but an engine refuses it now if a scheduler of its own is there.
         trainer.updater.set_hyperparameter(name, self._current(trainer))
@@ -146,8 +167,8 @@ class Schedule:
         if self._built not in (None, self._start) and trainer.world.rank == 0:
             warnings.warn(
                 f"the optimizer's {self._hyperparameter!r} is built as {self._built:g}, but the "
-                f"schedule goes on from its saved start, {self._start:g}: to change that, give "
-                f"it start = {self._built:g}",
+                f"schedule continues from its saved start, {self._start:g}: to change that, set "
+                f"start = {self._built:g}",
                 TreadleWarning,
                 stacklevel=2,
             )
@@ -178,6 +199,7 @@ class Schedule:
         return self._hyperparameter == other._hyperparameter
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the starting value and the plateau's counts, for a checkpoint."""
         return {
             "hyperparameter": self._hyperparameter,
             "start": self._start,
@@ -186,6 +208,11 @@ class Schedule:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the plugin on a resume. Options that you have edited since take priority.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         # The options may have been edited since, and then the config wins.
         if state["hyperparameter"] != self._hyperparameter:
             return
@@ -207,7 +234,7 @@ class Schedule:
         if self._curve.over and self._origin >= span.amount:
             raise ConfigError(
                 f"the warm-up of {warmup} leaves nothing of the {span} that the schedule spans: "
-                "shorten it, or set a later over"
+                "shorten warmup, or make over longer"
             )
 
     def _check_end(self, start: float) -> None:
@@ -217,7 +244,7 @@ class Schedule:
             if abs(curve.end) > abs(start) if shrinks else abs(curve.end) < abs(start):
                 raise ConfigError(
                     f"{self._hyperparameter!r} {'shrinks' if shrinks else 'grows'} from "
-                    f"{start}, so it never comes to end = {curve.end}: change either"
+                    f"{start}, so it never reaches end = {curve.end}: change start or end"
                 )
 
     def _current(self, trainer: Trainer) -> float:
