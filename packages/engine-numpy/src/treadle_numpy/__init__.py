@@ -1,4 +1,4 @@
-"""Treadle's embedded engine: define-by-run autodiff, layers and optimizers on NumPy alone."""
+"""Treadle's NumPy engine: autodiff, layers and optimizers that need only NumPy."""
 
 from . import functions, initializers, rules
 from ._checker import check_gradients

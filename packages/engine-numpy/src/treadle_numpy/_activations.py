@@ -166,49 +166,151 @@ def check_ratio(ratio: float) -> float:
 
 
 def dropout(x: Operand, ratio: float = 0.5) -> Variable:
-    """While `config.train` is on, zero that share of the values and scale up the rest."""
+    """Zero values at random and scale up the rest, while `treadle.config.train` is true.
+
+    Args:
+        x: The input.
+        ratio: The probability that a value is zeroed, from 0 to below 1.
+
+    Example:
+        >>> np.unique(dropout(np.ones(100), 0.5).data)
+        array([0., 2.])
+    """
     ratio = check_ratio(ratio)
     return Dropout(ratio).apply((x,))[0] if ratio and config.train else as_variable(x)
 
 
 def relu(x: Operand) -> Variable:
+    """Compute `max(x, 0)`.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> relu([-1.0, 2.0]).data
+        array([0., 2.])
+    """
     return ReLU().apply((x,))[0]
 
 
 def leaky_relu(x: Operand, slope: float = 0.01) -> Variable:
+    """Compute `x` where it is positive, and `slope * x` elsewhere.
+
+    Args:
+        x: The input.
+        slope: The slope for negative inputs.
+
+    Example:
+        >>> leaky_relu([-1.0, 2.0], 0.1).data
+        array([-0.1, 2. ])
+    """
     return LeakyReLU(slope).apply((x,))[0]
 
 
 def elu(x: Operand, alpha: float = 1.0) -> Variable:
+    """Compute `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        x: The input.
+        alpha: The scale for negative inputs.
+
+    Example:
+        >>> elu([-1.0, 2.0]).data.round(2)
+        array([-0.63, 2. ])
+    """
     return ELU(alpha).apply((x,))[0]
 
 
 def tanh(x: Operand) -> Variable:
+    """Compute the hyperbolic tangent.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> tanh([0.0, 1.0]).data.round(2)
+        array([0. , 0.76])
+    """
     return Tanh().apply((x,))[0]
 
 
 def sigmoid(x: Operand) -> Variable:
-    """It reaches 0 for very negative `x`: for its logarithm use `-softplus(-x)`."""
+    """Compute `1 / (1 + exp(-x))`.
+
+    It rounds to 0 for very negative `x`, so write its logarithm as `-softplus(-x)`.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> sigmoid(0.0).item()
+        0.5
+    """
     return Sigmoid().apply((x,))[0]
 
 
 def softplus(x: Operand) -> Variable:
+    """Compute `log(1 + exp(x))`, without overflow.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> softplus([0.0, 10.0]).data.round(2)
+        array([ 0.69, 10. ])
+    """
     return Softplus().apply((x,))[0]
 
 
 def silu(x: Operand) -> Variable:
+    """Compute `x * sigmoid(x)`.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> silu([0.0, 1.0]).data.round(2)
+        array([0. , 0.73])
+    """
     return SiLU().apply((x,))[0]
 
 
 def gelu(x: Operand) -> Variable:
-    """GELU in its tanh approximation."""
+    """Compute GELU, with the tanh approximation.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> gelu([0.0, 1.0]).data.round(2)
+        array([0. , 0.84])
+    """
     return GELU().apply((x,))[0]
 
 
 def softmax(x: Operand, axis: int = -1) -> Variable:
-    """Softmax. Mask entries with -inf; a row that is all -inf gives zeros."""
+    """Turn scores into probabilities along an axis.
+
+    Args:
+        x: The scores. Mask an entry with `-inf`. A row that is all `-inf` gives zeros.
+        axis: The axis that sums to 1.
+
+    Example:
+        >>> softmax([1.0, 1.0, -np.inf]).data
+        array([0.5, 0.5, 0. ])
+    """
     return Softmax(axis).apply((x,))[0]
 
 
 def log_softmax(x: Operand, axis: int = -1) -> Variable:
+    """Compute `log(softmax(x))` in a numerically stable way.
+
+    Args:
+        x: The scores.
+        axis: The axis to normalise over.
+
+    Example:
+        >>> log_softmax([1.0, 1.0]).data.round(2)
+        array([-0.69, -0.69])
+    """
     return LogSoftmax(axis).apply((x,))[0]

@@ -24,11 +24,22 @@ def check_gradients(
     rtol: float = 1e-4,
     atol: float = 1e-6,
 ) -> None:
-    """Raise `AssertionError` unless `backward` agrees with central differences.
+    """Check a function's gradients against central finite differences.
 
-    `function(*inputs)` returns a variable or several. Every element of each float input is checked,
-    in float64, and of each of `parameters`, which must be float64 (`module.astype(np.float64)`).
-    Every call sees the same random numbers, so dropout can be checked too.
+    Every element of every float input is checked, in float64. Each call of the function gets the
+    same random numbers, so dropout can be checked too. A wrong gradient raises `AssertionError`.
+
+    Args:
+        function: Takes the inputs as variables, and returns a variable or several.
+        *inputs: The arrays to call it with.
+        parameters: Parameters to check too, as a list or by name. They must be float64, so call
+            `module.astype(np.float64)` first.
+        eps: The step of the finite differences.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+
+    Example:
+        >>> check_gradients(lambda x: functions.tanh(x) * x, np.linspace(-1, 1, 5))
     """
     arrays = [as_array(x) for x in inputs]
     variables = [Variable(x.astype(np.float64) if x.dtype.kind == "f" else x) for x in arrays]

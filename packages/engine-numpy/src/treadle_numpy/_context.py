@@ -75,7 +75,14 @@ structure = _Structure()
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """Record no graph in this block, or in the function that this decorates."""
+    """Record no graph inside a `with` block, or inside a decorated function.
+
+    Example:
+        >>> with no_grad():
+        ...     y = Variable(1.0) * 2
+        >>> y.requires_grad
+        False
+    """
     before, state.recording = state.recording, False
     try:
         yield
@@ -94,9 +101,19 @@ def inside(frame: Frame | None) -> Iterator[None]:
 
 
 class ShapeError(TreadleError, ValueError):
-    """A shape, dtype, index or label that does not fit.
+    """Raised when a shape, dtype, index or label does not fit.
 
-    Made inside a module, it puts that module's path in front of the message.
+    If it is created while a module is running, its message begins with that module's path.
+
+    Args:
+        message: What does not fit.
+
+    Example:
+        >>> try:
+        ...     Linear(2, in_size=3)(np.ones((1, 4), np.float32))
+        ... except ShapeError as error:
+        ...     print(error)
+        in Linear: the input has shape (1, 4), but the weight has shape (2, 3) ...
     """
 
     def __init__(self, message: str) -> None:

@@ -230,7 +230,19 @@ class AveragePool2d(_Pool2d):
 def conv2d(
     x: Operand, weight: Operand, bias: Operand | None = None, *, stride: Size = 1, padding: Size = 0
 ) -> Variable:
-    """Cross-correlate (batch, in, height, width) with a weight (out, in, height, width)."""
+    """Apply a 2-D convolution (a cross-correlation, as in PyTorch).
+
+    Args:
+        x: Images, shaped (batch, channels, height, width).
+        weight: The kernels, shaped (out_channels, in_channels, height, width).
+        bias: One value for each output channel, or None.
+        stride: The step between windows: one number, or (height, width).
+        padding: How many zeros to add on each side: one number, or (height, width).
+
+    Example:
+        >>> conv2d(np.ones((1, 3, 8, 8)), np.ones((4, 3, 3, 3)), padding=1).shape
+        (1, 4, 8, 8)
+    """
     node = Convolution2d(pair("stride", stride, 1), pair("padding", padding, 0))
     return node.apply((x, weight) if bias is None else (x, weight, bias))[0]
 
@@ -243,12 +255,34 @@ def window(size: Size, stride: Size | None, padding: Size) -> tuple[Pair, Pair, 
 def max_pool2d(
     x: Operand, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0
 ) -> Variable:
-    """The largest value in each window. `stride` defaults to `kernel_size`."""
+    """Take the largest value in each window.
+
+    Args:
+        x: Images, shaped (batch, channels, height, width).
+        kernel_size: The window's size: one number, or (height, width).
+        stride: The step between windows. By default, `kernel_size`.
+        padding: How much to pad each side, at most half of `kernel_size`.
+
+    Example:
+        >>> max_pool2d([[[[1.0, 2.0], [3.0, 4.0]]]], 2).item()
+        4.0
+    """
     return MaxPool2d(*window(kernel_size, stride, padding)).apply((x,))[0]
 
 
 def avg_pool2d(
     x: Operand, kernel_size: Size, *, stride: Size | None = None, padding: Size = 0
 ) -> Variable:
-    """The mean of each window, padding counted as zeros. `stride` defaults to `kernel_size`."""
+    """Take the mean of each window. Padding counts as zeros.
+
+    Args:
+        x: Images, shaped (batch, channels, height, width).
+        kernel_size: The window's size: one number, or (height, width).
+        stride: The step between windows. By default, `kernel_size`.
+        padding: How much to pad each side, at most half of `kernel_size`.
+
+    Example:
+        >>> avg_pool2d([[[[1.0, 2.0], [3.0, 4.0]]]], 2).item()
+        2.5
+    """
     return AveragePool2d(*window(kernel_size, stride, padding)).apply((x,))[0]

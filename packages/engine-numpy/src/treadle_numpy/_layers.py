@@ -59,7 +59,24 @@ class _Weighted(Module):
 
 
 class Linear(_Weighted):
-    """`x @ weight.T + bias` over the last axis. The weight is shaped (out_size, in_size)."""
+    """A dense layer: `x @ weight.T + bias`, over the last axis.
+
+    Args:
+        out_size: The number of output features.
+        in_size: The number of input features. By default, taken from the first input.
+        bias: Whether to add a bias.
+        weight_init: The initialiser of the weight. By default, an enclosing module's, or else
+            `Glorot()`.
+        bias_init: The initialiser of the bias. By default, an enclosing module's, or else zeros.
+
+    Attributes:
+        weight: The parameter, shaped (out_size, in_size).
+        bias: The parameter, shaped (out_size,), or None.
+
+    Example:
+        >>> Linear(4)(np.ones((2, 3), np.float32)).shape
+        (2, 4)
+    """
 
     def __init__(
         self,
@@ -79,7 +96,27 @@ class Linear(_Weighted):
 
 
 class Conv2d(_Weighted):
-    """A convolution over (batch, channels, height, width), padded with zeros on every side."""
+    """A 2-D convolution over images shaped (batch, channels, height, width).
+
+    Args:
+        out_channels: The number of output channels.
+        kernel_size: The window's size: one number, or (height, width).
+        stride: The step between windows: one number, or (height, width).
+        padding: How many zeros to add on each side: one number, or (height, width).
+        in_channels: The number of input channels. By default, taken from the first input.
+        bias: Whether to add a bias.
+        weight_init: The initialiser of the weight. By default, an enclosing module's, or else
+            `Glorot()`.
+        bias_init: The initialiser of the bias. By default, an enclosing module's, or else zeros.
+
+    Attributes:
+        weight: The parameter, shaped (out_channels, in_channels, height, width).
+        bias: The parameter, shaped (out_channels,), or None.
+
+    Example:
+        >>> Conv2d(4, 3, padding=1)(np.ones((2, 1, 8, 8), np.float32)).shape
+        (2, 4, 8, 8)
+    """
 
     def __init__(
         self,
@@ -104,7 +141,21 @@ class Conv2d(_Weighted):
 
 
 class Embedding(Module):
-    """A table with a row of `out_size` values for each id from 0 to `symbols - 1`."""
+    """A table that maps integer ids to vectors.
+
+    Args:
+        symbols: The number of ids. They run from 0 to `symbols - 1`.
+        out_size: The length of each vector.
+        weight_init: The initialiser of the weight. By default, an enclosing module's, or else
+            `Gaussian()`.
+
+    Attributes:
+        weight: The table, shaped (symbols, out_size).
+
+    Example:
+        >>> Embedding(10, 4)([[1, 2, 9]]).shape
+        (1, 3, 4)
+    """
 
     def __init__(
         self, symbols: int, out_size: int, *, weight_init: Initializer | None = None
@@ -123,21 +174,54 @@ class _Pool2d(Module):
 
 
 class MaxPool2d(_Pool2d):
-    """The largest value in each window. `stride` defaults to `kernel_size`."""
+    """Take the largest value in each window of images shaped (batch, channels, height, width).
+
+    Args:
+        kernel_size: The window's size: one number, or (height, width).
+        stride: The step between windows. By default, `kernel_size`.
+        padding: How much to pad each side, at most half of `kernel_size`.
+
+    Example:
+        >>> MaxPool2d(2)(np.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     def forward(self, x: Operand) -> Variable:
         return max_pool2d(x, self._kernel_size, stride=self._stride, padding=self._padding)
 
 
 class AvgPool2d(_Pool2d):
-    """The mean of each window, padding counted as zeros. `stride` defaults to `kernel_size`."""
+    """Take the mean of each window of images shaped (batch, channels, height, width).
+
+    Padding counts as zeros.
+
+    Args:
+        kernel_size: The window's size: one number, or (height, width).
+        stride: The step between windows. By default, `kernel_size`.
+        padding: How much to pad each side, at most half of `kernel_size`.
+
+    Example:
+        >>> AvgPool2d(2)(np.ones((1, 3, 8, 8))).shape
+        (1, 3, 4, 4)
+    """
 
     def forward(self, x: Operand) -> Variable:
         return avg_pool2d(x, self._kernel_size, stride=self._stride, padding=self._padding)
 
 
 class Dropout(Module):
-    """While `config.train` is on, zero that share of the values and scale up the rest."""
+    """Zero values at random and scale up the rest, while `treadle.config.train` is true.
+
+    Args:
+        ratio: The probability that a value is zeroed, from 0 to below 1.
+
+    Attributes:
+        ratio: That probability. You may change it during training.
+
+    Example:
+        >>> np.unique(Dropout(0.5)(np.ones(100)).data)
+        array([0., 2.])
+    """
 
     def __init__(self, ratio: float = 0.5) -> None:
         self.ratio = check_ratio(ratio)
@@ -164,7 +248,20 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """Normalise over the last axis, then scale and shift."""
+    """Normalise over the last axis, then scale and shift.
+
+    Args:
+        in_size: The number of input features. By default, taken from the first input.
+        eps: Added to the variance, to avoid dividing by zero.
+
+    Attributes:
+        weight: The scale, which starts as ones.
+        bias: The shift, which starts as zeros.
+
+    Example:
+        >>> LayerNorm()(np.array([1.0, 3.0])).data.round(2)
+        array([-1., 1.])
+    """
 
     def forward(self, x: Operand) -> Variable:
         if self._open:
@@ -173,9 +270,25 @@ class LayerNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """Normalise each channel (axis 1): by the batch in training, else by running statistics.
+    """Normalise each channel of an input shaped (batch, channels, ...), then scale and shift.
 
-    With its weight frozen it keeps to the running statistics in training too.
+    In training it uses the batch's statistics. In evaluation, or when its weight is frozen, it uses
+    the running statistics.
+
+    Args:
+        in_size: The number of channels. By default, taken from the first input.
+        momentum: How far the running statistics move towards each batch's, from 0 to 1.
+        eps: Added to the variance, to avoid dividing by zero.
+
+    Attributes:
+        weight: The scale, which starts as ones.
+        bias: The shift, which starts as zeros.
+        running_mean: The running mean, a buffer.
+        running_var: The running variance, a buffer.
+
+    Example:
+        >>> BatchNorm()(np.array([[1.0], [3.0]])).data.round(2).tolist()
+        [[-1.0], [1.0]]
     """
 
     def __init__(

@@ -168,26 +168,66 @@ def cross_entropy(
     ignore_label: int | None = None,
     reduction: Reduction = "mean",
 ) -> Variable:
-    """Softmax cross-entropy of `logits` (..., classes) and integer `labels` (...).
+    """Compute the softmax cross-entropy. Unlike in PyTorch, the classes are the last axis.
 
-    The mean divides by the number of the labels that count, or by the sum of their `class_weights`.
+    Args:
+        logits: The scores, shaped (..., classes).
+        labels: The integer classes, shaped (...).
+        class_weights: One weight for each class. The mean then divides by the sum of the labels'
+            weights.
+        ignore_label: A label whose examples do not count, such as padding.
+        reduction: `"mean"` over the labels that count, `"sum"`, or `"none"` for one loss per label.
+
+    Example:
+        >>> round(cross_entropy([[0.0, 0.0]], [1]).item(), 3)
+        0.693
     """
     inputs = (logits, labels) if class_weights is None else (logits, labels, class_weights)
     return CrossEntropy(ignore_label, reduction).apply(inputs)[0]
 
 
 def squared_error(x: Operand, target: Operand, *, reduction: Reduction = "mean") -> Variable:
-    """`(x - target) ** 2`. The shapes must be equal: broadcasting here is nearly always a slip."""
+    """Compute `(x - target) ** 2`, by default its mean.
+
+    Args:
+        x: The prediction.
+        target: The true values. They must have the shape of `x`, and are not broadcast.
+        reduction: `"mean"`, `"sum"`, or `"none"` for one loss per element.
+
+    Example:
+        >>> squared_error([1.0, 2.0], [1.0, 4.0]).item()
+        2.0
+    """
     return SquaredError(reduction).apply(alike(x, target))[0]
 
 
 def binary_cross_entropy(
     logits: Operand, target: Operand, *, reduction: Reduction = "mean"
 ) -> Variable:
-    """Cross-entropy of `sigmoid(logits)` against targets from 0 to 1 of the same shape."""
+    """Compute the cross-entropy between `sigmoid(logits)` and a target.
+
+    Args:
+        logits: The scores, before the sigmoid.
+        target: Values from 0 to 1, of the same shape.
+        reduction: `"mean"`, `"sum"`, or `"none"` for one loss per element.
+
+    Example:
+        >>> round(binary_cross_entropy([0.0], [1.0]).item(), 3)
+        0.693
+    """
     return BinaryCrossEntropy(reduction).apply(alike(logits, target))[0]
 
 
 def accuracy(logits: Operand, labels: Operand, *, ignore_label: int | None = None) -> Variable:
-    """The share of the labels that have the highest score."""
+    """Compute the fraction of the labels that have the highest score. It has no gradient.
+
+    Args:
+        logits: The scores, shaped (..., classes).
+        labels: The integer classes, shaped (...).
+        ignore_label: A label whose examples do not count, such as padding.
+
+    Example:
+        >>> accuracy([[2.0, 1.0], [2.0, 1.0]], [0, 1]).item()
+        0.5
+    """
     return Accuracy(ignore_label).apply((logits, labels))[0]

@@ -68,7 +68,7 @@ class Model(Member):
             message = (
                 f"{who} calls a {type(module).__name__} that is not part of the model, so its "
                 "parameters will never train. Make it once and keep it in an attribute (a list or "
-                "dict will do), or freeze() it if that is meant."
+                "dict will do), or freeze() it if that is intended."
             )
             if message not in self._warned and self._has_outsiders(module):
                 self._version = None  # it may have been appended to a list, which nothing notices

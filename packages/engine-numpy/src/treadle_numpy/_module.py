@@ -38,10 +38,29 @@ def _members_of(name: str, value: Any, inside: tuple[int, ...] = ()) -> Iterator
 
 
 class Module(Member):
-    """Subclass it and write `forward`; then call the module itself.
+    """The base class for models and layers. Subclass it, write `forward`, and call the module.
 
-    Parameters and modules in its attributes, also inside lists, tuples and dicts, are its members.
-    `weight_init` and `bias_init` reach every layer below that has none of its own.
+    The parameters and modules in its attributes are its members, also inside lists, tuples and
+    dicts. A subclass does not have to call `super().__init__()`.
+
+    Args:
+        weight_init: The weight initialiser for every layer inside that has none of its own.
+        bias_init: The same for biases.
+
+    Attributes:
+        forward: The method that a call runs. A subclass defines it.
+        weight_init: The argument of that name. You can also set it later.
+        bias_init: The same for biases.
+
+    Example:
+        >>> class Residual(Module):
+        ...     def __init__(self):
+        ...         self.layer = Linear(3)
+        ...
+        ...     def forward(self, x):
+        ...         return x + self.layer(x)
+        >>> list(Residual().parameters())
+        ['layer/weight', 'layer/bias']
     """
 
     weight_init: Initializer | None = None
@@ -58,6 +77,12 @@ class Module(Member):
             self.bias_init = bias_init
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the module's result. Define it in a subclass, and call the module itself.
+
+        Args:
+            *args: Whatever the module is called with.
+            **kwargs: Likewise.
+        """
         raise ConfigError(f"{type(self).__name__} was called, but has no forward method")
 
     forward: Callable[..., Any] = _missing_forward
@@ -119,16 +144,18 @@ class Module(Member):
             yield from _members_of(name, value)
 
     def modules(self) -> dict[str, Module]:
-        """This module, under "", and all below it, by path."""
+        """Return every module inside this one by path, and this one under `""`."""
         return {path: m for path, m in self._walk_members().items() if isinstance(m, Module)}
 
     def _values(self) -> dict[str, Parameter]:
         return {path: p for path, p in self._walk_members().items() if isinstance(p, Parameter)}
 
     def parameters(self, *globs: str) -> dict[str, Parameter]:
-        """Parameters by path, such as "encoder/0/weight". A shared one is listed once.
+        """Return the parameters by path, such as `"encoder/0/weight"`. A shared one is listed once.
 
-        A glob selects the parameters that it matches, and those inside the modules that it does.
+        Args:
+            *globs: Globs of the paths of parameters or of whole modules. By default, all
+                parameters. A glob that matches nothing is an error.
         """
         every = {path: p for path, p in self._values().items() if not isinstance(p, Buffer)}
         for glob in globs:
@@ -137,22 +164,38 @@ class Module(Member):
         return {path: p for path, p in every.items() if not globs or matches(path, globs)}
 
     def freeze(self, *globs: str) -> Self:
-        """Stop the selected parameters, or all, from training."""
+        """Stop parameters from training, and return the module.
+
+        Args:
+            *globs: Globs of the paths of parameters or of whole modules. By default, all
+                parameters. A glob that matches nothing is an error.
+        """
         for p in self.parameters(*globs).values():
             p.requires_grad, p.grad = False, None
         return self
 
     def unfreeze(self, *globs: str) -> Self:
+        """Let parameters train again, and return the module.
+
+        Args:
+            *globs: Globs of the paths of parameters or of whole modules. By default, all
+                parameters. A glob that matches nothing is an error.
+        """
         for p in self.parameters(*globs).values():
             p.requires_grad = True
         return self
 
     def clear_gradients(self) -> None:
+        """Set the `grad` of every parameter to None."""
         for p in self._values().values():
             p.grad = None
 
     def astype(self, dtype: npt.DTypeLike) -> Self:
-        """Convert the float parameters and buffers in place, those yet to be allocated too."""
+        """Convert the float parameters and buffers in place, and return the module.
+
+        Args:
+            dtype: A float dtype. It also applies to parameters that are not allocated yet.
+        """
         if np.dtype(dtype).kind != "f":
             raise ConfigError(f"parameters hold floats, so they cannot become {np.dtype(dtype)}")
         for p in self._values().values():
@@ -160,13 +203,21 @@ class Module(Member):
         return self
 
     def state_dict(self) -> dict[str, Array]:
-        """The arrays of all parameters and buffers whose shapes are known, by path. Not copies."""
+        """Return the arrays of the parameters and buffers by path. They are not copies.
+
+        A parameter whose shape is not known yet is left out.
+        """
         return {path: p.data for path, p in self._values().items() if is_sized(p)}
 
     def load_state_dict(
         self, values: Mapping[str, npt.ArrayLike], *, partial: bool = False
     ) -> None:
-        """Copy values in, which settles open sizes. Without `partial`, none may be missing."""
+        """Copy values into the parameters and buffers. This also sets any sizes not yet known.
+
+        Args:
+            values: Arrays by path, as `state_dict` returns them.
+            partial: Whether some may be missing.
+        """
         load(self._values(), values, partial)
 
 
@@ -189,7 +240,21 @@ def load(members: Mapping[str, Parameter], values: Mapping[str, Any], partial: b
 
 
 class Sequential(Module):
-    """Modules and plain functions, applied in order. A module's name is its position."""
+    """Apply modules and plain functions in order. Each module is named by its position.
+
+    Args:
+        *layers: Modules and functions, each of one argument.
+        weight_init: The weight initialiser for every layer inside that has none of its own.
+        bias_init: The same for biases.
+
+    Attributes:
+        layers: The list of layers. `model[i]` and `len(model)` also work.
+
+    Example:
+        >>> model = Sequential(Linear(8), functions.relu, Linear(2))
+        >>> model(np.ones((4, 3), np.float32)).shape
+        (4, 2)
+    """
 
     def __init__(
         self,
@@ -222,9 +287,22 @@ class Sequential(Module):
 
 
 class Classifier(Module):
-    """`model(*inputs, labels)` returns the predictor's cross-entropy, and reports `accuracy`.
+    """Add a cross-entropy loss to a model that returns class scores.
 
-    `class_weights` and `ignore_label` are as in `functions.cross_entropy`.
+    Calling it as `model(*inputs, labels)` returns the loss, and reports `accuracy`.
+
+    Args:
+        predictor: The model. It takes the inputs, and returns scores shaped (..., classes).
+        class_weights: One weight for each class, as in `functions.cross_entropy`.
+        ignore_label: A label whose examples do not count, such as padding.
+
+    Attributes:
+        predictor: The model. Call it to get scores without labels.
+
+    Example:
+        >>> model = Classifier(Linear(2))
+        >>> round(model(np.zeros((1, 3)), np.array([1])).item(), 3)
+        0.693
     """
 
     def __init__(

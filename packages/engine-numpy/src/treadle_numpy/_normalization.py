@@ -65,7 +65,7 @@ class BatchNormalization(Operation):
         count = x.size // len(weight)
         if self.train and count < 2:
             raise ShapeError(
-                f"batch statistics need two values or more a channel, but the input has shape "
+                f"batch statistics need two values or more per channel, but the input has shape "
                 f"{x.shape}; if this is an epoch's short last batch, pass drop_last=True"
             )
         mean = x.mean(axes) if self.train else running_mean
@@ -93,7 +93,18 @@ class BatchNormalization(Operation):
 
 
 def layer_norm(x: Operand, weight: Operand, bias: Operand, *, eps: float = 1e-5) -> Variable:
-    """Normalise over the last axis, then scale and shift."""
+    """Normalise over the last axis, then scale and shift.
+
+    Args:
+        x: The input.
+        weight: The scale of each feature.
+        bias: The shift of each feature.
+        eps: Added to the variance, to avoid dividing by zero.
+
+    Example:
+        >>> layer_norm([1.0, 3.0], np.ones(2), np.zeros(2)).data.round(2)
+        array([-1., 1.])
+    """
     return LayerNormalization(float(eps)).apply((x, weight, bias))[0]
 
 
@@ -108,10 +119,25 @@ def batch_norm(
     eps: float = 1e-5,
     train: bool | None = None,
 ) -> Variable:
-    """Normalise each channel (axis 1), then scale and shift.
+    """Normalise each channel, then scale and shift.
 
-    With `train`, which defaults to `config.train`, this uses the batch's statistics and moves the
-    running ones towards them in place. Otherwise it uses the running ones.
+    Args:
+        x: The input, shaped (batch, channels, ...).
+        weight: The scale of each channel.
+        bias: The shift of each channel.
+        running_mean: The running mean of each channel.
+        running_var: The running variance of each channel.
+        momentum: How far the running statistics move towards each batch's, from 0 to 1.
+        eps: Added to the variance, to avoid dividing by zero.
+        train: If true, use the batch's statistics, and update the running ones in place. If false,
+            use the running ones. By default, `treadle.config.train`.
+
+    Example:
+        >>> average, variance = np.zeros(1), np.ones(1)
+        >>> batch_norm([[1.0], [3.0]], [1.0], [0.0], average, variance).data.round(2).tolist()
+        [[-1.0], [1.0]]
+        >>> average
+        array([0.2])
     """
     node = BatchNormalization(config.train if train is None else train, float(momentum), float(eps))
     return node.apply((x, weight, bias, running_mean, running_var))[0]

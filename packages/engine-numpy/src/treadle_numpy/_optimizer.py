@@ -79,10 +79,22 @@ def _check_order(rules: Sequence[StepRule]) -> None:
 
 
 class Optimizer(Chain):
-    """Step rules chained in order. The last one's step is subtracted from the parameters.
+    """An optimizer made of step rules, from `treadle_numpy.rules`.
 
-    Another optimizer can stand in the chain for its rules: `Optimizer(ClipNorm(1.0), Adam())`.
-    A hyperparameter's name that occurs again in the chain is numbered: `lr`, `lr_2`.
+    The gradients pass through the rules in order, and the result is subtracted from the parameters.
+    The rules' float arguments are the hyperparameters. A name that repeats is numbered: `lr`,
+    `lr_2`.
+
+    Args:
+        *rules: The step rules. Another optimizer stands for its rules, as in
+            `Optimizer(ClipNorm(1.0), Adam())`.
+
+    Example:
+        >>> p = Parameter([1.0])
+        >>> (2 * p).backward()
+        >>> Optimizer(rules.ClipNorm(1.0), rules.Scale(0.1)).update({"p": p})
+        >>> round(p.item(), 3)
+        0.9
     """
 
     def __init__(self, *rules: StepRule | Restrict | Optimizer) -> None:
@@ -110,6 +122,7 @@ class Optimizer(Chain):
 
     @property
     def lr(self) -> float:
+        """The first learning rate in the chain. You can assign to it."""
         return self.hyperparameters()["lr"]
 
     @lr.setter
@@ -117,9 +130,16 @@ class Optimizer(Chain):
         self.set_hyperparameter("lr", value)
 
     def hyperparameters(self) -> dict[str, float]:
+        """Return the current value of each hyperparameter, by name."""
         return {name: getattr(rule, field) for name, (rule, field) in self._knobs.items()}
 
     def set_hyperparameter(self, name: str, value: float) -> None:
+        """Change one hyperparameter.
+
+        Args:
+            name: A key of `hyperparameters()`.
+            value: The new value.
+        """
         if name not in self._knobs:
             raise ConfigError.unknown("hyperparameter", name, self._knobs)
         rule, field = self._knobs[name]
@@ -127,9 +147,12 @@ class Optimizer(Chain):
         setattr(rule, field, float(value))  # a NumPy float64 would widen float32 arithmetic
 
     def update(self, parameters: Module | Mapping[str, Parameter]) -> None:
-        """Take one step from the gradients that `backward` left, which stay as they are.
+        """Take one step, using the gradients that `backward` computed. They are not cleared.
 
-        A parameter that is frozen or has no gradient is left alone, and so is its state.
+        A parameter that is frozen or has no gradient does not change, and neither does its state.
+
+        Args:
+            parameters: A module, or parameters by name.
         """
         if isinstance(parameters, Module):
             parameters = {f"main/{path}": p for path, p in parameters.parameters().items()}
@@ -207,7 +230,7 @@ class Optimizer(Chain):
         return flat
 
     def state_dict(self) -> dict[str, Any]:
-        """Arrays in it are valid until the next update."""
+        """Return the optimizer's state. The arrays in it are valid until the next update."""
         counts, now = self._all_counts(), self.hyperparameters()
         return {
             "keeps": self._keeps(),
@@ -219,6 +242,11 @@ class Optimizer(Chain):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the state of an optimizer that had the same step rules.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         if list(state["keeps"]) != self._keeps():
             raise ConfigError(
                 f"the saved optimizer keeps {list(state['keeps'])} for each parameter, but this "
@@ -251,7 +279,23 @@ class Optimizer(Chain):
 
 
 class SGD(Optimizer):
-    """`WeightDecay`, then `Momentum` or `Nesterov` if `momentum` is not 0, then `Scale`."""
+    """Stochastic gradient descent, with PyTorch's formulas.
+
+    Its rules are `WeightDecay`, then `Momentum` or `Nesterov` if `momentum` is not 0, then `Scale`.
+
+    Args:
+        lr: The learning rate.
+        momentum: The decay of the velocity, from 0 to below 1.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: The L2 penalty. This multiple of each parameter is added to its gradient.
+
+    Example:
+        >>> p = Parameter([1.0])
+        >>> (2 * p).backward()
+        >>> SGD(lr=0.1).update({"p": p})
+        >>> round(p.item(), 3)
+        0.8
+    """
 
     def __init__(
         self,
@@ -268,7 +312,22 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """`WeightDecay`, then `AdaptiveMoments`, then `Scale`."""
+    """Adam, with PyTorch's formulas. Its rules are `WeightDecay`, `AdaptiveMoments` and `Scale`.
+
+    Args:
+        lr: The learning rate.
+        beta1: The decay of the running mean of the gradients.
+        beta2: The decay of the running mean of their squares.
+        eps: Added to the denominator, to avoid dividing by zero.
+        weight_decay: The L2 penalty. This multiple of each parameter is added to its gradient.
+
+    Example:
+        >>> p = Parameter([1.0])
+        >>> (2 * p).backward()
+        >>> Adam(lr=0.1).update({"p": p})
+        >>> round(p.item(), 3)
+        0.9
+    """
 
     def __init__(
         self,
@@ -285,7 +344,24 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
-    """`AdaptiveMoments`, then `WeightDecay`, then `Scale`."""
+    """Adam with decoupled weight decay, with PyTorch's formulas.
+
+    Its rules are `AdaptiveMoments`, `WeightDecay` and `Scale`.
+
+    Args:
+        lr: The learning rate.
+        beta1: The decay of the running mean of the gradients.
+        beta2: The decay of the running mean of their squares.
+        eps: Added to the denominator, to avoid dividing by zero.
+        weight_decay: Each step also subtracts `lr * weight_decay` times the parameter.
+
+    Example:
+        >>> p = Parameter([1.0])
+        >>> (2 * p).backward()
+        >>> AdamW(lr=0.1, weight_decay=0.5).update({"p": p})
+        >>> round(p.item(), 3)
+        0.85
+    """
 
     def __init__(
         self,

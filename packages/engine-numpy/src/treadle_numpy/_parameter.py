@@ -24,7 +24,7 @@ ZEROS, ONES = Constant(0.0), Constant(1.0)
 def check_initializer(init: Any) -> None:
     if isinstance(init, type) or not callable(init):
         raise ConfigError(
-            f"an initialiser is an object such as Gaussian(0.1) or Constant(0), but got {init!r}"
+            f"an initialiser must be an object such as Gaussian(0.1) or Constant(0), not {init!r}"
         )
 
 
@@ -45,12 +45,24 @@ class Recipe:
 
 
 class Parameter(Variable, Member):
-    """A variable that trains. Give it `data`, or a `shape` and an initialiser.
+    """A variable that an optimizer trains. Keep it in an attribute of a `Module`.
 
-    With a `shape` it is filled on first use. A size of None is left open until `allocate` or a
-    checkpoint settles it, and so then is the dtype, which is otherwise float32.
-    With `inherit="weight"` or `"bias"`, an enclosing module's `weight_init` or `bias_init`
-    replaces `init`.
+    Args:
+        data: The initial values, which are copied. Give either this or `shape`.
+        name: A name to show in graphs.
+        shape: The shape, to be filled by `init` on first use. A size of None is set later, by
+            `allocate` or by a checkpoint.
+        init: The initialiser to use with `shape`. By default, zeros.
+        inherit: With `"weight"` or `"bias"`, an enclosing module's `weight_init` or `bias_init`
+            replaces `init`.
+        dtype: By default, that of an array given as `data`. With a size of None, it is set together
+            with that size. Otherwise it is float32.
+
+    Example:
+        >>> weight = Parameter(shape=(4, None), init=initializers.He())
+        >>> weight.allocate((4, 3))
+        >>> weight.shape
+        (4, 3)
     """
 
     def __init__(
@@ -85,7 +97,12 @@ class Parameter(Variable, Member):
         self.__recipe__ = Recipe(shape, dtype, init, int(np.random.randint(2**63, dtype=np.int64)))
 
     def allocate(self, shape: Sequence[int], dtype: npt.DTypeLike | None = None) -> None:
-        """Settle the open sizes, and the dtype if that is open, and fill in the first values."""
+        """Set the unknown sizes and fill in the initial values. Later calls do nothing.
+
+        Args:
+            shape: The full shape.
+            dtype: The float dtype to use, if the parameter has none yet. By default, float32.
+        """
         if _allocated(self):
             return
         shape, recipe = tuple(shape), self.__recipe__
@@ -98,7 +115,11 @@ class Parameter(Variable, Member):
         self._take(recipe.make(shape, dtype))
 
     def assign(self, value: npt.ArrayLike) -> None:
-        """Copy a value in, allocating if need be."""
+        """Copy values into the parameter, and allocate it if necessary.
+
+        Args:
+            value: An array of the parameter's shape.
+        """
         array = np.asarray(value)
         if not fits(self, array.shape):
             raise ShapeError(
@@ -145,7 +166,20 @@ class Parameter(Variable, Member):
 
 
 class Buffer(Parameter):
-    """State that is saved with its module but takes no gradient, such as a running mean."""
+    """An array that is saved with its module but is not trained, such as a running mean.
+
+    Args:
+        data: As for `Parameter`.
+        name: As for `Parameter`.
+        shape: As for `Parameter`.
+        init: As for `Parameter`.
+        inherit: As for `Parameter`.
+        dtype: As for `Parameter`.
+
+    Example:
+        >>> Buffer(np.zeros(3)).requires_grad
+        False
+    """
 
 
 def _allocated(p: Parameter) -> bool:

@@ -54,5 +54,15 @@ def check_dtype(x: Array, weight: Array) -> None:
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Variable:
-    """`x @ weight.T + bias` over the last axis of `x`, with `weight` shaped (out, in)."""
+    """Compute `x @ weight.T + bias` over the last axis of `x`.
+
+    Args:
+        x: The input, shaped (..., in_size).
+        weight: The weight, shaped (out_size, in_size).
+        bias: One value for each output, or None.
+
+    Example:
+        >>> linear([1.0, 2.0], [[3.0, 4.0]], [1.0]).data
+        array([12.])
+    """
     return Affine().apply((x, weight) if bias is None else (x, weight, bias))[0]

@@ -29,26 +29,90 @@ def finite_max(x: Array, axis: Axes) -> Array:
 
 
 def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Compute the sum.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to reduce. By default, all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> sum([[1.0, 2.0], [3.0, 4.0]], axis=1).data
+        array([3., 7.])
+    """
     return Sum(axis, keepdims).apply((x,))[0]
 
 
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Compute the mean.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to reduce. By default, all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> mean([[1.0, 2.0], [3.0, 4.0]], axis=1).data
+        array([1.5, 3.5])
+    """
     return Mean(axis, keepdims).apply((x,))[0]
 
 
 def max(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-    """The largest value. Ties share the gradient equally."""
+    """Take the largest value. Ties share the gradient equally.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to reduce. By default, all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> max([[1.0, 2.0], [3.0, 4.0]], axis=1).data
+        array([2., 4.])
+    """
     return Max(axis, keepdims).apply((x,))[0]
 
 
 def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
-    """The smallest value. Ties share the gradient equally."""
+    """Take the smallest value. Ties share the gradient equally.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to reduce. By default, all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> min([[1.0, 2.0], [3.0, 4.0]], axis=1).data
+        array([1., 3.])
+    """
     return Min(axis, keepdims).apply((x,))[0]
 
 
 def argmax(x: Operand, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+    """Find the index of the largest value. It has no gradient.
+
+    Args:
+        x: The input.
+        axis: The axis to search. By default, the flattened array.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> argmax([1.0, 5.0, 2.0]).item()
+        1
+    """
     return ArgMax(axis, keepdims).apply((x,))[0]
 
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+    """Compute `log(sum(exp(x)))`, without overflow.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to reduce. By default, all.
+        keepdims: Whether to keep the reduced axes, with size 1.
+
+    Example:
+        >>> round(logsumexp([1000.0, 1000.0]).item(), 2)
+        1000.69
+    """
     return LogSumExp(axis, keepdims).apply((x,))[0]

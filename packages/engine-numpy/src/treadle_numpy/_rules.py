@@ -17,24 +17,36 @@ from ._parameter import Parameter
 
 
 class Step:
-    """The step that is about to be subtracted from some parameters, as one flat array.
+    """The amount about to be subtracted from some parameters, as one flat array.
 
-    Small parameters share a `Step`, since NumPy's cost on them is per call and not per element.
+    A `StepRule` receives one in `transform`. Small parameters share a step, which is faster.
+
+    Attributes:
+        count: How many times these parameters have been updated, including this time.
+
+    Example:
+        >>> class Sign(StepRule):
+        ...     def transform(self, step):
+        ...         step.write(np.sign(step.read()))
     """
 
     count: int  # updates of these parameters, this one included
     _array: Array
 
     def read(self) -> Array:
-        """The step so far. It may be the gradient or a rule's state, so don't write into it."""
+        """Return the step so far. Do not write into it: it may be a gradient or a rule's state."""
         return self._array
 
     def write(self, array: Array) -> None:
-        """Make this array the step. It is not copied."""
+        """Replace the step.
+
+        Args:
+            array: The new step. It is not copied.
+        """
         self._array = array
 
     def values(self) -> Array:
-        """The parameters' own values, laid out like the step. Don't write into them."""
+        """Return the parameters' values, laid out like the step. Do not write into them."""
         raise NotImplementedError
 
 
@@ -72,16 +84,36 @@ def split_flat(flat: Array, parameters: Sequence[Parameter]) -> list[Array]:
 
 
 class StepRule:
-    """One link in an optimizer's chain. Subclass it as a dataclass, and write `transform`.
+    """The base class for one stage of an `Optimizer`.
 
-    Its float fields are its hyperparameters, which cannot be negative. For each name in
-    `state_names`, `transform` gets a flat array that starts as zeros, is its own to change, and is
-    saved with the optimizer.
+    Subclass it as a dataclass, and write `transform`. Its float fields are its hyperparameters, and
+    cannot be negative.
+
+    Attributes:
+        state_names: The names of the arrays that the rule keeps. Each starts as zeros, and is saved
+            with the optimizer.
+
+    Example:
+        >>> from treadle_numpy import Optimizer, Parameter
+        >>> class Sign(StepRule):
+        ...     def transform(self, step):
+        ...         step.write(np.sign(step.read()))
+        >>> p = Parameter([1.0])
+        >>> (100 * p).backward()
+        >>> Optimizer(Sign(), Scale(0.25)).update({"p": p})
+        >>> p.item()
+        0.75
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()
 
     def transform(self, step: Step, *state: Array) -> None:
+        """Change a step, with `step.read()` and `step.write(array)`.
+
+        Args:
+            step: The step so far. For the first rule, it is the gradient.
+            *state: One flat array for each of `state_names`. Update them in place.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a transform(step, *state) method")
 
 
@@ -112,7 +144,15 @@ def _drop_tiny(step: Group, *averages: Array) -> None:
 
 @dataclass
 class Scale(StepRule):
-    """Multiply by the learning rate."""
+    """Multiply the step by the learning rate.
+
+    Args:
+        lr: The learning rate.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(Scale(0.1))
+    """
 
     lr: float
 
@@ -123,7 +163,15 @@ class Scale(StepRule):
 
 @dataclass
 class ClipNorm(StepRule):
-    """Scale all steps together so that their joint norm is at most `max_norm`."""
+    """Scale the steps of all parameters together, so that their joint norm is within a limit.
+
+    Args:
+        max_norm: The limit.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(ClipNorm(1.0), Scale(0.1))
+    """
 
     max_norm: float
 
@@ -135,7 +183,17 @@ class ClipNorm(StepRule):
 
 @dataclass
 class WeightDecay(StepRule):
-    """Add `weight_decay` times the parameter: L2 before an adaptive rule, decoupled after one."""
+    """Add a multiple of the parameter to the step.
+
+    Before an adaptive rule, this is an L2 penalty. After one, it is decoupled weight decay.
+
+    Args:
+        weight_decay: The multiple.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(AdaptiveMoments(), WeightDecay(0.01), Scale(1e-3))
+    """
 
     weight_decay: float
 
@@ -147,7 +205,15 @@ class WeightDecay(StepRule):
 
 @dataclass
 class Momentum(StepRule):
-    """`velocity = momentum * velocity + step`, and the step is the velocity."""
+    """Replace the step by a velocity: `velocity = momentum * velocity + step`.
+
+    Args:
+        momentum: The decay of the velocity, from 0 to below 1.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(Momentum(0.9), Scale(0.1))
+    """
 
     momentum: float = 0.9
     state_names = ("velocity",)
@@ -163,7 +229,15 @@ class Momentum(StepRule):
 
 @dataclass
 class Nesterov(Momentum):
-    """As `Momentum`, but the step is `step + momentum * velocity`."""
+    """Keep a velocity as `Momentum` does, and make the step `step + momentum * velocity`.
+
+    Args:
+        momentum: The decay of the velocity, from 0 to below 1.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(Nesterov(0.9), Scale(0.1))
+    """
 
     def transform(self, step: Step, *state: Array) -> None:
         assert isinstance(step, Group)
@@ -180,7 +254,15 @@ def _divide_by_root(step: Group, squares: Array, eps: float) -> None:
 
 @dataclass(kw_only=True)
 class AdaGrad(StepRule):
-    """Divide by the root of the sum of squared steps."""
+    """Divide the step by the square root of the sum of all squared steps so far.
+
+    Args:
+        eps: Added to the denominator, to avoid dividing by zero.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(AdaGrad(), Scale(0.01))
+    """
 
     eps: float = 1e-10
     state_names = ("sum_of_squares",)
@@ -194,7 +276,16 @@ class AdaGrad(StepRule):
 
 @dataclass
 class RMSProp(StepRule):
-    """Divide by the root of a running mean of squared steps."""
+    """Divide the step by the square root of a running mean of the squared steps.
+
+    Args:
+        decay: The decay of the running mean, from 0 to below 1.
+        eps: Added to the denominator, to avoid dividing by zero.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(RMSProp(0.99), Scale(0.01))
+    """
 
     decay: float = 0.99
     _: KW_ONLY
@@ -212,7 +303,18 @@ class RMSProp(StepRule):
 
 @dataclass
 class AdaDelta(StepRule):
-    """Multiply by the ratio of two running root mean squares: of past results, and of steps."""
+    """Multiply the step by the root mean square of past results, over that of past steps.
+
+    It needs no `Scale`.
+
+    Args:
+        decay: The decay of both running means, from 0 to below 1.
+        eps: Added to both means, inside the square root.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(AdaDelta(0.9))
+    """
 
     decay: float = 0.9
     _: KW_ONLY
@@ -232,17 +334,18 @@ class AdaDelta(StepRule):
 
 @dataclass
 class MaxNorm(StepRule):
-    """Change the step so that each parameter's norm after it is at most `max_norm`.
+    """Change the step so that each parameter's norm is within a limit after the update.
 
-    It must come last in the chain, after `Scale`.
+    It must come last in the chain, after `Scale`. Blocks calls this `VariableClipping`.
 
     Args:
         max_norm: The limit.
-        axis: The axes that a norm is taken over; by default, all. With 1, each row of a `Linear`
-            layer's weight, which is one unit's incoming weights, has a limit of its own.
+        axis: The axes to take the norm over. By default, all. With 1, the limit applies to each row
+            of a `Linear` layer's weight, which is one unit's incoming weights.
 
     Example:
-        >>> limit = Restrict(MaxNorm(3.0, axis=1), to="*weight")
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(Scale(0.1), Restrict(MaxNorm(3.0, axis=1), to="*weight"))
     """
 
     max_norm: float
@@ -269,7 +372,19 @@ class MaxNorm(StepRule):
 
 @dataclass(kw_only=True)
 class AdaptiveMoments(StepRule):
-    """Adam's direction: a running mean over the root of a running mean square, both unbiased."""
+    """Compute Adam's direction: the steps' running mean, over their running root mean square.
+
+    Both averages are corrected for their bias.
+
+    Args:
+        beta1: The decay of the running mean of the gradients.
+        beta2: The decay of the running mean of their squares.
+        eps: Added to the denominator, to avoid dividing by zero.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(AdaptiveMoments(beta2=0.95), Scale(1e-3))
+    """
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -347,9 +462,19 @@ class Chain:
 
 
 class Restrict(Chain):
-    """Apply rules only to the parameters whose paths match `to`, and pass the others through.
+    """Apply rules to only some parameters.
 
-    `to` and `exclude` are globs, or lists of them, as in `Module.parameters`.
+    The steps of the other parameters pass through unchanged. To stop those from training, freeze
+    them.
+
+    Args:
+        *rules: The step rules to apply.
+        to: Globs of the paths to apply them to, as in `Module.parameters`.
+        exclude: Globs of the paths to leave out.
+
+    Example:
+        >>> from treadle_numpy import Optimizer
+        >>> optimizer = Optimizer(Restrict(WeightDecay(0.01), exclude="*bias"), Scale(0.1))
     """
 
     def __init__(

@@ -37,6 +37,7 @@ class _Cell(Module):
 
     @property
     def out_size(self) -> int:
+        """The size of the state."""
         return self._size
 
     def _state(self, given: Operand | None, gates: Variable) -> Variable:
@@ -48,7 +49,25 @@ class _Cell(Module):
 
 
 class GRUCell(_Cell):
-    """`h = cell(x, h)`; without `h` it starts from zeros. Gates: reset, update, candidate."""
+    """One step of a GRU: `h = cell(x, h)`. Without `h`, the state starts as zeros.
+
+    The weights hold the gates in the order reset, update, candidate.
+
+    Args:
+        out_size: The size of the state.
+        in_size: The number of input features. By default, taken from the first input.
+        weight_init: The initialiser of the weights, as for `Linear`.
+        bias_init: The initialiser of the biases, as for `Linear`.
+
+    Attributes:
+        input: The `Linear` layer applied to the input.
+        hidden: The `Linear` layer applied to the state.
+
+    Example:
+        >>> cell, x = GRUCell(8), np.ones((2, 3), np.float32)
+        >>> cell(x, cell(x)).shape
+        (2, 8)
+    """
 
     _gates = 3
 
@@ -61,9 +80,24 @@ class GRUCell(_Cell):
 
 
 class LSTMCell(_Cell):
-    """`h, c = cell(x, (h, c))`; without a state it starts from zeros.
+    """One step of an LSTM: `h, c = cell(x, (h, c))`. Without a state, it starts from zeros.
 
-    Gates: input, forget, candidate, output.
+    The weights hold the gates in the order input, forget, candidate, output.
+
+    Args:
+        out_size: The size of the state.
+        in_size: The number of input features. By default, taken from the first input.
+        weight_init: The initialiser of the weights, as for `Linear`.
+        bias_init: The initialiser of the biases, as for `Linear`.
+
+    Attributes:
+        input: The `Linear` layer applied to the input.
+        hidden: The `Linear` layer applied to the state.
+
+    Example:
+        >>> h, c = LSTMCell(8)(np.ones((2, 3), np.float32))
+        >>> h.shape
+        (2, 8)
     """
 
     _gates = 4
@@ -81,7 +115,26 @@ class LSTMCell(_Cell):
 
 
 class MultiHeadAttention(Module):
-    """Scaled dot-product attention over (batch, time, features), giving (batch, time, out_size)."""
+    """Scaled dot-product attention with several heads.
+
+    Args:
+        out_size: The number of output features. It must be a multiple of `heads`.
+        heads: The number of heads.
+        dropout: The dropout ratio of the attention weights.
+        weight_init: The initialiser of the weights, as for `Linear`.
+        bias_init: The initialiser of the biases, as for `Linear`.
+
+    Attributes:
+        query: The `Linear` layer applied to the queries.
+        key: The same for the keys.
+        value: The same for the values.
+        output: The `Linear` layer applied to the joined heads.
+
+    Example:
+        >>> attention = MultiHeadAttention(8, heads=2)
+        >>> attention(np.ones((2, 5, 3), np.float32), causal=True).shape
+        (2, 5, 8)
+    """
 
     def __init__(
         self,
@@ -110,10 +163,14 @@ class MultiHeadAttention(Module):
         mask: Operand | None = None,
         causal: bool = False,
     ) -> Variable:
-        """`key` defaults to `query`, and `value` to `key`.
+        """Attend to the keys, and return an array shaped (batch, queries, out_size).
 
-        `mask` is True where a key may be seen: (batch, keys), or (batch or 1, queries, keys).
-        With `causal`, query i sees no key after i.
+        Args:
+            query: Shaped (batch, queries, features).
+            key: Shaped (batch, keys, features). By default, `query`.
+            value: Shaped (batch, keys, features). By default, `key`.
+            mask: True where a key may be seen. Shaped (batch, keys) or (batch or 1, queries, keys).
+            causal: If true, query `i` sees no key after position `i`.
         """
         key = query if key is None else key
         value = key if value is None else value

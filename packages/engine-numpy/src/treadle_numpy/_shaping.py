@@ -156,15 +156,42 @@ def _same_dtype(xs: Sequence[Operand]) -> list[Operand]:
 
 
 def identity(x: Operand) -> Variable:
+    """Return the same values, as a new node in the graph.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> identity([1.0, 2.0]).data
+        array([1., 2.])
+    """
     return Identity().apply((x,))[0]
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Variable:
+    """Give the values another shape.
+
+    Args:
+        x: The input.
+        shape: The new shape. One size may be -1.
+
+    Example:
+        >>> reshape(np.ones(6), (2, -1)).shape
+        (2, 3)
+    """
     return Reshape(tuple(shape) if isinstance(shape, Sequence) else (shape,)).apply((x,))[0]
 
 
 def flatten(x: Operand) -> Variable:
-    """Keep the first axis, and join all the others into one."""
+    """Keep the first axis, and join all the others into one.
+
+    Args:
+        x: The input.
+
+    Example:
+        >>> flatten(np.ones((2, 3, 4))).shape
+        (2, 12)
+    """
     shape = as_array(x).shape
     return reshape(x, (*shape[:1], math.prod(shape[1:])))
 
@@ -178,79 +205,179 @@ def _shape_after(function: Callable[..., Array], x: Operand, *axes: Any) -> tupl
 
 
 def expand_dims(x: Operand, axis: int | tuple[int, ...]) -> Variable:
+    """Insert axes of size 1.
+
+    Args:
+        x: The input.
+        axis: The position of the new axis, or several.
+
+    Example:
+        >>> expand_dims(np.ones(3), 0).shape
+        (1, 3)
+    """
     return reshape(x, _shape_after(np.expand_dims, x, axis))
 
 
 def squeeze(x: Operand, axis: Axes = None) -> Variable:
+    """Remove axes of size 1.
+
+    Args:
+        x: The input.
+        axis: The axis or axes to remove. By default, all of size 1.
+
+    Example:
+        >>> squeeze(np.ones((1, 3, 1))).shape
+        (3,)
+    """
     return reshape(x, _shape_after(np.squeeze, x, axis))
 
 
 def transpose(x: Operand, axes: Sequence[int] | None = None) -> Variable:
+    """Reorder the axes.
+
+    Args:
+        x: The input.
+        axes: The new order. By default, the reverse.
+
+    Example:
+        >>> transpose(np.ones((2, 3, 4)), (1, 0, 2)).shape
+        (3, 2, 4)
+    """
     return Transpose(None if axes is None else tuple(axes)).apply((x,))[0]
 
 
 def swapaxes(x: Operand, first: int, second: int) -> Variable:
+    """Exchange two axes.
+
+    Args:
+        x: The input.
+        first: One axis.
+        second: The other axis.
+
+    Example:
+        >>> swapaxes(np.ones((2, 3, 4)), 0, -1).shape
+        (4, 3, 2)
+    """
     axes = list(range(len(_shape_after(np.swapaxes, x, first, second))))
     axes[first], axes[second] = axes[second], axes[first]
     return transpose(x, axes)
 
 
 def broadcast_to(x: Operand, shape: Sequence[int]) -> Variable:
+    """Repeat the values to fill a shape, by NumPy's broadcasting rules.
+
+    Args:
+        x: The input.
+        shape: The result's shape.
+
+    Example:
+        >>> broadcast_to(np.ones(3), (2, 3)).shape
+        (2, 3)
+    """
     return BroadcastTo(tuple(shape)).apply((x,))[0]
 
 
 def gather(x: Operand, indices: Operand, axis: int = 0) -> Variable:
-    """The slices of `x` at `indices` along an axis, like `np.take`. Indices may repeat."""
+    """Take slices along an axis, like `np.take`.
+
+    Args:
+        x: The input.
+        indices: Integer positions. They may repeat.
+        axis: The axis to index.
+
+    Example:
+        >>> gather([1.0, 2.0, 3.0], [2, 0, 2]).data
+        array([3., 1., 3.])
+    """
     return Gather(axis).apply((x, indices))[0]
 
 
 def embedding(ids: Operand, weight: Operand) -> Variable:
-    """The rows of `weight` at `ids`."""
+    """Look up rows of a table.
+
+    Args:
+        ids: Row numbers, in any shape. A negative one is an error.
+        weight: The table, shaped (symbols, size).
+
+    Example:
+        >>> embedding([[0, 9]], np.ones((10, 4))).shape
+        (1, 2, 4)
+    """
     return Embed().apply((weight, ids))[0]
 
 
 def set_at(x: Operand, key: Any, value: Operand) -> Variable:
-    """A copy of `x` after `x[key] = value`. If an index repeats, the last value is kept.
+    """Return a copy of `x` with `x[key] = value`. If an index repeats, the last value is kept.
 
     Args:
-        x: It is not changed.
+        x: The input, which is not changed.
         key: Any NumPy index. Write slices with `np.s_`.
-        value: It is broadcast to the shape of `x[key]`.
+        value: The new values, broadcast to the shape of `x[key]`.
 
     Example:
-        >>> set_at(np.zeros(4), np.s_[1:3], 5.0).data.tolist()
-        [0.0, 5.0, 5.0, 0.0]
+        >>> set_at(np.zeros(4), np.s_[1:3], 5.0).data
+        array([0., 5., 5., 0.])
     """
     template, slots, indices = split_key(key)
     return SetAt(template, slots).apply((*alike(x, value), *indices))[0]
 
 
 def add_at(x: Operand, key: Any, value: Operand) -> Variable:
-    """A copy of `x` with `value` added to `x[key]`. If an index repeats, each value is added.
+    """Return a copy of `x` with `x[key] += value`. If an index repeats, every value is added.
 
     Args:
-        x: It is not changed.
+        x: The input, which is not changed.
         key: Any NumPy index. Write slices with `np.s_`.
-        value: It is broadcast to the shape of `x[key]`.
+        value: The values to add, broadcast to the shape of `x[key]`.
 
     Example:
-        >>> add_at(np.zeros(3), [0, 2, 2], 1.0).data.tolist()
-        [1.0, 0.0, 2.0]
+        >>> add_at(np.zeros(3), [0, 2, 2], 1.0).data
+        array([1., 0., 2.])
     """
     template, slots, indices = split_key(key)
     return AddAt(template, slots).apply((*alike(x, value), *indices))[0]
 
 
 def concatenate(xs: Sequence[Operand], axis: int = 0) -> Variable:
+    """Join inputs along an existing axis.
+
+    Args:
+        xs: The inputs.
+        axis: The axis to join along.
+
+    Example:
+        >>> concatenate([[1.0], [2.0, 3.0]]).data
+        array([1., 2., 3.])
+    """
     return Concatenate(axis).apply(_same_dtype(xs))[0]
 
 
 def stack(xs: Sequence[Operand], axis: int = 0) -> Variable:
+    """Join inputs of one shape along a new axis.
+
+    Args:
+        xs: The inputs.
+        axis: The position of the new axis.
+
+    Example:
+        >>> stack([np.ones(3), np.zeros(3)]).shape
+        (2, 3)
+    """
     return Stack(axis).apply(_same_dtype(xs))[0]
 
 
 def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> tuple[Variable, ...]:
-    """Like `np.split`: into that many equal parts, or before each of a list of positions."""
+    """Cut an input into parts, like `np.split`.
+
+    Args:
+        x: The input.
+        sections: The number of equal parts, or a list of the positions to cut at.
+        axis: The axis to cut.
+
+    Example:
+        >>> [part.shape for part in split(np.ones(5), [2])]
+        [(2,), (3,)]
+    """
     shape = as_array(x).shape
     if not -len(shape) <= axis < len(shape):
         raise ShapeError(f"cannot split axis {axis} of shape {shape}")
@@ -259,7 +386,9 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> tuple[Var
         ends = [0, *(slice(at).indices(size)[1] for at in sections), size]
         sizes = tuple(np.diff(ends).tolist())
         if min(sizes) < 0:
-            raise ShapeError(f"the positions to split at must not fall, but are {list(sections)}")
+            raise ShapeError(
+                f"the positions to split at must not decrease, but are {list(sections)}"
+            )
     elif sections < 1 or size % sections:
         raise ShapeError(f"cannot split axis {axis} of shape {shape} into {sections} equal parts")
     else:

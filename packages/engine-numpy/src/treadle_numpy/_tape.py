@@ -33,10 +33,27 @@ next_order = itertools.count(-1, -1).__next__
 
 
 class Variable:
-    """An array that remembers the operation that made it.
+    """An array that records how it was computed, so that gradients can be taken.
 
-    `creator` is that `FunctionNode` (None for a leaf). `backward` adds to the `grad` of every leaf
-    that `requires_grad`, as floats do by default.
+    It supports NumPy's arithmetic, `@`, comparisons and indexing. It cannot be changed in place.
+
+    Args:
+        data: The values. A NumPy array is not copied.
+        name: A name to show in graphs.
+        requires_grad: Whether `backward` computes a gradient for it. Only floats can have one.
+
+    Attributes:
+        data: The NumPy array.
+        grad: For a leaf, the gradient that `backward` has accumulated, or None.
+        creator: The `FunctionNode` that computed it, or None for a leaf.
+        name: Its name in graphs, or None.
+        requires_grad: Whether it takes a gradient.
+
+    Example:
+        >>> x = Variable([1.0, 2.0])
+        >>> (x * x).sum().backward()
+        >>> x.grad
+        array([2., 4.])
     """
 
     __slots__ = ("__output__", "__weakref__", "creator", "data", "grad", "name", "requires_grad")
@@ -58,28 +75,36 @@ class Variable:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
         return self.data.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The array's dtype."""
         return self.data.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self.data.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.data.size
 
     @property
     def T(self) -> Variable:
+        """The variable with its axes reversed."""
         return Transpose(None).apply((self,))[0]
 
     def backward(self, grad: npt.ArrayLike | None = None, *, retain_graph: bool = False) -> None:
-        """Add this value's gradient to every leaf's `grad`, freeing the graph on the way.
+        """Compute this value's gradient, and add it to the `grad` of every leaf that requires one.
 
-        The graph is kept with `retain_graph`, or while `config.keep_graph_on_report` is on.
+        Args:
+            grad: The gradient with respect to this value. It is required unless this is a scalar.
+            retain_graph: Keep the graph for another call. Otherwise it is freed, unless
+                `treadle.config.keep_graph_on_report` is true.
         """
         data = self.data
         warm_allocator()
@@ -102,43 +127,90 @@ class Variable:
             )
 
     def detach(self) -> Variable:
-        """The same array, with no history and no gradient."""
+        """Return a variable that shares this array, but has no graph and takes no gradient."""
         if state.trace is None:
             return constant(self.data)
         return StopGradient().apply((self,))[0]
 
     def item(self) -> Any:
+        """Return the only element as a Python number."""
         return self._concrete().item()
 
     def reshape(self, *shape: Any) -> Variable:
+        """Give the values another shape.
+
+        Args:
+            *shape: The new sizes, separately or as one tuple. One may be -1.
+        """
         return Reshape(_one_sequence(shape)).apply((self,))[0]
 
     def transpose(self, *axes: Any) -> Variable:
+        """Reorder the axes.
+
+        Args:
+            *axes: The new order, separately or as one tuple. By default, the reverse.
+        """
         return Transpose(_one_sequence(axes) or None).apply((self,))[0]
 
     def astype(self, dtype: npt.DTypeLike) -> Variable:
+        """Convert to another dtype.
+
+        Args:
+            dtype: The new dtype.
+        """
         return cast(self, dtype)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        """Compute the sum.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all.
+            keepdims: Whether to keep the reduced axes, with size 1.
+        """
         return Sum(axis, keepdims).apply((self,))[0]
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        """Compute the mean.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all.
+            keepdims: Whether to keep the reduced axes, with size 1.
+        """
         return Mean(axis, keepdims).apply((self,))[0]
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        """Take the largest value. Ties share the gradient equally.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all.
+            keepdims: Whether to keep the reduced axes, with size 1.
+        """
         return Max(axis, keepdims).apply((self,))[0]
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Variable:
+        """Take the smallest value. Ties share the gradient equally.
+
+        Args:
+            axis: The axis or axes to reduce. By default, all.
+            keepdims: Whether to keep the reduced axes, with size 1.
+        """
         return Min(axis, keepdims).apply((self,))[0]
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+        """Find the index of the largest value. It has no gradient.
+
+        Args:
+            axis: The axis to search. By default, the flattened array.
+            keepdims: Whether to keep the reduced axes, with size 1.
+        """
         return ArgMax(axis, keepdims).apply((self,))[0]
 
     def _concrete(self) -> Array:
         if state.trace is not None and state.trace.holds(self):
             raise TreadleError(
-                "Python control flow or a number was asked of a value that is being traced, and "
-                "would be fixed at its first result; choose between values with functions.where"
+                "a value that is being traced cannot be used in Python control flow or as a "
+                "number, because its first result would be reused at every step; choose between "
+                "values with functions.where"
             )
         return self.data
 
@@ -271,11 +343,28 @@ def constant(value: npt.ArrayLike) -> Variable:
 
 
 def as_variable(value: Operand) -> Variable:
-    """The value itself if it is a `Variable`, and otherwise one that takes no gradient."""
+    """Return a `Variable` unchanged, and wrap anything else in one that takes no gradient.
+
+    Args:
+        value: A variable, an array or a number.
+
+    Example:
+        >>> as_variable([1.0, 2.0]).requires_grad
+        False
+    """
     return value if isinstance(value, Variable) else Variable(value, requires_grad=False)
 
 
 def as_array(value: Operand) -> Array:
+    """Return a variable's NumPy array, or convert anything else to one.
+
+    Args:
+        value: A variable, an array or a number.
+
+    Example:
+        >>> as_array(as_variable([1.0, 2.0]))
+        array([1., 2.])
+    """
     return value.data if isinstance(value, Variable) else np.asarray(value)
 
 
@@ -285,11 +374,32 @@ _UNAPPLIED.order, _UNAPPLIED.frame, _UNAPPLIED.arrays = 0, None, ()
 
 
 class FunctionNode:
-    """One application of an operation. Subclass it, and call `apply((x, ...))`.
+    """The base class for a differentiable operation of your own.
 
-    `forward` and `backward` work on tuples of arrays, and must not write into their arguments.
-    Keep options in plain attributes, and whatever `forward` leaves for `backward` in `saved`,
-    which is dropped after use. `needs_grad[i]` says whether input i's gradient is wanted.
+    Write `forward` and `backward`, then call `apply`. Both methods take and return tuples of
+    arrays, and must not write into their arguments. Keep the operation's settings in plain
+    attributes.
+
+    Attributes:
+        saved: Anything that `forward` leaves for `backward`. It is freed with the graph.
+        needs_grad: For each input, whether its gradient is needed. If not, `backward` may return
+            None for it.
+        inputs: The input variables, until the graph is freed.
+        differentiable: Set it to False in the class if the outputs take no gradient. A missing
+            `backward` then gives no warning.
+        fills_zeros: Set it to False in the class to get None, instead of zeros, as the gradient of
+            an unused output.
+
+    Example:
+        >>> class Double(FunctionNode):
+        ...     def forward(self, inputs):
+        ...         return (2 * inputs[0],)
+        ...
+        ...     def backward(self, inputs, grad_outputs):
+        ...         return (2 * grad_outputs[0],)
+        >>> [y] = Double().apply((Variable(3.0),))
+        >>> y.item()
+        6.0
     """
 
     inputs: tuple[Variable, ...] = ()
@@ -304,14 +414,26 @@ class FunctionNode:
 
     @property
     def label(self) -> str:
-        """The operation's name in graphs and errors."""
+        """The operation's name in graphs and errors. By default, the name of its class."""
         return type(self).__name__
 
     def forward(self, inputs: Arrays) -> Sequence[Array]:
+        """Compute the outputs, and return them as a tuple of arrays.
+
+        Args:
+            inputs: The input arrays.
+        """
         raise NotImplementedError(f"{self.label} needs a forward(inputs) method")
 
     def backward(self, inputs: Arrays, grad_outputs: Arrays) -> Gradients:
-        """One gradient, or None, for each input. An unused output's gradient is zeros."""
+        """Return a tuple with a gradient, or None, for each input.
+
+        If you do not override it, the gradient stops here, with one warning.
+
+        Args:
+            inputs: The input arrays.
+            grad_outputs: The gradient of each output. That of an unused output is zeros.
+        """
         if type(self) not in _warned:
             _warned.add(type(self))
             warnings.warn(
@@ -323,7 +445,11 @@ class FunctionNode:
         return (None,) * len(inputs)
 
     def apply(self, inputs: Sequence[Operand]) -> tuple[Variable, ...]:
-        """Run `forward` and put the operation on the tape."""
+        """Run `forward`, record the operation, and return a tuple of variables.
+
+        Args:
+            inputs: A tuple of variables or arrays.
+        """
         if self.__entry__.order:  # a node stands for one application
             self = copy.copy(self)
         if type(inputs) is not tuple and not isinstance(inputs, list | tuple):
@@ -433,6 +559,16 @@ class Cast(Operation):
 
 
 def cast(x: Operand, dtype: npt.DTypeLike) -> Variable:
+    """Convert to another dtype. Gradients flow between float dtypes.
+
+    Args:
+        x: The input.
+        dtype: The new dtype.
+
+    Example:
+        >>> cast([1, 2], np.float32).data
+        array([1., 2.], dtype=float32)
+    """
     x = as_variable(x)
     return x if x.dtype == dtype else Cast(dtype).apply((x,))[0]
 
@@ -581,7 +717,16 @@ class MatMul(Operation):
 
 
 def matmul(a: Operand, b: Operand) -> Variable:
-    """A matrix product, broadcast over leading axes as in NumPy."""
+    """Compute the matrix product `a @ b`, broadcast over leading axes as in NumPy.
+
+    Args:
+        a: The left factor.
+        b: The right factor.
+
+    Example:
+        >>> matmul(np.ones((5, 2, 3)), np.ones((3, 4))).shape
+        (5, 2, 4)
+    """
     return MatMul().apply(alike(a, b))[0]
 
 

@@ -13,12 +13,26 @@ R = TypeVar("R")
 
 
 class Trace:
-    """`with Trace(*inputs) as trace:` runs a block as usual, and lists what it does.
+    """Record the operations that a `with` block applies. The block runs as usual.
 
-    `operations` has each node with its outputs, in order, those that take no gradient too.
-    `watched` has the values that were meant for probes, each with a function to call instead
-    with what it stands for, such as its values over all of a loop's steps.
-    In the block, turning an input or a result into a Python value (`if x > 0`) is an error.
+    Inside the block, it is an error to turn an input or a result into a Python value, as `if x > 0`
+    does.
+
+    Args:
+        *inputs: The variables that the block takes as its inputs.
+
+    Attributes:
+        operations: Each `FunctionNode` with its outputs, in order. It includes those that take no
+            gradient.
+        watched: Each value that a probe asked for, with a function. Call that function with the
+            array that the probe should see instead, such as the value over all steps of a loop.
+
+    Example:
+        >>> x = as_variable([1.0, 2.0])
+        >>> with Trace(x) as trace:
+        ...     y = (x * x).sum()
+        >>> [node.label for node, outputs in trace.operations]
+        ['Mul', 'Sum']
     """
 
     def __init__(self, *inputs: Variable) -> None:
@@ -38,7 +52,17 @@ class Trace:
 
 
 def in_this_module(function: Callable[P, R]) -> Callable[P, R]:
-    """`function`, to be called later as if from inside the module that is running now."""
+    """Wrap a function, so that a later call counts as part of the module that is running now.
+
+    Graphs and error messages then show that module's path.
+
+    Args:
+        function: The function to wrap.
+
+    Example:
+        >>> in_this_module(lambda x: x + 1)(2)
+        3
+    """
     frame = state.frame
 
     def later(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -49,11 +73,27 @@ def in_this_module(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def is_recording() -> bool:
-    """False under `no_grad`."""
+    """Return whether operations are being recorded. It is false inside `no_grad()`.
+
+    Example:
+        >>> from treadle_numpy import no_grad
+        >>> with no_grad():
+        ...     is_recording()
+        False
+    """
     return state.recording
 
 
 def options(node: FunctionNode) -> dict[str, Any]:
-    """A node's settings, such as `{"axis": 0}`: its public attributes, less the tape's own."""
+    """Return an operation's settings: the public attributes that its own class has set.
+
+    Args:
+        node: The operation, such as a variable's `creator`.
+
+    Example:
+        >>> from treadle_numpy import Variable
+        >>> options(Variable([1.0, 2.0]).sum(0).creator)
+        {'axis': 0, 'keepdims': False}
+    """
     tape = ("inputs", "needs_grad", "saved")
     return {name: v for name, v in vars(node).items() if name[0] != "_" and name not in tape}

@@ -1,4 +1,4 @@
-"""The engine's side of the seam."""
+"""The NumPy engine's updaters."""
 
 from __future__ import annotations
 
@@ -60,11 +60,31 @@ def _with_model(update: Callable[[Any, Any], None]) -> Callable[[Any, Any], None
 
 
 class NumpyUpdater(Updater):
-    """All of the seam but `update`, in which a subclass calls `step` for each optimizer.
+    """The base class for a custom training step on the NumPy engine.
 
-    An optimizer's name is the name or path of the module that it trains; a lone optimizer of
-    any other name trains them all. `accumulate` is the number of batches to a step. `weight(batch)`
-    is what a batch's loss is a mean over, such as its tokens; by default, its examples.
+    Write `update(batch)`, and call `step` in it once for each optimizer.
+
+    Args:
+        modules: The modules, by name.
+        optimizers: The optimizers. Each is named after the module that it trains, by name or path.
+            A single optimizer with any other name trains all modules.
+        accumulate: How many batches make one step. The step equals that of one batch of their total
+            size, except for batch norm.
+        weight: A function from a batch to the number that its loss is a mean over, such as its
+            tokens. It weights the accumulated batches, the ranks and the reported loss. By default,
+            the number of examples.
+        clip_norm: A limit on the norm of all gradients together. It applies after plugins have seen
+            them. `inf` means no limit.
+
+    Example:
+        >>> class Fit(NumpyUpdater):
+        ...     def update(self, batch):
+        ...         self.step("main", functions.squared_error(model(batch), 2 * batch))
+        >>> model = Linear(1, bias=False)
+        >>> updater = Fit({"main": model}, {"main": SGD(lr=0.5)})
+        >>> treadle.Trainer(updater, [np.ones((1, 1))], "1 epoch").run()
+        >>> round(model.weight.item(), 3)
+        2.0
     """
 
     treadle_ignore: Sequence[str] = (
@@ -116,17 +136,23 @@ class NumpyUpdater(Updater):
 
     @property
     def optimizers(self) -> Mapping[str, Optimizer]:
+        """The optimizers by name, read-only."""
         return MappingProxyType(self._optimizers)
 
     def step(
         self, name: str, loss: Variable | Callable[[Any], Variable], *, retain_graph: bool = False
     ) -> bool:
-        """Run the backward pass, the gradient hooks, clipping and the optimizer of that name.
+        """Run the backward pass, the gradient hooks, clipping and one optimizer.
 
-        `loss` is a scalar, or a function that gives one for a batch. A function is applied to
-        each of the step's batches, and their gradients are accumulated.
-        It returns whether the weights were updated: not if a plugin skips the update, or if the
-        step's batches weigh nothing.
+        Args:
+            name: The optimizer's name.
+            loss: A scalar, or a function from a batch to a scalar. A function is applied to each of
+                the step's batches, and the gradients are accumulated.
+            retain_graph: Keep the loss's graph, so that another step can use it.
+
+        Returns:
+            Whether the weights were updated. They are not if a plugin skips the update, or if the
+            step's batches have zero weight.
         """
         if name not in self._optimizers:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
@@ -265,7 +291,10 @@ class NumpyUpdater(Updater):
         return self._model.path_of(observer) or "main"
 
     def parameters(self) -> dict[str, Array]:
-        """A parameter whose size comes from its input appears once it has been used or loaded."""
+        """Return the arrays of the trainable parameters, by name.
+
+        A parameter that takes its size from its input appears once it has been used or loaded.
+        """
         every = self._model.current().parameters
         return {name: p.data for name, p in every.items() if p.requires_grad and is_sized(p)}
 
@@ -378,11 +407,28 @@ class NumpyUpdater(Updater):
 
 
 class StandardUpdater(NumpyUpdater):
-    """Trains a model that returns its own loss, and reports that as `main/loss`.
+    """Train a model that returns its own loss. The loss is reported as `main/loss`.
 
-    A tuple batch is given as `model(*batch)`, as is a list of arrays; a dict as `model(**batch)`;
-    and anything else whole. The result may be a mapping with a "loss"; its other scalars are
-    reported too. The options are `NumpyUpdater`'s.
+    A tuple or a list of arrays is passed as `model(*batch)`, a dict as `model(**batch)`, and any
+    other batch as `model(batch)`.
+
+    Args:
+        model: A module that returns a scalar loss, such as a `Classifier`. It may also return a
+            dict with a `loss`, whose other scalars are reported too.
+        optimizer: The optimizer, such as `Adam()`.
+        accumulate: How many batches make one step. The step equals that of one batch of their total
+            size, except for batch norm.
+        weight: A function from a batch to the number that its loss is a mean over, such as its
+            tokens. It weights the accumulated batches, the ranks and the reported loss. By default,
+            the number of examples.
+        clip_norm: A limit on the norm of all gradients together. It applies after plugins have seen
+            them. `inf` means no limit.
+
+    Example:
+        >>> model, x, y = Classifier(Linear(2)), np.eye(2), np.array([1, 0])
+        >>> treadle.Trainer(StandardUpdater(model, SGD(lr=1.0)), [(x, y)], "20 epochs").run()
+        >>> model.predictor(x).argmax(1).data
+        array([1, 0])
     """
 
     treadle_ignore = ("_fields",)
@@ -405,10 +451,12 @@ class StandardUpdater(NumpyUpdater):
 
     @property
     def model(self) -> Module:
+        """The model, read-only."""
         return self._main
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer, read-only."""
         return self._optimizers["main"]
 
     def update(self, batch: Any) -> None:
@@ -419,7 +467,14 @@ class StandardUpdater(NumpyUpdater):
             self._loss(batch)
 
     def predict(self, batch: Any) -> Any:
-        """A `Classifier`'s scores; else what the model tags as "output", or else returns."""
+        """Return the model's outputs for a batch, in evaluation mode.
+
+        For a `Classifier`, these are its scores. For another model, they are the value that it tags
+        as `"output"`, or else its result.
+
+        Args:
+            batch: The batch. For a `Classifier`, it does not need labels.
+        """
         model, tagged = self._main, {}
         with (
             no_grad(),
@@ -462,7 +517,7 @@ def _call(model: Callable[..., Any], batch: Any) -> Any:
 
 def _check_parts(what: str, parts: Any, kind: type) -> None:
     if not isinstance(parts, Mapping) or not parts:
-        raise ConfigError(f'{what} must be a dict with at least one, as in {{"main": ...}}')
+        raise ConfigError(f'{what} must be a dict with at least one entry, as in {{"main": ...}}')
     for name, part in parts.items():
         if not isinstance(part, kind):
             got = f"the class {part.__name__}" if isinstance(part, type) else type(part).__name__

@@ -1,6 +1,6 @@
-"""Initialisers. Any callable `(shape, generator) -> array` is one.
+"""Initialisers for parameters. Any function `(shape, generator) -> array` can serve as one.
 
-A weight is shaped (out, in, *kernel), which is how Glorot and He find its fans.
+A weight is shaped (out, in, *kernel). `Glorot` and `He` read its fan-in and fan-out from that.
 """
 
 from __future__ import annotations
@@ -25,7 +25,16 @@ def _fans(shape: tuple[int, ...]) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Constant:
-    """One number everywhere, or an array broadcast to the shape."""
+    """Fill a parameter with a constant.
+
+    Args:
+        value: A number, or an array that is broadcast to the shape.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> Constant(0.5)((2,), generator)
+        array([0.5, 0.5])
+    """
 
     value: npt.ArrayLike = 0.0
 
@@ -35,6 +44,18 @@ class Constant:
 
 @dataclass(frozen=True)
 class Gaussian:
+    """Draw values from a normal distribution.
+
+    Args:
+        std: The standard deviation.
+        mean: The mean.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> print(Gaussian(0.1)((100, 100), generator).std().round(2))
+        0.1
+    """
+
     std: float = 1.0
     mean: float = 0.0
 
@@ -44,7 +65,16 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Uniform from `-limit` to `limit`."""
+    """Draw values uniformly from `-limit` to `limit`.
+
+    Args:
+        limit: The largest absolute value.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> print(Uniform(0.5)((100, 100), generator).max().round(2))
+        0.5
+    """
 
     limit: float = 0.05
 
@@ -54,7 +84,19 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Orthogonal:
-    """Orthonormal rows, or columns if those are fewer, with all axes after the first as one."""
+    """Draw a matrix with orthonormal rows, or orthonormal columns if it has fewer of those.
+
+    All axes after the first count as one.
+
+    Args:
+        gain: A factor on all values.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> weight = Orthogonal()((2, 5), generator)
+        >>> np.allclose(weight @ weight.T, np.eye(2))
+        True
+    """
 
     gain: float = 1.0
 
@@ -67,7 +109,16 @@ class Orthogonal:
 
 @dataclass(frozen=True)
 class Glorot:
-    """Uniform, with variance `2 * gain**2 / (fan_in + fan_out)`."""
+    """Draw values uniformly, with variance `2 * gain**2 / (fan_in + fan_out)`.
+
+    Args:
+        gain: A factor on all values.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> print(Glorot()((100, 100), generator).var().round(3))
+        0.01
+    """
 
     gain: float = 1.0
 
@@ -77,7 +128,16 @@ class Glorot:
 
 @dataclass(frozen=True)
 class He:
-    """Gaussian, with variance `2 * gain**2 / fan_in`."""
+    """Draw values from a normal distribution, with variance `2 * gain**2 / fan_in`.
+
+    Args:
+        gain: A factor on all values.
+
+    Example:
+        >>> generator = np.random.default_rng(0)
+        >>> print(He()((100, 100), generator).var().round(3))
+        0.02
+    """
 
     gain: float = 1.0
 
