@@ -116,7 +116,7 @@ def test_a_constant_is_copied(weaver):
 
 @pytest.mark.parametrize("row", [-1, 0.0, True, "0", 2**70])
 def test_a_row_must_be_a_whole_number(weaver, row):
-    with pytest.raises(LoomError, match="a row of 'rows' is a whole number"):
+    with pytest.raises(LoomError, match="a row of 'rows' must be a whole number"):
         weaver.batch_input("rows", row)
 
 
@@ -146,15 +146,15 @@ def test_types_are_equal_however_they_are_spelt():
 @pytest.mark.parametrize(
     ("declare", "message"),
     [
-        (lambda: TypeShape("flaot32", ()), "a dtype is a kind of number"),
-        (lambda: TypeShape(None, ()), "a dtype is a kind of number"),
-        (lambda: TypeShape(str, ()), "a dtype is a kind of number"),
+        (lambda: TypeShape("flaot32", ()), "a dtype must be numeric"),
+        (lambda: TypeShape(None, ()), "a dtype must be numeric"),
+        (lambda: TypeShape(str, ()), "a dtype must be numeric"),
         (lambda: TypeShape("float32", 128), r"such as \(128,\)"),
         (lambda: TypeShape("float32", (-1, 2)), "without the batch axis"),
-        (lambda: TypeShape("float32", (), 3), "a tag is a string"),
-        (lambda: LoomOp([X], [X], [X]), "is a function"),
-        (lambda: LoomOp(abs, [], [X]), "inputs are a list of one or more"),
-        (lambda: LoomOp(abs, [X], X), "outputs are a list of one or more"),
+        (lambda: TypeShape("float32", (), 3), "a tag must be a string"),
+        (lambda: LoomOp([X], [X], [X]), "must be a function"),
+        (lambda: LoomOp(abs, [], [X]), "inputs must be a list of one or more"),
+        (lambda: LoomOp(abs, [X], X), "outputs must be a list of one or more"),
         (lambda: Loom({}), "needs an op"),
         (lambda: Loom([OPS["add"]]), "ops must be a dict"),
         (lambda: Loom({"add": np.add}), "must be a LoomOp"),

@@ -80,8 +80,8 @@ def test_normalisation_lets_a_longer_sequence_win():
 @pytest.mark.parametrize(
     ("step", "options", "message"),
     [
-        (constant(0.5, 0.5), {"width": 0}, "width is a whole number"),
-        (constant(0.5, 0.5), {"max_length": 2.5}, "max_length is a whole number"),
+        (constant(0.5, 0.5), {"width": 0}, "width must be a whole number"),
+        (constant(0.5, 0.5), {"max_length": 2.5}, "max_length must be a whole number"),
         (constant(0.5, 0.5), {"normalize": -1}, "0 or more"),
         (constant(0.5, 0.5), {"end": 2}, "symbols are 0 to 1"),
         (constant(0.5, np.nan), {}, "nan, which is not a log-probability"),

@@ -20,12 +20,17 @@ class Wired:
     _wiring: Wiring
 
     def add(self, name: str, node: F) -> F:
-        """Name a new node, and return it. Any other is named by its order of mention, from "0".
+        """Give a new node a name, and return the node. Call it before you connect the node.
 
-        The name is the node's part of parameter paths, in checkpoints and probes.
+        The name appears in parameter paths, and so in checkpoints and probes. A node without one is
+        numbered in order of first mention, from `0`.
+
+        Args:
+            name: A Python identifier.
+            node: A module, or a function of one argument.
         """
         if not (isinstance(name, str) and name.isidentifier()):
-            raise ConfigError(f'a node\'s name is an identifier, such as "stem", not {name!r}')
+            raise ConfigError(f'a node\'s name must be an identifier, such as "stem", not {name!r}')
         self._check(node)
         if (index := self._wiring.find(node)) is not None:
             known = self._wiring.names([index])
@@ -38,7 +43,13 @@ class Wired:
         return node
 
     def connect(self, *nodes: Function) -> Self:
-        """Feed each node's result to the next. A node with several predecessors gets a list."""
+        """Feed each node's result to the next node, and return the DAG.
+
+        A node with several predecessors gets a list of their results, in the order connected.
+
+        Args:
+            *nodes: Two or more modules or functions.
+        """
         if len(nodes) < 2:
             raise ConfigError("connect takes two or more nodes, as separate arguments")
         for node in nodes:
@@ -48,28 +59,52 @@ class Wired:
         return self
 
     def set_input(self, nodes: Any) -> Self:
-        """A node, or nested lists, tuples and dicts of them. The call's argument nests alike."""
+        """Choose the nodes that receive the DAG's input, and return the DAG.
+
+        Args:
+            nodes: A node, or lists, tuples and dicts of nodes, nested up to 100 deep. Call the DAG
+                with an argument of the same structure.
+        """
         self._wiring.set_inputs(self._indices(nodes))
         return self
 
     def set_output(self, nodes: Any) -> Self:
-        """A node, or nested lists, tuples and dicts of them. The call's result nests alike."""
+        """Choose the nodes whose results the DAG returns, and return the DAG.
+
+        Args:
+            nodes: A node, or nested lists, tuples and dicts of nodes. The result has the same
+                structure. An output may also feed other nodes.
+        """
         self._wiring.set_outputs(self._indices(nodes))
         return self
 
     def set_label(self, node: Function, label: str) -> Self:
-        """Label a node in listings, drawings and errors. Its parameters keep their names."""
+        """Label a node in listings, drawings and errors, and return the DAG.
+
+        Args:
+            node: A node of this DAG.
+            label: Any text. The names of the node's parameters do not change.
+        """
         if (index := self._wiring.find(node)) is None:
             raise ConfigError(f"cannot label {label!r}, which is not in the DAG: connect it first")
         self._wiring.nodes[index].label = str(label)
         return self
 
     def save_dot(self, path: str | os.PathLike[str]) -> None:
-        """Write the wiring in the DOT language. It need not be valid yet, so faults can be seen."""
+        """Write the wiring as a Graphviz DOT file, even if the DAG cannot run yet.
+
+        Args:
+            path: The file to write.
+        """
         Path(path).write_bytes(dot(self._wiring).encode())
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        """Run each node once. Several arguments count as one tuple, and named ones as one dict."""
+        """Run each node once, and return the outputs.
+
+        Args:
+            *inputs: The input, structured as in `set_input`. Several arguments count as one tuple.
+            **named: Keyword arguments, which count as one dict.
+        """
         if named:
             inputs = (*inputs, named)
         wiring = self._wiring
@@ -107,9 +142,11 @@ class Wired:
 
     def _check(self, node: Any) -> None:
         if isinstance(node, type) and issubclass(node, self._module_type):
-            raise ConfigError(f"a node is an instance, not a class: write {node.__name__}(...)")
+            raise ConfigError(
+                f"a node must be an instance, not a class: write {node.__name__}(...)"
+            )
         if not callable(node):
-            raise ConfigError(f"a node is a module or a function, not {_nests.in_words(node)}")
+            raise ConfigError(f"a node must be a module or a function, not {_nests.in_words(node)}")
         if node is self:
             raise ConfigError("a DAG cannot be a node of itself")
         if callable(getattr(node, "parameters", None)) and not isinstance(node, self._module_type):

@@ -11,7 +11,18 @@ __all__ = ["DAG"]
 
 
 class DAG(Wired, nn.Module):
-    """A `torch.nn.Module` made of modules and functions: `connect` them, then call it."""
+    """A `torch.nn.Module` made by connecting modules and functions, with no `forward` to write.
+
+    Wire it with `connect`, `set_input` and `set_output`, then call it.
+
+    Example:
+        >>> import torch
+        >>> first = torch.nn.Linear(3, 4)
+        >>> dag = DAG().connect(first, torch.relu, sum).connect(first, sum)  # a skip connection
+        >>> dag = dag.set_input(first).set_output(sum)
+        >>> dag(torch.ones(2, 3)).shape
+        torch.Size([2, 4])
+    """
 
     _module_type = nn.Module
 

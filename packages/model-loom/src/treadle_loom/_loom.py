@@ -15,14 +15,29 @@ _ENGINES = {"numpy": "treadle_numpy", "torch": "torch"}
 
 
 class Loom:
-    """Runs graphs of calls to `ops`, with all calls of an op at one depth as one.
+    """Batch a model whose examples each have their own shape, such as trees.
 
-    `tensors` are single differentiable values by name, each an array or `(array, tag)`.
-    `batch_inputs` gives the type of a row of each array that will be passed to `run`.
-    On PyTorch, constants go to `device`: by default, that of the tensors or of the ops' modules.
+    You record calls to the ops one node at a time, with a `Weaver`. The loom then runs all calls of
+    an op at the same depth as one batched call. A loom owns no parameters, so keep the ops' modules
+    and the tensors in your model.
 
-    A loom owns no parameters, so keep the ops' modules and the tensors in your model.
-    The engine is imported at the first `run`; making schedules needs none.
+    Args:
+        ops: The `LoomOp`s, by name.
+        tensors: Single differentiable values, by name. Each is an array or `(array, tag)`, and is
+            read again at each run.
+        batch_inputs: For each array that you will pass to `run`, the type of one row, by name.
+        engine: The engine that runs the ops. It is imported at the first `run`, so making schedules
+            does not need it.
+        device: On PyTorch, where constants go. By default, the device of the ops' modules, or else
+            of the tensors or batch inputs.
+
+    Example:
+        >>> number = TypeShape("float64", ())
+        >>> loom = Loom({"add": LoomOp(lambda a, b: a + b, [number, number], [number])})
+        >>> weaver = loom.weaver()
+        >>> one, two = weaver.constant(1.0), weaver.constant(2.0)
+        >>> weaver.run([weaver.add(one, two), weaver.add(two, two)]).data  # one batched call
+        array([3., 4.])
     """
 
     def __init__(
@@ -62,11 +77,20 @@ class Loom:
             raise ConfigError('NumPy has no bfloat16; declare another dtype, or engine="torch"')
 
     def weaver(self) -> Weaver:
-        """A new, empty graph."""
+        """Return a new `Weaver`, with an empty graph."""
         return Weaver(self)
 
     def run(self, schedule: Schedule, *, batch_inputs: Mapping[str, Any] | None = None) -> Any:
-        """The schedule's outputs, stacked in order; for several lists, a tuple of such arrays."""
+        """Compute a schedule's outputs.
+
+        Args:
+            schedule: A schedule, made for a loom with the same names and types.
+            batch_inputs: The array for each batch input that the loom declares, by name.
+
+        Returns:
+            The outputs' values, stacked in order. With several lists of outputs, a tuple with one
+            array for each list.
+        """
         if not isinstance(schedule, Schedule):
             raise LoomError(
                 f"Loom.run takes a Schedule, not a {type(schedule).__name__}; make one with "
@@ -95,7 +119,7 @@ def _named(what: str, given: Any, cls: type) -> dict[str, Any]:
     given = by_name(what, given, ConfigError)
     for name, value in given.items():
         if not isinstance(name, str):
-            raise ConfigError(f"the names of {what} are strings, not {name!r}")
+            raise ConfigError(f"the names of {what} must be strings, not {name!r}")
         if not isinstance(value, cls):
             raise ConfigError(
                 f"{what}[{name!r}] must be a {cls.__name__}, not a {type(value).__name__}"

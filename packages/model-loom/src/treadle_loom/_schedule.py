@@ -19,11 +19,22 @@ _TABLES = ("kinds", "depths", "arguments", "rows")
 
 
 class Schedule:
-    """The calls that a weaver recorded, and the outputs wanted of them, as plain arrays.
+    """A recorded graph and its outputs, as plain arrays that can be stored and merged.
 
-    It holds no function and no engine's array. Get one from `Weaver.schedule`, and run it with
-    any `Loom` that has the same declarations. `Schedule(arrays)` checks and restores what
-    `to_arrays` gave.
+    Get one from `Weaver.schedule`. It holds no functions and no engine's arrays, so any `Loom` with
+    the same names and types can run it.
+
+    Args:
+        arrays: What `to_arrays` returned. The arrays are checked.
+
+    Example:
+        >>> number = TypeShape("float64", ())
+        >>> loom = Loom({"add": LoomOp(lambda a, b: a + b, [number, number], [number])})
+        >>> weaver = loom.weaver()
+        >>> schedule = weaver.schedule([weaver.add(weaver.constant(1.0), weaver.constant(2.0))])
+        >>> restored = Schedule(schedule.to_arrays())
+        >>> loom.run(Schedule.merge([schedule, restored])).data
+        array([3., 3.])
     """
 
     __slots__ = ("_nodes",)
@@ -69,10 +80,12 @@ class Schedule:
     def merge(
         schedules: Iterable[Schedule], *, offsets: Mapping[str, Sequence[int]] | None = None
     ) -> Schedule:
-        """One schedule for them all. Each list of outputs is theirs, end to end.
+        """Join schedules into one, and keep their outputs in order.
 
-        Rows of a batch input stay as they are, unless `offsets` has, under the input's name, a
-        number for each schedule to add to its rows.
+        Args:
+            schedules: The schedules, such as one for each example of a batch.
+            offsets: For each named batch input, one number per schedule to add to its row numbers.
+                Without it, row numbers do not change.
         """
         parts = _alike(schedules)
         signature = parts[0].signature
@@ -108,9 +121,9 @@ class Schedule:
         return schedule_of(Nodes(signature, kinds, depths, arguments, rows, constants, outputs))
 
     def to_arrays(self) -> dict[str, Array]:
-        """Copies of its arrays, all numeric, for `np.savez` or safetensors.
+        """Return copies of the schedule's arrays, for `np.savez` or safetensors.
 
-        Their names and meaning are private, and a later version may refuse them.
+        Their names and contents are private, and a later version may refuse them.
         """
         nodes = self._nodes
         arrays = {
@@ -122,13 +135,15 @@ class Schedule:
         return {name: array.copy() for name, array in arrays.items()}
 
     def save_dot(self, path: str | os.PathLike[str], *, max_nodes: int = 200) -> None:
-        """Write a drawing in the DOT language, with a frame around the calls that run as one.
+        """Draw the schedule as a Graphviz DOT file, with a frame around each batched call.
 
-        With more than `max_nodes` nodes, each batched call is one box; with more of those than
-        that, the deepest are left out, and the drawing says so.
+        Args:
+            path: The file to write.
+            max_nodes: Above this many nodes, each batched call is drawn as one box. Above this many
+                boxes, the deepest are left out, and the drawing says so.
         """
         if not is_whole(max_nodes) or max_nodes < 1:
-            raise LoomError(f"max_nodes is a whole number, 1 or more, not {max_nodes!r}")
+            raise LoomError(f"max_nodes must be a whole number, 1 or more, not {max_nodes!r}")
         Path(path).write_bytes(to_dot(self._nodes, max_nodes).encode())
 
 

@@ -16,7 +16,18 @@ Handle = NewType("Handle", object)
 
 
 class LoomError(TreadleError, ValueError):
-    """A call, a schedule or an op's result does not fit what the loom was told."""
+    """Raised when a call, a schedule or an op's result does not match the loom's declarations.
+
+    Example:
+        >>> number = TypeShape("float64", ())
+        >>> loom = Loom({"add": LoomOp(lambda a, b: a + b, [number, number], [number])})
+        >>> weaver = loom.weaver()
+        >>> try:
+        ...     weaver.add(weaver.constant(1.0))
+        ... except LoomError as error:
+        ...     print(error)
+        op 'add' takes 2 arguments (float64 (), float64 ()), but got 1
+    """
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -45,17 +56,22 @@ def dtype_name(dtype: Any) -> str:
     except (TypeError, ValueError, SyntaxError):
         known = None
     if known is None or known.kind not in "biufc":
-        raise ConfigError(
-            f'a dtype is a kind of number, such as "float32" or "int64", not {dtype!r}'
-        )
+        raise ConfigError(f'a dtype must be numeric, such as "float32" or "int64", not {dtype!r}')
     return str(known.name)
 
 
 @dataclass(frozen=True, order=True, init=False)
 class TypeShape:
-    """The type of one value: a dtype, a shape without the batch axis, and an optional tag.
+    """The type of one value in a loom. It is immutable, and its arguments are its attributes.
 
-    Types that differ only in their tags cannot be passed for each other.
+    Args:
+        dtype: A NumPy or PyTorch dtype, or its name.
+        shape: The shape, without the batch axis.
+        tag: An optional name. Types with different tags cannot be used in place of each other.
+
+    Example:
+        >>> print(TypeShape(np.float32, (128,), "state"))
+        float32 (128,) tagged 'state'
     """
 
     dtype: str
@@ -65,10 +81,11 @@ class TypeShape:
     def __init__(self, dtype: Any, shape: Sequence[int], tag: str = "") -> None:
         if not isinstance(shape, tuple | list) or not all(is_whole(n) and n >= 0 for n in shape):
             raise ConfigError(
-                f"a shape is a tuple of sizes without the batch axis, such as (128,), not {shape!r}"
+                f"a shape must be a tuple of sizes without the batch axis, such as (128,), "
+                f"not {shape!r}"
             )
         if not isinstance(tag, str):
-            raise ConfigError(f"a tag is a string, not {tag!r}")
+            raise ConfigError(f"a tag must be a string, not {tag!r}")
         vars(self).update(dtype=dtype_name(dtype), shape=tuple(map(int, shape)), tag=tag)
 
     def __str__(self) -> str:
@@ -77,10 +94,18 @@ class TypeShape:
 
 @dataclass(frozen=True)
 class LoomOp:
-    """A function or module from batched arrays to batched arrays, with the types of one row.
+    """An operation that a loom can batch. It is immutable, and its arguments are its attributes.
 
-    It gets an array for each input, and returns an array, or a tuple with one for each output.
-    Each row of a result must depend only on the same row of the arguments.
+    Args:
+        function: A function or module. It gets one batched array for each input, and returns a
+            batched array, or a tuple with one for each output. Each row of a result must depend
+            only on the same row of the arguments.
+        inputs: The type of one row of each argument.
+        outputs: The type of one row of each result.
+
+    Example:
+        >>> state = TypeShape("float32", (128,))
+        >>> add = LoomOp(lambda left, right: left + right, [state, state], [state])
     """
 
     function: Callable[..., Any]
@@ -89,12 +114,14 @@ class LoomOp:
 
     def __post_init__(self) -> None:
         if not callable(self.function):
-            raise ConfigError(f"a LoomOp's first argument is a function, not {self.function!r}")
+            raise ConfigError(
+                f"a LoomOp's first argument must be a function, not {self.function!r}"
+            )
         for name in ("inputs", "outputs"):
             types = getattr(self, name)
             listed = isinstance(types, list | tuple) and len(types) > 0
             if not listed or not all(isinstance(each, TypeShape) for each in types):
                 raise ConfigError(
-                    f"a LoomOp's {name} are a list of one or more TypeShapes, not {types!r}"
+                    f"a LoomOp's {name} must be a list of one or more TypeShapes, not {types!r}"
                 )
             vars(self)[name] = tuple(types)

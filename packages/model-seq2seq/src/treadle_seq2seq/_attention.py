@@ -12,14 +12,23 @@ from ._padding import checked_mask, cleared
 
 
 class ContentAttention(Module):
-    """`glimpse, weights = attention(state, annotations, mask)`.
+    """Additive attention over a sequence of annotations, such as an encoder's outputs.
 
-    Annotation j scores `v · tanh(W state + U annotation_j + b)`, with `hidden_size` terms. The
-    weights (batch, time) are the softmax of the scores where the mask is True, or zeros if it never
-    is. The glimpse is the annotations' weighted sum. One example's annotations serve many states.
+    Annotation `j` gets the score `v · tanh(W state + U annotation_j + b)`. The weights are the
+    softmax of the scores, and the glimpse is the weighted sum of the annotations.
 
-    In a scan, `U annotation + b` is hoisted out of the loop. In a plain loop, compute it once as
-    `attention.key(annotations)`, and pass that as `keys`; the padding must then be finite.
+    Args:
+        hidden_size: The size of the vector inside the `tanh`.
+
+    Attributes:
+        query: The `Linear` layer for W.
+        key: The `Linear` layer for U and b.
+        score: The `Linear` layer for v.
+
+    Example:
+        >>> glimpse, weights = ContentAttention(8)(np.ones((2, 4)), np.ones((2, 5, 3)))
+        >>> glimpse.shape, weights.shape
+        ((2, 3), (2, 5))
     """
 
     def __init__(self, hidden_size: int) -> None:
@@ -35,6 +44,16 @@ class ContentAttention(Module):
         *,
         keys: Operand | None = None,
     ) -> tuple[Variable, Variable]:
+        """Return the glimpse (batch, features) and the weights (batch, time).
+
+        Args:
+            state: Shaped (batch, features).
+            annotations: Shaped (batch, time, features). A batch of 1 is used for every state.
+            mask: True where there is data, shaped (batch, time). A row that is all false gives
+                zeros.
+            keys: `attention.key(annotations)`, so that a plain loop computes it only once. The
+                padding must then be finite. A scan moves it out of the loop by itself.
+        """
         state, annotations = as_variable(state), as_variable(annotations)
         if state.ndim != 2 or annotations.ndim != 3 or len(annotations) not in (1, len(state)):
             raise ShapeError(

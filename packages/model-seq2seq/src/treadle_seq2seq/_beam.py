@@ -15,9 +15,20 @@ from treadle import ConfigError, TreadleError, arrays
 
 @dataclass(frozen=True)
 class Hypothesis:
-    """`cost` is the summed -log p, and `score` is the cost after length normalisation.
+    """A sequence that beam search has found. It is immutable, and its arguments are attributes.
 
-    A `finished` one has the end symbol as its last; the others were cut at the length limit.
+    Args:
+        symbols: The symbols, including the end symbol if it was reached.
+        cost: The sum of the symbols' negative log-probabilities.
+        score: `cost / length ** normalize`. Lower is better.
+        finished: False if the sequence was cut off at `max_length`.
+
+    Example:
+        >>> def step(state, symbols):
+        ...     return state, np.log([[0.9, 0.1]])
+        >>> [best] = beam_search(step, None, end=0, max_length=5, width=1)
+        >>> best.symbols, round(best.cost, 3), best.finished
+        ((0,), 0.105, True)
     """
 
     symbols: tuple[int, ...]
@@ -44,20 +55,38 @@ def beam_search(
     normalize: float = 0.0,
     select: Callable[[Any, npt.NDArray[np.intp]], Any] | None = None,
 ) -> list[Hypothesis]:
-    """The best `width` sequences found, lowest score first.
+    """Find likely sequences with beam search, on any engine.
 
-    `state, log_probabilities = step(state, symbols)` advances every live hypothesis by its latest
-    symbol, and gives the next one's distribution, shaped (hypotheses, symbols). At first `symbols`
-    is None and there is one hypothesis. `select(state, rows)` picks the hypotheses that go on; by
-    default it indexes the first axis of every array in nested tuples, lists and dicts.
+    Args:
+        step: Called as `state, log_probabilities = step(state, symbols)`. It gets each live
+            hypothesis's latest symbol, and returns the next symbol's distribution, shaped
+            (hypotheses, symbols). In the first call, `symbols` is None and there is one hypothesis.
+        state: The initial state.
+        end: The symbol that ends a sequence, or None.
+        max_length: The largest number of symbols in a sequence.
+        width: How many hypotheses to keep, and to return.
+        normalize: Hypotheses are ranked by `cost / length ** normalize`. 0 favours short sequences,
+            and 1 ranks by the cost per symbol.
+        select: Called as `select(state, rows)`, to keep the hypotheses that continue. By default,
+            it indexes the first axis of every array in nested tuples, lists and dicts.
 
-    The score is the cost over `length ** normalize`: 0 leaves it alone, and 1 is the cost a symbol.
+    Returns:
+        Up to `width` hypotheses, best first.
+
+    Example:
+        >>> table = np.log([[0.1, 0.5, 0.4], [0.4, 0.3, 0.3], [0.9, 0.05, 0.05]])
+        >>> def step(state, symbols):
+        ...     return state, table[[0] if symbols is None else symbols]
+        >>> [each.symbols for each in beam_search(step, None, end=0, max_length=10, width=2)]
+        [(2, 0), (1, 0)]
     """
     for name, value in (("width", width), ("max_length", max_length)):
         if not isinstance(value, int | np.integer) or value < 1:
-            raise ConfigError(f"beam_search: {name} is a whole number, 1 or more, not {value!r}")
+            raise ConfigError(
+                f"beam_search: {name} must be a whole number, 1 or more, not {value!r}"
+            )
     if not 0 <= normalize < math.inf:
-        raise ConfigError(f"beam_search: normalize is a power, 0 or more, not {normalize!r}")
+        raise ConfigError(f"beam_search: normalize must be a power, 0 or more, not {normalize!r}")
     done: list[Hypothesis] = []
     # A hypothesis is a chain of (the earlier chain, a symbol), so a step costs the same however
     # long it has grown.

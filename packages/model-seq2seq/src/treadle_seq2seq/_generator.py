@@ -34,8 +34,20 @@ Look: TypeAlias = Callable[[Any], tuple[list[Variable], Variable | None]]
 
 @dataclass(frozen=True)
 class Samples:
-    """Each is (batch, time). `mask` is True up to each sequence's end symbol, and at it; past
-    that, `costs` (-log p) are 0. The attention's `weights` have the annotations as a third axis."""
+    """What `SequenceGenerator.sample` returns. It is immutable, and its arguments are attributes.
+
+    Args:
+        symbols: The symbols drawn, shaped (batch, time).
+        mask: True up to and including each sequence's end symbol.
+        costs: Each symbol's negative log-probability, or 0 after the end symbol.
+        weights: The attention weights, shaped (batch, time, annotations), or None.
+
+    Example:
+        >>> from treadle_numpy import GRUCell
+        >>> samples = SequenceGenerator(10, GRUCell(8)).sample(count=2, max_length=5)
+        >>> samples.symbols.shape
+        (2, 5)
+    """
 
     symbols: Array
     mask: Array
@@ -44,11 +56,30 @@ class Samples:
 
 
 class SequenceGenerator(Module):
-    """Gives each of `symbols` ids a probability, from the symbols before it and any annotations.
+    """A recurrent decoder or language model, which can score, sample and search sequences.
 
-    At each step the attention takes a glimpse with the cell's state. The state, the glimpse and the
-    previous symbol predict the next symbol, and the cell reads that symbol and the glimpse. The
-    first state is learned. Calling the generator gives the teacher-forced cost.
+    At each step, the attention takes a glimpse of the annotations. The state, the glimpse and the
+    previous symbol predict the next symbol. The cell then reads that symbol and the glimpse.
+
+    Args:
+        symbols: The size of the vocabulary.
+        cell: The recurrent cell, such as `GRUCell(64)`.
+        attention: A `ContentAttention`, or a module that is called in the same way. Without one,
+            the generator is a language model, and takes no annotations.
+        embedding_size: The size of the symbols' embedding.
+
+    Attributes:
+        cell: The recurrent cell.
+        attention: The attention, or None.
+        feedback: The symbols' `Embedding`.
+        readout: The `Linear` layer that gives the next symbol's scores.
+        first_state: The learned initial state.
+
+    Example:
+        >>> from treadle_numpy import GRUCell
+        >>> generator = SequenceGenerator(10, GRUCell(8))
+        >>> generator.costs(np.array([[3, 1, 0]])).shape
+        (1, 3)
     """
 
     def __init__(
@@ -74,7 +105,14 @@ class SequenceGenerator(Module):
         annotations: Operand | None = None,
         annotation_mask: Operand | None = None,
     ) -> Variable:
-        """The mean over the batch of each sequence's summed `costs`."""
+        """Return the training loss: each sequence's summed `costs`, averaged over the batch.
+
+        Args:
+            targets: The true symbols, shaped (batch, time).
+            mask: True where there is a target.
+            annotations: What to attend to, shaped (batch, time, features).
+            annotation_mask: True where there is an annotation.
+        """
         return self.costs(targets, mask, annotations, annotation_mask).sum(1).mean()
 
     def costs(
@@ -84,7 +122,14 @@ class SequenceGenerator(Module):
         annotations: Operand | None = None,
         annotation_mask: Operand | None = None,
     ) -> Variable:
-        """-log p of each of `targets` (batch, time), fed the true symbols; 0 where masked."""
+        """Return each target's negative log-probability with teacher forcing, or 0 where masked.
+
+        Args:
+            targets: The true symbols, shaped (batch, time).
+            mask: True where there is a target.
+            annotations: What to attend to, shaped (batch, time, features).
+            annotation_mask: True where there is an annotation.
+        """
         targets = as_array(targets)
         if targets.ndim != 2 or targets.dtype.kind not in "iu":
             raise ShapeError(
@@ -115,9 +160,16 @@ class SequenceGenerator(Module):
         count: int | None = None,
         temperature: float = 1.0,
     ) -> Samples:
-        """Draw a sequence for each example, or `count` of them, until each has drawn `end`.
+        """Draw sequences from the model, with NumPy's global generator, and return `Samples`.
 
-        A `temperature` of 0 takes the likeliest symbol. Draws come from NumPy's global generator.
+        Args:
+            annotations: What to attend to, shaped (batch, time, features).
+            annotation_mask: True where there is an annotation.
+            max_length: The largest number of symbols in a sequence.
+            end: The symbol that ends a sequence. Sampling stops once every sequence has drawn it.
+            count: How many sequences to draw. By default, one for each example, or 1 without
+                annotations.
+            temperature: Divides the scores. 0 always takes the most likely symbol.
         """
         if not 0 <= temperature < np.inf:
             raise ConfigError(f"temperature must be 0 or more, not {temperature!r}")
@@ -125,7 +177,7 @@ class SequenceGenerator(Module):
             count = 1 if annotations is None else len(as_array(annotations))
         for name, value in (("max_length", max_length), ("count", count)):
             if not isinstance(value, int | np.integer) or value < 1:
-                raise ConfigError(f"{name} is a whole number, 1 or more, not {value!r}")
+                raise ConfigError(f"{name} must be a whole number, 1 or more, not {value!r}")
         if end is not None and not 0 <= end < self._symbols:
             raise ConfigError(f"end is {end}, but the symbols are 0 to {self._symbols - 1}")
         look, dtype = self._looker(annotations, annotation_mask), self.feedback.weight.dtype
@@ -159,7 +211,16 @@ class SequenceGenerator(Module):
         width: int = 5,
         normalize: float = 0.0,
     ) -> list[Hypothesis]:
-        """`beam_search` for one example, whose annotations are (time, features)."""
+        """Run `beam_search` for one example, and return its hypotheses, best first.
+
+        Args:
+            annotations: The example's annotations, shaped (time, features), without padding.
+            end: The symbol that ends a sequence, or None.
+            max_length: The largest number of symbols in a sequence.
+            width: How many hypotheses to keep, and to return.
+            normalize: Hypotheses are ranked by `cost / length ** normalize`. 0 favours short
+                sequences, and 1 ranks by the cost per symbol.
+        """
         if annotations is not None:
             annotations = as_array(annotations)
             if annotations.ndim != 2:

@@ -17,9 +17,20 @@ Array: TypeAlias = npt.NDArray[Any]
 
 
 def pad(sequences: Iterable[npt.ArrayLike], value: float = 0) -> tuple[Array, Array]:
-    """The sequences as one array (batch, time, ...), and a mask that is True where it is theirs.
+    """Pad sequences at their ends to one length.
 
-    Shorter ones are filled out at the end with `value`.
+    Args:
+        sequences: Sequences of numbers, or arrays that differ only in their first axis.
+        value: The value to pad with.
+
+    Returns:
+        An array shaped (batch, time, ...), and a (batch, time) mask that is true where there is
+        data.
+
+    Example:
+        >>> padded, mask = pad([[3, 1, 4], [5]])
+        >>> padded.tolist(), mask.sum(1).tolist()
+        ([[3, 1, 4], [5, 0, 0]], [3, 1])
     """
     arrays = [np.asarray(sequence) for sequence in sequences]
     if not arrays:

@@ -20,7 +20,7 @@ def checked_cell(cell: Any) -> Any:
         hasattr(cell, "out_size") or hasattr(cell, "zero_state")
     ):
         raise ConfigError(
-            "a cell is a module such as GRUCell(64), with an `out_size` or a `zero_state`, "
+            "a cell must be a module such as GRUCell(64), with an `out_size` or a `zero_state`, "
             f"not {cell!r}"
         )
     return cell
@@ -64,10 +64,24 @@ def _scan(cell: Any, xs: Operand, mask: Any, state: Any, reverse: bool) -> Scan:
 
 
 class Recurrent(Module):
-    """`outputs, last = layer(xs, mask, state)` over `xs` of shape (batch, time, features).
+    """Run a recurrent cell over the time axis: `outputs, last = layer(xs, mask, state)`.
 
-    `cell(x, state)` returns the next state: an array, or a tuple that begins with the output.
-    Where the mask is False the state is carried on, so `last` is that at each sequence's end.
+    `xs` is shaped (batch, time, features). Where the optional mask is false, the state does not
+    change, so `last` is the state at each sequence's end. The initial `state` is zeros by default.
+
+    Args:
+        cell: A `GRUCell`, an `LSTMCell`, or a module for which `cell(x, state)` returns the next
+            state. That state is an array, or a tuple that begins with the output.
+        reverse: Whether to run from the last step to the first.
+
+    Attributes:
+        cell: The cell.
+
+    Example:
+        >>> from treadle_numpy import GRUCell
+        >>> outputs, last = Recurrent(GRUCell(8))(np.ones((2, 5, 3), np.float32))
+        >>> outputs.shape, last.shape
+        ((2, 5, 8), (2, 8))
     """
 
     def __init__(self, cell: Module, *, reverse: bool = False) -> None:
@@ -81,9 +95,24 @@ class Recurrent(Module):
 
 
 class Bidirectional(Module):
-    """Two cells, one run each way, in one loop. It is called like `Recurrent`.
+    """Run two cells over the time axis, one in each direction. Call it like `Recurrent`.
 
-    Their outputs are joined on the last axis, in the input's order; the state is a pair.
+    The two outputs are joined on the last axis, in the input's order. The state is a pair.
+
+    Args:
+        forward_cell: The cell that runs from the first step to the last.
+        backward_cell: The cell that runs from the last step to the first.
+
+    Attributes:
+        forward_cell: The first cell.
+        backward_cell: The second cell.
+
+    Example:
+        >>> from treadle_numpy import GRUCell
+        >>> layer = Bidirectional(GRUCell(8), GRUCell(8))
+        >>> outputs, last = layer(np.ones((2, 5, 3), np.float32))
+        >>> outputs.shape
+        (2, 5, 16)
     """
 
     def __init__(self, forward_cell: Module, backward_cell: Module) -> None:
