@@ -11,7 +11,8 @@ import pytest
 import treadle
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 PAGES += sorted([*ROOT.glob("packages/*/README.md"), *ROOT.glob("examples/**/README.md")])
 RUN_THE_HOOKS = """
 import treadle.testing
@@ -30,13 +31,38 @@ def pages_with(language):
     return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+@pytest.fixture(scope="module")
+def run_script():
+    """Run a script in its folder and a new process, and return its exit status and its output."""
+    command = [sys.executable, "-W", "error::UserWarning", ROOT / "tests/forked_pages.py"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as server:
+
+        def run(script, text):
+            script.parent.mkdir(exist_ok=True)
+            script.write_text(text, "utf-8")
+            print(script, file=server.stdin, flush=True)
+            return int(server.stdout.readline()), script.with_name("output.txt").read_text("utf-8")
+
+        yield run
+
+
+@pytest.mark.xdist_group("pages")
 @pages_with("python")
-def test_a_pages_python_runs_as_one_script(page, tmp_path):
+def test_a_pages_python_runs_as_one_script(page, run_script, tmp_path):
     ending = RUN_THE_HOOKS if page.name == "hooks.md" else ""
-    (tmp_path / "page.py").write_text("\n".join([*blocks(page, "python"), ending]), "utf-8")
-    command = [sys.executable, "-W", "error::UserWarning", "page.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    status, output = run_script(tmp_path / "page.py", "\n".join([*blocks(page, "python"), ending]))
+    assert status == 0, output
+
+
+@pytest.mark.xdist_group("pages")
+def test_each_page_starts_clean_and_fails_on_a_warning(run_script, tmp_path):
+    assert run_script(tmp_path / "a/page.py", "import numpy\nnumpy.mark = print(1)") == (0, "1\n")
+    status, output = run_script(tmp_path / "b/page.py", "import numpy\nnumpy.mark")
+    assert status == 1 and "no attribute 'mark'" in output
+    status, output = run_script(tmp_path / "c/page.py", "import warnings\nwarnings.warn('old')")
+    assert status == 1 and "UserWarning: old" in output
 
 
 @pages_with("toml")
@@ -64,8 +90,15 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page_and_package():
+def test_the_contents_list_every_page_once():
+    listed = re.findall(
+        r"(?m)^- \[.+?\]\((?!\.\./)(.+?\.md)\)", (DOCS / "index.md").read_text("utf-8")
+    )
+    pages = [page.relative_to(DOCS).as_posix() for page in DOCS.rglob("*.md")]
+    assert sorted([*listed, "index.md"]) == sorted(pages)
+
+
+def test_the_readme_lists_every_package():
     readme = PAGES[0].read_text("utf-8")
-    names = [str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")]
-    names += [path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")]
-    assert [name for name in names if name not in readme] == []
+    names = [path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")]
+    assert [name for name in names if f"`{name}`" not in readme] == []
