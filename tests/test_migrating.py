@@ -1,13 +1,24 @@
-"""Each diff in the migration guide prints the same before and after, and once more on a resume."""
+"""Each diff on the pages for migrating prints the same before and after, and once more on a resume."""
 
 import re
 import runpy
+import textwrap
 from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[1] / "docs/reference/migrating.md"
-DIFFS = re.findall(r"(?ms)^```diff\n(.*?)^```", PAGE.read_text("utf-8"))
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def diffs(page):
+    """A diff with a title continues the block that has the same title."""
+    text = (DOCS / page).read_text("utf-8")
+    starts = dict(re.findall(r"(?ms)^```python( title=\S+)\n(.*?)^```", text))
+    found = re.findall(r"(?ms)^```diff( title=\S+)?\n(.*?)^```", text)
+    return [textwrap.indent(starts.get(title, ""), " ") + diff for title, diff in found]
+
+
+DIFFS = diffs("guides/own-loop.md") + diffs("guides/lightning.md") + diffs("reference/migrating.md")
 # Lightning has advice for every small run, and is slow to import.
 pytestmark = [
     pytest.mark.xdist_group("hugging face"),
@@ -15,7 +26,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("diff", DIFFS, ids=["torch", "numpy", "jax", "lightning", "metrics"])
+@pytest.mark.parametrize("diff", DIFFS, ids=["torch", "lightning", "numpy", "jax", "metrics"])
 def test_a_diff_changes_no_result(diff, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what seed_everything sets is taken back
