@@ -279,4 +279,4 @@ def test_parameters_that_a_run_adds_are_mentioned_on_saving(tmp_path, caplog):
             prune.l1_unstructured(trainer.updater.model, "weight", 0.5)
 
     run("loss in a closure", tmp_path, 3, Pruning())
-    assert "such as main/weight: a resume is refused" in caplog.text
+    assert "such as main/weight. A resume will fail" in caplog.text

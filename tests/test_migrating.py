@@ -1,4 +1,4 @@
-"""Each diff on the pages for migrating prints the same before and after, and once more on a resume."""
+"""Each diff on the pages about migrating prints the same before, after, and on a resume."""
 
 import re
 import runpy

@@ -12,7 +12,7 @@ from treadle_jax._mesh import _concatenated
 
 
 def test_a_partition_spec_alone_is_refused():
-    with pytest.raises(ConfigError, match=r"batch_sharding is a jax\.sharding\.NamedSharding"):
+    with pytest.raises(ConfigError, match=r"batch_sharding must be a jax\.sharding\.NamedSharding"):
         StandardUpdater(
             lambda params, batch, key: params.sum(),
             jax.numpy.ones(2),

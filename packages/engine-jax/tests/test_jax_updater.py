@@ -314,12 +314,12 @@ def test_other_libraries_arrays_and_mappings_are_taken(train):
         (lambda p, x, key: squares(line(), x, key), {}, "doesn't depend on the parameters"),
         (lambda p, x: 0, {}, r"called as loss\(params, batch, key\), but it takes \(p, x\)"),
         (lambda p, s, x, key: 0, {}, "pass state="),
-        (lambda p, s, x, key: squares(p, x, key), {"state": 0.0}, r"returns \(loss, state\)"),
+        (lambda p, s, x, key: squares(p, x, key), {"state": 0.0}, r"must return \(loss, state\)"),
         (lambda p, s, x, key: (p["b"], [s]), {"state": 0.0}, "a state like the one"),
         (lambda p, s, x, key: (p["b"], {"n": x.sum()}), {"state": {"n": 0}}, "'n' went.*int32"),
-        (squares, {"key": "seven"}, "key is a seed"),
+        (squares, {"key": "seven"}, "key must be a seed"),
         (squares, {"weight": lambda x: x}, "one number"),
-        (line(), {}, "first argument is a function"),
+        (line(), {}, "first argument must be a function"),
     ],
 )
 def test_a_wrong_loss_or_option_is_named_by_the_first_step(train, loss, options, words):

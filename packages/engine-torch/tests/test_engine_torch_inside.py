@@ -97,7 +97,7 @@ def test_a_compiled_region_is_opaque_and_leaves_no_prefix(wrap, caplog):
     assert list(updater.parameters()) == list(plain.parameters())
     assert "compiled" in dict(operations(look.graph))
     assert "(main/1) is opaque" in look.graph.notes[-1]
-    assert "probes see no value inside main/1" in caplog.text
+    assert "probes cannot see the values inside main/1" in caplog.text
     assert ("main/0", "tagged", "hidden") in inner(look)
     assert [path for path, role, _ in inner(look) if role == "tagged" or "1/" in path] == ["main/0"]
     fresh = standard(blocks(wrap))

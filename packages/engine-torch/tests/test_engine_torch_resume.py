@@ -342,7 +342,7 @@ def test_an_edited_scheduler_goes_on_as_if_the_run_had_begun_with_it(make, edit,
     resumed.load_state_dict(saved.state_dict())
     expected = train(build(*edit), None, "2 epochs").updater.hyperparameters()
     assert train(resumed).updater.hyperparameters() == expected | {"weight_decay": 0.5}
-    assert ("as if the run had begun so" in caplog.text) == (edit != (0.1, 20))
+    assert ("as if the run had begun with the new settings" in caplog.text) == (edit != (0.1, 20))
 
 
 def test_an_edited_cycle_that_has_just_come_round_has_its_first_momentum():

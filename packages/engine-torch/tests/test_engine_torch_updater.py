@@ -279,7 +279,7 @@ def test_a_custom_step_accumulates_a_function_as_the_standard_one_does():
     custom = train(ByFunction(**options), data).updater
     assert custom.stepped == [False, True, True]
     assert_same(custom, train(standard(**options), data).updater)
-    with pytest.raises(ConfigError, match="for step in update"):
+    with pytest.raises(ConfigError, match="only inside update"):
         custom.step("main", len)
 
 
@@ -346,12 +346,12 @@ def test_a_wrong_loss_is_named_at_the_first_step(result, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"optimizer": SGD(network().parameters())}, "over other parameters: 4 of its 4"),
-        ({"optimizer": SGD}, "an optimizer is an instance"),
+        ({"optimizer": SGD(network().parameters())}, "other parameters than the model: 4 of its 4"),
+        ({"optimizer": SGD}, "an optimizer must be an instance"),
         ({"optimizer": torch.optim.LBFGS(network().parameters())}, "LBFGS needs a closure"),
         ({"model": len}, "must be an instance of torch.nn.Module"),
-        ({"loss": nn.CrossEntropyLoss}, "loss is a function or a callable instance"),
-        ({"device": "cuda:99"}, "the device cuda:99 is not there"),
+        ({"loss": nn.CrossEntropyLoss}, "loss must be a function or a callable instance"),
+        ({"device": "cuda:99"}, "the device cuda:99 is not available"),
         ({"device": "gpu"}, "not 'gpu'"),
         ({"precision": "bf15"}, "Did you mean 'bf16'"),
         ({"accumulate": 0}, "whole number of batches"),

@@ -22,7 +22,7 @@ def batch_of_arrays(batch: Any) -> Any:
         if (ready := _ready(leaf)) is None:
             raise ConfigError(
                 f"the batch's field {path_name(path) or '0'!r} is a {type(leaf).__name__} that "
-                "doesn't hold numbers, and a jitted step takes only those: encode it or drop it"
+                "doesn't hold numbers, but a jitted step takes only numbers: encode it or drop it"
             )
         return ready
 
@@ -86,8 +86,8 @@ class _LeftOut:
 
     def _refuse(self, *args: Any) -> NoReturn:
         raise ConfigError(
-            "the loss uses a field of the batch that doesn't hold numbers, and a jitted step "
-            "takes only those: encode it"
+            "the loss uses a field of the batch that doesn't hold numbers, but a jitted step "
+            "takes only numbers: encode the field"
         )
 
     __iter__ = __len__ = __getitem__ = __call__ = __eq__ = _refuse

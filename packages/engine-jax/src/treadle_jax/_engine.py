@@ -206,5 +206,5 @@ def make_key(key: Any) -> jax.Array:
     if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
         key = jax.random.wrap_key_data(jnp.array(key))
     if not is_key(key) or key.shape:
-        raise treadle.ConfigError(f"key is a seed or one key from jax.random.key, not {key!r}")
+        raise treadle.ConfigError(f"key must be a seed or one key from jax.random.key, not {key!r}")
     return key.copy()  # type: ignore[no-any-return]

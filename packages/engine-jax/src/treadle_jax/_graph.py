@@ -18,7 +18,18 @@ _Places = dict[core.Var, int]
 
 
 def trace(function: Callable[..., Any], params: Any, /, *args: Any) -> Graph:
-    """The graph of `function(params, *args)`, whose results are the roots. Nothing is computed."""
+    """Return the graph of `function(params, *args)`, without a trainer. Nothing is computed.
+
+    Args:
+        function: The function to trace. Its results are the graph's roots.
+        params: A pytree of parameters, whose paths name them in the graph.
+        *args: The function's other arguments.
+
+    Example:
+        >>> graph = trace(lambda params, x: x @ params["w"], {"w": np.eye(2)}, np.ones((1, 2)))
+        >>> isinstance(graph, treadle.Graph)  # treadle_graphdump.dump_graph draws it
+        True
+    """
     tree = Tree(params, "params", parameters=True)
     flat, structure = jax.tree.flatten((tree.leaves, args))
 

@@ -38,8 +38,8 @@ class _Share(NamedTuple):
 def mesh_of(leaves: Iterable[Any], batch_sharding: Any) -> "Mesh | None":
     if batch_sharding is not None and not isinstance(batch_sharding, NamedSharding):
         raise ConfigError(
-            "batch_sharding is a jax.sharding.NamedSharding, such as "
-            f'NamedSharding(mesh, PartitionSpec("data")), not a {type(batch_sharding).__name__}'
+            "batch_sharding must be a jax.sharding.NamedSharding, such as NamedSharding(mesh, "
+            f'PartitionSpec("data")), not a {type(batch_sharding).__name__}'
         )
     found = (getattr(leaf, "sharding", None) for leaf in leaves)
     several = [each for each in found if isinstance(each, NamedSharding) and each.num_devices > 1]

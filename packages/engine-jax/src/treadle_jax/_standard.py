@@ -14,14 +14,41 @@ from treadle_jax._updater import JaxUpdater
 
 
 class StandardUpdater(JaxUpdater):
-    """Lowers `loss(params, batch, key)` with an optax optimizer, and reports it as "main/loss".
+    """Trains one pytree with one optax optimizer, in a jitted step.
 
-    With `state`, it is `loss(params, state, batch, key) -> (loss, state)`. `key` defaults to the
-    run's seed. `accumulate` batches make one update, each counting by its examples or by
-    `weight(batch)`. `clip_norm` limits the gradients' joint norm. `split` makes the gradient and
-    the update two programs, as a plugin with a gradient hook does. `predict(params, batch)`, or
-    with state `predict(params, state, batch)`, gives the model's outputs. `batch_sharding`
-    says how a batch is spread over the devices of a mesh.
+    The updater trains a copy of the pytree. Read the result from `params`.
+
+    Args:
+        loss: A function `loss(params, batch, key)` that returns the batch's mean loss, which is
+            reported as `main/loss`. With `state`, it is `loss(params, state, batch, key)`, and
+            returns `(loss, new_state)`.
+        params: The pytree to train.
+        optimizer: An optax optimizer, such as `optax.adam(1e-3)`.
+        state: A pytree that the loss function changes, such as batch-norm statistics. Evaluation
+            and skipped updates leave it unchanged.
+        key: A random key or a seed, from which each batch's key is made. By default, the run's
+            seed.
+        accumulate: The number of batches in one step. They are weighted by their examples, so
+            the result equals that of one larger batch.
+        weight: A function of a batch that says how much its loss counts, such as its number of
+            tokens. It runs outside the jit. By default, the number of examples. A batch of weight
+            0 is left out.
+        clip_norm: The largest allowed norm of all gradients together. Clipping comes after the
+            gradient hooks. `None` and `inf` mean no limit.
+        split: Whether to compile the gradient and the update as two programs. A gradient hook,
+            `accumulate` or several ranks cause that anyway.
+        predict: A function `predict(params, batch)`, or `predict(params, state, batch)`, that
+            returns the model's outputs for `treadle predict`.
+        batch_sharding: A `NamedSharding` that spreads each batch over the devices of a mesh.
+
+    Example:
+        >>> import optax
+        >>> def loss(params, batch, key):
+        ...     return ((params["mean"] - batch) ** 2).mean()
+        >>> updater = StandardUpdater(loss, {"mean": 0.0}, optax.sgd(0.5))
+        >>> treadle.Trainer(updater, [np.array([2.0, 4.0])], "1 epoch").run()
+        >>> float(updater.params["mean"])
+        3.0
     """
 
     treadle_ignore = ("_predict", "_predicting")
@@ -57,7 +84,7 @@ class StandardUpdater(JaxUpdater):
 
     @property
     def params(self) -> Any:
-        """A copy of the pytree as trained so far, which later steps leave alone."""
+        """A copy of the pytree as trained so far. Later steps do not change it."""
         return super().params["main"]
 
     def update(self, batch: Any) -> None:
@@ -67,7 +94,14 @@ class StandardUpdater(JaxUpdater):
         self.measure("main", self._main_loss, batch)
 
     def predict(self, batch: Any) -> Any:
-        """What the option `predict` gives or, without it, what the loss tags as "output"."""
+        """Return the model's outputs.
+
+        They come from the `predict` option. Without it, they are the value that the loss function
+        tags as "output".
+
+        Args:
+            batch: One batch.
+        """
         tagged: dict[str, Any] = {}
         with (
             self.isolated(),
@@ -87,8 +121,8 @@ class StandardUpdater(JaxUpdater):
                 raise
         if "output" not in tagged:
             raise ConfigError(
-                "the loss function does not show the model's outputs: give StandardUpdater "
-                "predict=, a function of the parameters and a batch"
+                "cannot find the model's outputs: give StandardUpdater predict=, a function of "
+                "the parameters and a batch"
             )
         return tagged["output"]
 
@@ -117,8 +151,8 @@ def _check_signature(loss: Any, names: list[str]) -> None:
     expected = f"loss({', '.join(names)})"
     if not callable(loss):
         raise ConfigError(
-            f"StandardUpdater's first argument is a function {expected}, not a "
-            f"{type(loss).__name__}; the parameters and the optimizer follow it"
+            f"StandardUpdater's first argument must be a function {expected}, not a "
+            f"{type(loss).__name__}. The parameters and the optimizer come after it."
         )
     try:
         (signature := inspect.signature(loss, follow_wrapped=False)).bind(*names)

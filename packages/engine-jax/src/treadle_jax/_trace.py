@@ -92,7 +92,7 @@ def trace_loss(
             result = loss(trees, state.whole(state_leaves), batch, key)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise ConfigError(
-                    "with state=, the loss function returns (loss, state), not "
+                    "with state=, the loss function must return (loss, state), not "
                     f"{_described(result)}"
                 )
             return [_checked_loss(name, result[0]), *_checked_state(result[1], state, state_leaves)]

@@ -173,7 +173,8 @@ def _check_usable(what: str, value: Any) -> None:
     if isinstance(value, jax.Array):
         if value.is_deleted():
             raise ConfigError(
-                f"{what} was given an array that a step has deleted: keep a treadle.arrays.copy"
+                f"{what} was given an array that a step has deleted: copy the array with "
+                "treadle.arrays.copy if you keep it past a step"
             )
     elif arrays.to_host(value).dtype.kind in "OSUMm":
         raise ConfigError(f"{what} takes numbers, not {value!r:.60}")

@@ -29,12 +29,34 @@ _MAX_LOSSES = 8
 
 
 class JaxUpdater(treadle.Updater):
-    """Write `update`, and in it call `step` for each optimizer.
+    """The base class for a custom JAX step, such as one with several optimizers.
 
-    `params` names pytrees, and `optimizers` gives an optax optimizer for each one that trains.
-    `state` is a pytree that the loss changes, such as batch-norm statistics. The updater trains
-    copies: read the results from its `params` and `state`. `batch_sharding` says how a batch is
-    spread over the devices of a mesh.
+    Define `update(batch)`, and call `step` there for each optimizer. The updater trains copies of
+    the pytrees. Read the results from `params` and `state`.
+
+    Args:
+        params: The pytrees, by name.
+        optimizers: An optax optimizer for each pytree that trains, under the same name. A pytree
+            without one is frozen.
+        state: As for `StandardUpdater`.
+        key: As for `StandardUpdater`.
+        accumulate: As for `StandardUpdater`.
+        weight: As for `StandardUpdater`.
+        clip_norm: As for `StandardUpdater`.
+        split: As for `StandardUpdater`.
+        batch_sharding: As for `StandardUpdater`.
+
+    Example:
+        >>> import optax
+        >>> def loss(params, batch, key):
+        ...     return (params["student"] - params["teacher"]) ** 2
+        >>> class Distill(JaxUpdater):
+        ...     def update(self, batch):
+        ...         self.step("student", loss, batch)
+        >>> updater = Distill({"student": 0.0, "teacher": 3.0}, {"student": optax.sgd(0.5)})
+        >>> treadle.Trainer(updater, [np.zeros(1)], "1 epoch").run()
+        >>> float(updater.params["student"])
+        3.0
     """
 
     treadle_ignore: Sequence[str] = (
@@ -89,7 +111,7 @@ class JaxUpdater(treadle.Updater):
 
     @property
     def params(self) -> Any:
-        """A copy of the pytrees by name, which later steps leave alone."""
+        """A copy of the pytrees, by name. Later steps do not change it."""
         return {name: tree.whole(_copies(tree.leaves)) for name, tree in self._params.items()}
 
     @property
@@ -98,18 +120,24 @@ class JaxUpdater(treadle.Updater):
         return self._state.whole(_copies(self._state.leaves))
 
     def next_key(self) -> jax.Array:
-        """A new key, different on each data rank, from the sequence that a resume goes on with."""
+        """Return a new random key, different on each data rank. A resume continues the sequence."""
         self._count += 1
         key = jax.random.fold_in(self._key, self._count - 1)
         share = self._mesh.data_rank if self._mesh else 0  # its programs have one key for all
         return jax.random.fold_in(key, 2**32 - share) if share else key
 
     def step(self, name: str, loss: Loss, batch: Any) -> bool:
-        """Lower `loss` by one update of `params[name]`, and report it as "NAME/loss".
+        """Update `params[name]` once to reduce a loss, and report the loss as `NAME/loss`.
 
-        `loss(params, batch, key)` gets all the pytrees by name; with state, it is
-        `loss(params, state, batch, key) -> (loss, state)`. `batch` is what `update` was given.
-        It returns whether the weights were updated.
+        Args:
+            name: The name of a pytree and its optimizer.
+            loss: A function `loss(params, batch, key)`, which gets all the pytrees by name. With
+                `state`, it is `loss(params, state, batch, key)`, and returns `(loss, new_state)`.
+                Define it once, because each new function is compiled again.
+            batch: What `update` was given.
+
+        Returns:
+            Whether the weights were updated.
         """
         if (optimizer := self._optimizers.get(name)) is None:
             raise ConfigError.unknown("optimizer", name, self._optimizers)
@@ -136,7 +164,13 @@ class JaxUpdater(treadle.Updater):
         return weight != 0
 
     def measure(self, name: str, loss: Loss, batch: Any) -> None:
-        """For `evaluate`: report what `step` would for one batch, and train nothing."""
+        """Report the same values as `step`, without training. Call it in `evaluate`.
+
+        Args:
+            name: The name of a pytree. The loss is reported as `NAME/loss`.
+            loss: As for `step`.
+            batch: One batch.
+        """
         if name not in self._params:
             raise ConfigError.unknown("pytree", name, self._params)
         programs = self._programs.get((name, loss, config.train)) or self._compile(name, loss)
@@ -422,8 +456,8 @@ class JaxUpdater(treadle.Updater):
         world = self.trainer.world
         if self._mesh and self._mesh.spans and not world.sharded:
             raise ConfigError(
-                "this mesh's processes train together through jax.distributed, and the trainer has "
-                "been given another world: drop the mpi plugin"
+                "this mesh's processes train together through jax.distributed, but the trainer "
+                "has been given another world: remove the mpi plugin"
             )
         apart = self._split or self.has_gradient_hooks or (world.size > 1 and not world.sharded)
         self._whole = not apart and self.batches_per_step == 1
@@ -530,6 +564,6 @@ def _check_parts(params: Any, optimizers: Any) -> None:
             )
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise ConfigError(
-                "an optimizer is one of optax's, such as optax.adam(1e-3) with its arguments, "
-                f"not a {type(optimizer).__name__}"
+                "an optimizer must be one of optax's, such as optax.adam(1e-3) with its "
+                f"arguments, not a {type(optimizer).__name__}"
             )

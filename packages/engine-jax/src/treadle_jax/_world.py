@@ -42,6 +42,7 @@ class JaxWorld(treadle.World):
             rows = multihost_utils.process_allgather(np.frombuffer(sent.ljust(size), np.uint8))
         except jax.errors.JaxRuntimeError as error:
             raise treadle.TreadleError(
-                f"rank {self.rank} lost touch with another, whose own error says why: {error}"
+                f"rank {self.rank} lost touch with another rank. Look for the cause in that "
+                f"rank's error. ({error})"
             ) from error
         return [row.tobytes() for row in rows]

@@ -44,8 +44,9 @@ class Caller:
             return loss(model(batch), getattr(batch, target))
         got = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else "is a single value"
         raise ConfigError(
-            f"with a loss function, a batch is (x, y), or a dict with one of the keys "
-            f"{', '.join(_TARGETS)}, or an object with such an attribute; this one {got}"
+            f"cannot find the target in the batch, which {got}. With a loss function, a batch "
+            f"must be (x, y), a dict with one of the keys {', '.join(_TARGETS)}, or an object "
+            "with such an attribute"
         )
 
     def call_and_tag(

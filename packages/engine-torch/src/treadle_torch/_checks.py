@@ -19,7 +19,9 @@ logger = logging.getLogger("treadle")
 def check_parts(modules: Any, optimizers: Any) -> None:
     for what, parts in (("modules", modules), ("optimizers", optimizers)):
         if not isinstance(parts, Mapping) or not parts:
-            raise ConfigError(f'{what} is a dict of one or more by name, as in {{"main": ...}}')
+            raise ConfigError(
+                f'{what} must be a non-empty dict that gives each a name, as in {{"main": ...}}'
+            )
     check_classes([*modules.values(), *optimizers.values()])
     for name, module in modules.items():
         if not isinstance(module, nn.Module):
@@ -37,8 +39,8 @@ def check_schedulers(
     plateau = any(isinstance(each, ReduceLROnPlateau) for each in schedulers.values())
     if plateau != bool(metric):
         raise ConfigError(
-            "a ReduceLROnPlateau scheduler and the key of the log that it follows go together, "
-            'as in scheduler_metric="validation/main/loss"'
+            "a ReduceLROnPlateau scheduler needs scheduler_metric, the log key to follow, as in "
+            'scheduler_metric="validation/main/loss". No other scheduler takes it.'
         )
     for name in schedulers:
         if name not in optimizers:
@@ -48,8 +50,8 @@ def check_schedulers(
 def check_sized(parameters: Mapping[str, Tensor]) -> None:
     if lazy := [name for name, parameter in parameters.items() if is_lazy(parameter)]:
         raise ConfigError(
-            f"{lazy[0]} is lazy, and ranks must start from the same weights: call the model once "
-            "in the factory"
+            f"{lazy[0]} is lazy and has no values yet, but all ranks must start from the same "
+            "weights: call the model once in the factory"
         )
 
 
@@ -58,8 +60,9 @@ def warn_of_cudnn_dropout(modules: Mapping[str, nn.Module]) -> None:
         drops = isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1
         if drops and module.training and cudnn.enabled and next(module.parameters()).is_cuda:
             logger.warning(
-                "the resume is not exact: cuDNN does not give up the state of the dropout in %s. "
-                "For an exact one, stack single layers with nn.Dropout between them.",
+                "the resume is not exact: cuDNN keeps the state of the dropout in %s where it "
+                "cannot be saved. For an exact resume, stack single layers with nn.Dropout "
+                "between them.",
                 path,
             )
             return

@@ -26,7 +26,8 @@ def choose(device: str | torch.device | None, modules: Iterable[nn.Module]) -> t
         backend = torch.get_device_module(chosen)
     except (RuntimeError, TypeError):
         raise ConfigError(
-            f'device is "cpu", "cuda", "cuda:1", "mps", "auto" or the like, not {device!r}'
+            'device must be a name such as "cpu", "cuda", "cuda:1", "mps" or "auto", not '
+            f"{device!r}"
         ) from None
     if chosen.type == "cpu":
         return torch.device("cpu")
@@ -37,8 +38,8 @@ def choose(device: str | torch.device | None, modules: Iterable[nn.Module]) -> t
         index = int(os.environ.get("LOCAL_RANK", current))
     if index >= count:
         raise ConfigError(
-            f"the device {chosen.type}:{index} is not there: PyTorch {torch.__version__} sees "
-            f'{count} of that kind. Use device="cpu", or "auto" for the best that there is.'
+            f"the device {chosen.type}:{index} is not available: PyTorch {torch.__version__} sees "
+            f'{count} of that kind. Use device="cpu", or "auto" for the best available device.'
         )
     return torch.device(chosen.type, index)
 

@@ -101,7 +101,21 @@ class Trace:
 
 
 def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> Graph:
-    """The graph of one call of `module`, outside a run. Buffers and random state are put back."""
+    """Return the graph of one call of a module, without a trainer.
+
+    The module's buffers and the random state are restored afterwards.
+
+    Args:
+        module: The module to call.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+
+    Example:
+        >>> import torch
+        >>> graph = trace(torch.nn.Linear(4, 2), torch.ones(1, 4))
+        >>> isinstance(graph, treadle.Graph)  # treadle_graphdump.dump_graph draws it
+        True
+    """
     roots = {"main": module}
     record = Trace(list(walk(roots)))
     record.name_inputs(

@@ -129,7 +129,8 @@ def restart_workers(data: Iterable[Any]) -> None:
         # A stream may count its passes, which a worker's copy of it then does alone.
         if (_is_stream(data) and _package(data.dataset) != "datasets") or _probe.draws(data):
             _warn(
-                f"the resume is not exact: {lost}. For an exact one, use persistent_workers=False."
+                f"the resume is not exact: {lost}. For an exact resume, use "
+                "persistent_workers=False."
             )
         else:
             _tell_of_probe(lost)
@@ -166,7 +167,8 @@ def unpad(trainer: treadle.Trainer) -> bool:
             elif warned := trainer.world.rank == 0:
                 _warn(
                     f"eval_data[{stream!r}] shares the training data's sampler, which repeats "
-                    "examples to give all ranks as many, so they count twice: give it its own"
+                    "examples so that all ranks get equally many. Those examples count twice: "
+                    "give the stream its own sampler"
                 )
     return warned
 

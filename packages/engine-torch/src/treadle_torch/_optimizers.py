@@ -30,7 +30,7 @@ class Drive:
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise ConfigError(
-                "an optimizer is an instance such as torch.optim.Adam(model.parameters()), "
+                "an optimizer must be an instance such as torch.optim.Adam(model.parameters()), "
                 f"not a {type(optimizer).__name__}"
             )
         self.optimizer, self.scaler = optimizer, scaler
@@ -92,8 +92,8 @@ class Drive:
         """Set the leading group's value. The others keep the proportion that they began with."""
         if name == "lr" and self.schedule:
             raise ConfigError(
-                f"the rate is driven by the updater's {self.schedule.kind} already: "
-                "drop either that scheduler or what sets 'lr'"
+                f"the learning rate is already driven by the updater's {self.schedule.kind}: "
+                "remove either that scheduler or the plugin that sets 'lr'"
             )
         if isinstance(value, np.number) and not isinstance(value, float):
             value = value.item()  # `numbers` would not find it again

@@ -61,7 +61,7 @@ class OwnLoop:
             ours = 0 if not drive.schedule or drive.schedule.by_epoch else drive.attempts - attempts
             if _position(drive) - position > ours:
                 raise ConfigError(
-                    "the updater steps its scheduler, and so does your loop: drop the loop's "
+                    "the updater steps its scheduler, and so does your loop: remove the loop's "
                     "scheduler.step(), or do not give the updater that scheduler"
                 )
 

@@ -59,9 +59,10 @@ class Parts:
             if foreign := sum(id(parameter) not in names for parameter in own):
                 which = f" {key!r}" if len(self.drives) > 1 else ""
                 raise ConfigError(
-                    f"the optimizer{which} is over other parameters: {foreign} of its {len(own)} "
-                    f"are not in {' or '.join(self.roots)}. Make it from the parameters of the "
-                    "very modules that the updater gets, after any layer is replaced or sharded."
+                    f"the optimizer{which} has other parameters than the model: {foreign} of its "
+                    f"{len(own)} are not in {' or '.join(self.roots)}. Create it from the "
+                    "parameters of the modules that you give the updater, after any layer is "
+                    "replaced or sharded."
                 )
         return names
 
@@ -139,7 +140,7 @@ class Parts:
         if (others := now.keys() ^ self._first.keys()) and not self._said_changed:
             self._said_changed = True
             logger.warning(
-                "the run has added or removed parameters, such as %s: a resume is refused unless "
+                "the run has added or removed parameters, such as %s. A resume will fail unless "
                 "the model is built as it is now. Make such changes before the run, if you can.",
                 min(others),
             )

@@ -28,17 +28,20 @@ _DIRECT = 128 << 10  # bytes that gloo sends to all in one round sooner than rou
 
 
 def join(*models: nn.Module) -> treadle.World:
-    """Join the other processes that torchrun started. Without any, it is a world of one.
+    """Connect to the other processes that torchrun started.
 
-    An updater does so itself. Call it before you make a device mesh, or for the `data_rank` and
-    `data_size` that a sampler needs.
+    An updater does this by itself. Call it earlier if you make a device mesh, or if a sampler
+    needs `data_rank` and `data_size`.
 
     Args:
-        models: Sharded models, whose meshes say which ranks read the same batches. All ranks
-            must then call it.
+        *models: Sharded models, whose meshes determine which ranks read the same batches. If you
+            pass any, every rank must make this call.
+
+    Returns:
+        The `treadle.World` of all the processes. Without torchrun, its size is 1.
 
     Example:
-        >>> world = join(torch.nn.Linear(2, 2))
+        >>> world = join()
         >>> world.data_rank, world.data_size
         (0, 1)
     """
@@ -103,7 +106,8 @@ def exchanging() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise treadle.TreadleError(
-            f"rank {dist.get_rank()} lost touch with another, whose own error says why: {error}"
+            f"rank {dist.get_rank()} lost touch with another rank. Look for the cause in that "
+            f"rank's error. ({error})"
         ) from error
 
 

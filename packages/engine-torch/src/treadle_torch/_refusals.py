@@ -38,8 +38,8 @@ def check_modules(roots: Mapping[str, nn.Module]) -> None:
     for wrapper in (each for each in modules if isinstance(each, wrappers)):
         if any(map(is_sharded, wrapper.parameters())) or hides_shards(wrapper):
             raise ConfigError(
-                f"{type(wrapper).__name__} around a sharded model is not supported. Take it off: "
-                "the updater averages the gradients of the model's copies itself."
+                f"{type(wrapper).__name__} around a sharded model is not supported. Remove the "
+                "wrapper: the updater averages the gradients of the model's copies itself."
             )
     if _PIPELINING in sys.modules:  # a stage holds its module, and leaves no mark on it
         stages = (each for each in gc.get_objects() if _is_stage(type(each)))
@@ -60,8 +60,9 @@ def check_sharded(world: World, joined: World, half: torch.dtype | None) -> None
         raise ConfigError('precision="fp16" is not supported on a sharded model: use "bf16"')
     if joined.size > 1 and type(world) is not type(joined):
         raise ConfigError(
-            "a sharded model's ranks train together through torch.distributed, and this trainer "
-            f"has another world, a {type(world).__name__}: drop it, or the mpi plugin"
+            "a sharded model's ranks train together through torch.distributed, but this trainer "
+            f"has another world, a {type(world).__name__}: do not set trainer.world, and remove "
+            "the mpi plugin"
         )
 
 

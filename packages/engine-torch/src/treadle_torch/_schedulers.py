@@ -28,8 +28,8 @@ class Schedule:
         own = getattr(scheduler, "optimizer", optimizer) is optimizer
         if not (own and hasattr(scheduler, "state_dict")):
             raise ConfigError(
-                f"the scheduler, a {self.kind}, must be one of torch.optim.lr_scheduler's kind, "
-                "made for the same optimizer"
+                f"the scheduler, a {self.kind}, must work like those in torch.optim.lr_scheduler, "
+                "and be made for the same optimizer"
             )
         self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
         if not (unit or self.follows_metric or isinstance(scheduler, CyclicLR | OneCycleLR)):
@@ -91,7 +91,9 @@ class Schedule:
                     set_number(group, name, value)
         if join().rank == 0:
             logging.getLogger("treadle").warning(
-                "the %s or its rate has changed: it goes on as if the run had begun so", self.kind
+                "the %s or its learning rate has changed: training continues as if the run had "
+                "begun with the new settings",
+                self.kind,
             )
 
 

@@ -29,12 +29,44 @@ _NO_LOSS = "Have the model return its mean loss, or give the updater a loss func
 
 
 class StandardUpdater(TorchUpdater):
-    """Minimises `loss(model(x), y)` or, without a `loss`, what `model(*batch)` returns.
+    """Trains one PyTorch model with one optimizer.
 
-    A mapping is passed by keyword. The result may be a mapping with a "loss"; its other
-    scalars are reported too. `accumulate` batches make one step. `weight(batch)` is how much a
-    batch's loss counts, such as its number of tokens; the default is its number of examples.
-    `ddp` holds keyword arguments for DistributedDataParallel.
+    With a `loss` function, a batch `(x, y)` gives `loss(model(x), y)`. Without one, the model
+    returns its own loss from `model(*batch)`, or from `model(**batch)` for a mapping. The loss is
+    reported as `main/loss`. It may also be a mapping with a "loss" key, whose other scalars are
+    reported too.
+
+    Args:
+        model: The module to train.
+        optimizer: An optimizer for the model's parameters.
+        loss: A function or module that takes the model's output and the target, and returns the
+            batch's mean loss.
+        device: Where to move the model and each batch: "cpu", "cuda", "cuda:1", "mps", or "auto"
+            for the best available. Under torchrun, "cuda" is the local rank's GPU. By default,
+            the device that the model is on.
+        precision: "fp32", or "bf16" or "fp16" for mixed precision with autocast.
+        accumulate: The number of batches in one step. The result equals that of one batch that
+            many times as large, also in an epoch's short last step.
+        weight: A function of a batch that says how much its loss counts, such as its number of
+            tokens. By default, its number of examples. A batch of weight 0 is left out.
+        clip_norm: The largest allowed norm of all gradients together. Clipping comes after the
+            gradient hooks. `None` and `inf` mean no limit.
+        scheduler: A scheduler from `torch.optim.lr_scheduler`. Plugins may then not set `lr`.
+        scheduler_step: When the scheduler steps: "iteration" or "epoch". Required, except for
+            `OneCycleLR` and `CyclicLR`, which step by iteration, and `ReduceLROnPlateau`.
+        scheduler_metric: For `ReduceLROnPlateau`, the log key to read at the end of each epoch,
+            such as "validation/main/loss".
+        ddp: Keyword arguments for `DistributedDataParallel`, used under torchrun.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+        >>> updater = StandardUpdater(model, optimizer, torch.nn.MSELoss())
+        >>> batches = [(torch.ones(4, 1), torch.full((4, 1), 3.0))]
+        >>> treadle.Trainer(updater, batches, "20 epochs").run()
+        >>> round(model.weight.item(), 3)
+        3.0
     """
 
     treadle_ignore = ("_ddp_options", "_replica")
@@ -56,7 +88,7 @@ class StandardUpdater(TorchUpdater):
         ddp: Mapping[str, Any] | None = None,
     ) -> None:
         if loss is not None and (isinstance(loss, type) or not callable(loss)):
-            raise ConfigError(f"loss is a function or a callable instance, not {loss!r}")
+            raise ConfigError(f"loss must be a function or a callable instance, not {loss!r}")
         modules = {"main": model}
         if isinstance(loss, nn.Module) and loss.state_dict():
             modules["loss"] = loss
@@ -81,14 +113,18 @@ class StandardUpdater(TorchUpdater):
         self._ddp_options = None if ddp is None else {**_DDP, **ddp}
         self._replica: _Replica | None = None
         if not any(module.training for module in model.modules()) and not _ranks.join().rank:
-            logger.warning("the model trains in eval mode, as it was given: call model.train()")
+            logger.warning(
+                "the model is in eval mode, and will train in that mode: call model.train() first"
+            )
 
     @property
     def model(self) -> nn.Module:
+        """The model that was passed in."""
         return self._model
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimizer that was passed in."""
         return self._drives["main"].optimizer
 
     def update(self, batch: Any) -> None:
@@ -111,7 +147,11 @@ class StandardUpdater(TorchUpdater):
             self._loss(self._unshared_model(), batch, weight, self._caller.call_and_tag)
 
     def predict(self, batch: Any) -> Any:
-        """The model's outputs, in evaluation mode. A batch's target, if it has one, is ignored."""
+        """Return the model's outputs, computed in evaluation mode.
+
+        Args:
+            batch: One batch. If it has a target, the target is ignored.
+        """
         model, batch = self._unshared_model(), self.to_device(batch)
         with self.isolated(), using_config("train", False), self.autocast():
             if self._loss_function is None:

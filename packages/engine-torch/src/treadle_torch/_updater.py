@@ -42,11 +42,34 @@ _NO_BATCH = ...  # outside `update`
 
 
 class TorchUpdater(treadle.Updater):
-    """The base for a step of your own: define `update(batch)`, and call `step(name, loss)` in it.
+    """Holds PyTorch modules and optimizers, for a custom step or your own training loop.
 
-    As it is, it serves a hand-written loop over `trainer.steps()`.
-    A key of `modules` begins the paths of that module's parts. `schedulers` has the keys of the
-    `optimizers` that have one. The other options are `StandardUpdater`'s.
+    For a custom step, subclass it, define `update(batch)`, and call `step(name, loss)` there.
+    For your own loop over `trainer.steps()`, use it as it is.
+
+    Args:
+        modules: The modules, by name. Each name begins the paths of that module's parameters.
+        optimizers: The optimizers, by name.
+        device: As for `StandardUpdater`.
+        precision: As for `StandardUpdater`.
+        accumulate: The number of batches in one step. Above 1, `update` gets a list of batches,
+            and must give `step` a function of one batch.
+        weight: As for `StandardUpdater`.
+        clip_norm: As for `StandardUpdater`.
+        schedulers: Learning rate schedulers, each under the name of its optimizer.
+        scheduler_step: As for `StandardUpdater`.
+        scheduler_metric: As for `StandardUpdater`.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> class Shrink(TorchUpdater):
+        ...     def update(self, batch):
+        ...         self.step("sgd", model(self.to_device(batch)).square().mean())
+        >>> updater = Shrink({"net": model}, {"sgd": torch.optim.SGD(model.parameters(), 0.5)})
+        >>> treadle.Trainer(updater, [torch.ones(1, 1)], "1 epoch").run()
+        >>> model.weight.item()
+        0.0
     """
 
     treadle_ignore: Sequence[str] = (
@@ -125,16 +148,22 @@ class TorchUpdater(treadle.Updater):
 
     @property
     def device(self) -> torch.device:
+        """The device that the updater trains on."""
         return self._device
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
+        """The optimizers, by name."""
         return {name: drive.optimizer for name, drive in self._drives.items()}
 
     # What a subclass's `update` calls.
 
     def to_device(self, batch: Any) -> Any:
-        """The batch with its tensors on `device`, and NumPy's arrays as tensors."""
+        """Return the batch with its tensors on `device`. NumPy arrays become tensors.
+
+        Args:
+            batch: A tensor, an array, or a container of them.
+        """
         if batch.__class__ in (tuple, list) and self._trace is None:
             for item in batch:  # the usual batch is there already
                 if item.__class__ is not Tensor or item.device != self._device:
@@ -147,24 +176,40 @@ class TorchUpdater(treadle.Updater):
         return batch
 
     def autocast(self) -> AbstractContextManager[Any]:
-        """A block for the forward pass, in the updater's `precision`."""
+        """Return a context manager that runs a forward pass in the updater's `precision`."""
         return torch.autocast(self.device.type, self._half) if self._half else nullcontext()
 
     def backward(self, name: str, loss: Tensor) -> None:
-        """Add to the gradients that the next `step(name, ...)` applies."""
+        """Add to the gradients that the next `step(name)` applies.
+
+        Args:
+            name: The optimizer's name.
+            loss: A scalar tensor.
+        """
         self._backward(self._drive(name), checked_loss(loss, f"the loss for {name!r}"), held=True)
 
     def step(self, name: str, loss: Tensor | Callable[[Any], Tensor] | None = None) -> bool:
-        """The backward pass, the gradient hooks, clipping, and the update by that optimizer.
+        """Update the weights with one optimizer.
 
-        `loss` is a scalar, or a function that gives one for a batch. A function is applied to
-        each of the step's batches, in `device` and `precision`, and their gradients are
-        accumulated. It returns whether the weights were updated.
+        This runs the backward pass, averages the gradients over ranks, calls the gradient hooks,
+        clips the gradients, and steps the optimizer and its scheduler.
+
+        Args:
+            name: The optimizer's name.
+            loss: A scalar tensor, or a function that returns one for a batch. A function is
+                called on each of the step's batches, with `device` and `precision` applied, and
+                the gradients are accumulated. It may be left out after `backward`.
+
+        Returns:
+            Whether the weights were updated. A plugin or an fp16 overflow can skip the update.
         """
         drive, outside = self._drive(name), self._batch is _NO_BATCH
         if callable(loss):
             if outside:
-                raise ConfigError("a loss that is a function of the batch is for step in update()")
+                raise ConfigError(
+                    "step accepts a function of the batch as its loss only inside update(): pass "
+                    "the loss as a tensor"
+                )
 
             def of(part: Any, weight: float | None) -> Tensor:
                 with self.autocast():
@@ -457,7 +502,8 @@ class TorchUpdater(treadle.Updater):
         if regions and not self._said_opaque and not _ranks.join().rank:
             self._said_opaque = True
             logger.warning(
-                "a compiled region is opaque, so probes see no value inside %s", ", ".join(regions)
+                "a compiled region is opaque, so probes cannot see the values inside %s",
+                ", ".join(regions),
             )
         return _taps.tapping(places, self.offer)
 
@@ -471,7 +517,9 @@ class TorchUpdater(treadle.Updater):
         saved = state.get("optimizers", {}).values()
         held = any("gradients" in each and "plain_gradients" not in each for each in saved)
         if held and self.trainer and self.trainer.world.rank == 1:
-            logger.warning("the resume is not exact: only rank 0's open gradients were saved")
+            logger.warning(
+                "the resume is not exact: only rank 0's accumulated gradients were saved"
+            )
         if "optimizers" in state and self.trainer and self.trainer.world.rank == 0:
             _checks.warn_of_cudnn_dropout(self.modules())
 

@@ -71,7 +71,16 @@ class _World(treadle.World):
 
 
 class MPI:
-    """Train on all of mpiexec's processes together. Without mpiexec, it does nothing."""
+    """Train on all the processes that `mpiexec` started, averaging their gradients.
+
+    In a single process it does nothing, so the same config works with and without `mpiexec`.
+
+    Example:
+        >>> trainer = tiny_trainer(plugins=[MPI()])  # in a script run by `mpiexec -n 2 python`
+        >>> trainer.run()  # doctest: +SKIP
+        >>> trainer.world.size  # doctest: +SKIP
+        2
+    """
 
     observer = False
 

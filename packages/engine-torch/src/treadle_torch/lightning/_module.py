@@ -111,8 +111,8 @@ class Hooks:
         known = {key: value for key, value in given.items() if key in make.__dataclass_fields__}
         if "scheduler" not in known or known.get("interval", "epoch") not in ("step", "epoch"):
             raise ConfigError(
-                'an lr_scheduler table has a "scheduler", and its "interval" is "step" or "epoch"; '
-                f"this one is {given}"
+                'an lr_scheduler dict must have a "scheduler", and its "interval" must be "step" '
+                f'or "epoch"; this one is {given}'
             )
         plateau = isinstance(known["scheduler"], ReduceLROnPlateau)
         config = make(**{"reduce_on_plateau": plateau, "monitor": table.get("monitor")} | known)

@@ -31,22 +31,28 @@ class _Pass:
 
 
 class LightningUpdater(TorchUpdater):
-    """Trains a LightningModule, unchanged. A hook that would not be called is refused.
+    """Trains a LightningModule without changes to it.
+
+    If the module defines a hook that Treadle would not call, this raises an error.
 
     Args:
-        module: From `lightning` or `pytorch_lightning`. Its `prepare_data` and `setup` are called
-            here, so its loaders can be made next.
-        datamodule: The `self.trainer.datamodule`. It is set up too, and its batch hooks apply.
+        module: A module from `lightning` or `pytorch_lightning`. Its `prepare_data` and `setup`
+            are called here, so you can ask for its loaders next.
+        datamodule: A `LightningDataModule`, which becomes `self.trainer.datamodule`. It is set up
+            too, and its batch transfer hooks are called.
         device: As for `StandardUpdater`.
-        precision: "fp32", or "bf16" or "fp16" for Lightning's mixed precisions.
+        precision: "fp32", or "bf16" or "fp16" for Lightning's "bf16-mixed" and "16-mixed".
         accumulate: Lightning's `accumulate_grad_batches`.
         clip_norm: Lightning's `gradient_clip_val`.
-        logger: The `self.logger`, for a module that uses one directly.
+        logger: What the module gets as `self.logger`. `self.log` does not write to it.
 
     Example:
         >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> module = BoringModel()
-        >>> treadle.Trainer(LightningUpdater(module), module.train_dataloader(), "1 epoch").run()
+        >>> updater = LightningUpdater(module)
+        >>> treadle.Trainer(updater, module.train_dataloader(), "3 iterations").run()
+        >>> module.global_step
+        3
     """
 
     treadle_ignore = ("_hooks", "_options", "_stand_in", "_epochs", "_pass", "_examples", "_stage")
@@ -65,8 +71,8 @@ class LightningUpdater(TorchUpdater):
         self._hooks = Hooks(module, datamodule)
         if not module.automatic_optimization and (accumulate != 1 or clip_norm):
             raise ConfigError(
-                "with manual optimization, training_step accumulates and clips by itself: drop "
-                "accumulate and clip_norm"
+                "with manual optimization, training_step must accumulate and clip by itself: "
+                "remove the options accumulate and clip_norm"
             )
         self._options: dict[str, Any] = {"precision": precision, "accumulate": accumulate}
         self._options["device"] = device
@@ -88,6 +94,7 @@ class LightningUpdater(TorchUpdater):
 
     @property
     def model(self) -> Any:
+        """The LightningModule that was passed in."""
         return self._hooks.module
 
     # Setting up.
@@ -191,7 +198,7 @@ class LightningUpdater(TorchUpdater):
             self.model.automatic_optimization and result.get("loss") is None
         ):
             raise ConfigError(
-                'training_step returns the loss, a mapping with a "loss", or None, and not '
+                'training_step must return the loss, a mapping with a "loss", or None, not '
                 f"{result!r:.60}"
             )
         self._stand_in.logs.returned(result := dict(result))
@@ -269,8 +276,8 @@ class LightningUpdater(TorchUpdater):
         driven = [getattr(scheduler, "optimizer", None) for scheduler in self._schedulers]
         if key == "lr" and any(each is self.optimizers[optimizer] for each in driven):
             raise ConfigError(
-                "the rate is driven by the module's scheduler already: drop either that scheduler "
-                "or what sets 'lr'"
+                "the learning rate is already driven by the module's scheduler: remove either "
+                "that scheduler or the plugin that sets 'lr'"
             )
         super().set_hyperparameter(name, value)
 
@@ -318,7 +325,11 @@ class LightningUpdater(TorchUpdater):
         self._one_batch(batch, self._stand_in.stage_of(""))
 
     def predict(self, batch: Any) -> Any:
-        """What `predict_step` returns, in evaluation mode."""
+        """Return the result of `predict_step`, called in evaluation mode.
+
+        Args:
+            batch: One batch.
+        """
         with nullcontext() if self._pass else self.isolated():
             return self._one_batch(batch, "predict")
 
