@@ -93,20 +93,29 @@ class Engine:
         """
 
     def restart_workers(self, data: Iterable[Any]) -> None:
-        """A resume is past the first pass: start any workers that would be left from that."""
+        """Start the workers that an unbroken run would have left from an earlier pass.
+
+        Args:
+            data: The training data that is being resumed, or an iterable inside it.
+        """
 
     def why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
-        """Why loading this loader's state in the middle of a pass would not be exact, or None.
+        """Return why loading a loader's state in mid-pass would not be exact, or None.
 
-        Unless it is `inner`, it is iterated under the random state in which its pass began.
+        Args:
+            data: The loader.
+            inner: If False, it will be iterated under the random state in which its pass began.
         """
         return None
 
     def loader_traits(self, data: Iterable[Any]) -> set[str] | None:
-        """None, unless this is one of the framework's loaders. Then, those that hold:
+        """Return the traits of one of the framework's loaders, or None for other data.
 
         "planned": a pass's order is fixed when it opens. "estimated": the length may be wrong.
-        "stateful": it has a state of its own, about which `why_replay` is asked.
+        "stateful": it has a state of its own, which may be incomplete.
+
+        Args:
+            data: The training data, or an iterable inside it.
         """
         return None
 
@@ -130,14 +139,21 @@ class Engine:
     # The search for what a run changes.
 
     def attributes(self, value: Any) -> dict[str, Any] | None:
-        """The attributes to search in one of the framework's objects, or None for any other.
+        """Return the attributes to search for changed values, or None for another library's object.
 
-        A name that begins with "#" is followed but not compared. Under "#state", a pair of
-        functions gives and takes the rest of the object's state.
+        A name that begins with "#" is followed, but not compared. Under "#state", you can give a
+        pair of functions that get and set the rest of the object's state.
+
+        Args:
+            value: Any object that the search has reached.
         """
 
     def checksum(self, value: Any) -> int | None:
-        """A number that changes with an array's content, or None if that cannot change."""
+        """Return a number that changes with an array's content, or None if it is immutable.
+
+        Args:
+            value: An array.
+        """
         array = self.to_host(value)
         fixed = array.dtype.hasobject or isinstance(value, np.memmap) or not array.flags.writeable
         return (
@@ -145,14 +161,28 @@ class Engine:
         )
 
     def assign(self, array: Any, value: Any) -> None:
-        """Copy `value`, which may have come from a file, into `array`."""
+        """Overwrite an array's content in place.
+
+        Args:
+            array: The array to change.
+            value: The new content, which may have come from a file.
+        """
         self.to_host(array)[...] = value
 
     def placement(self, value: Any) -> Any:
-        """What a file would lose of an array, such as its device, as plain values; or None."""
+        """Return what a file would lose of an array, such as its device, as plain values or None.
+
+        Args:
+            value: An array.
+        """
 
     def placed(self, value: Any, placement: Any) -> Any:
-        """The array from a file, as `placement` says that it was."""
+        """Return an array from a file as it was before saving, such as on its device.
+
+        Args:
+            value: The array from the file.
+            placement: What `placement` returned for it.
+        """
         return value
 
     # Arrays.

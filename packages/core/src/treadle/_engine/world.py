@@ -71,7 +71,11 @@ class World:
         return [first[share] for share in range(self.data_size)]
 
     def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
-        """Begin a `sum`, and return a function that waits for it. A subclass may overlap it."""
+        """Start a `sum`, and return a function that waits for it. A subclass may overlap it.
+
+        Args:
+            array: As for `sum`.
+        """
         total = self.sum(array)
         return lambda: total
 

@@ -249,11 +249,11 @@ class Updater:
             self.set_parameters(state["model"])
 
     def state_roots(self) -> Mapping[str, Any]:
-        """The user's objects that an engine holds, by path, to be searched for changes."""
+        """Return the user's objects that this updater holds, by path, to be searched for changes."""
         return {}
 
     def state_holds(self) -> Iterable[object]:
-        """The very arrays and objects that `state_dict` saves, so that nothing is saved twice."""
+        """Return the arrays and objects that `state_dict` saves, so that none is saved twice."""
         return self.parameters().values() if self.implements("set_parameters") else ()
 
     def frozen(self) -> Sequence[str]:
@@ -277,10 +277,14 @@ class Updater:
 
     @contextmanager
     def stepping(self, batch: Any) -> Iterator[Callable[[], Progress]]:
-        """A block around the body of a loop over `trainer.steps()`, in the place of `update`.
+        """Return a block that surrounds the body of a loop over `trainer.steps()`.
 
-        It gives a function that says how far the body has come, which is asked after a `break`.
-        This one sees only calls of `update`. Without that method, every body counts as an update.
+        The block gives a function that says how far the body has come: "untouched", "begun" or
+        "updated". It is asked after a `break`. The default sees only calls of `update`. If there
+        is no such method, every body counts as an update.
+
+        Args:
+            batch: The batch that the body is given.
         """
         progress: Progress = "untouched" if self.implements("update") else "updated"
         update, own = self.update, vars(self).get("update")
@@ -398,7 +402,7 @@ class Updater:
             collector.weight = total
 
     def keep_changes(self) -> None:
-        """In an evaluation that is part of the training: do not put the model back afterwards."""
+        """Keep what the current evaluation changes in the model, instead of restoring it."""
         if self.trainer is not None:
             _parts_of(self.trainer).memory.kept += 1
 
