@@ -18,6 +18,7 @@ _DIFFERS = (
     "changed since the pass began, or it has state that Treadle cannot see. In that case, give it "
     "state_dict and load_state_dict methods."
 )
+_LONG_REPLAY = 100  # batches
 _NO_STATE = "it has no state_dict and load_state_dict"
 
 
@@ -173,7 +174,7 @@ class Reopening:
         )
         self._notice(
             f"replaying {saved['taken']} batches to find the position in the data, as "
-            f"{self._why}.{'' if source.plain else hint}"
+            f"{self._why}.{'' if source.plain or saved['taken'] < _LONG_REPLAY else hint}"
         )
         count = saved["taken"] + bool(ahead and ahead["next"] is not None and not ahead["random"])
         waiting, number = saved["taken"] - saved.get("again", 0), 0

@@ -249,7 +249,7 @@ class Updater:
             self.set_parameters(state["model"])
 
     def state_roots(self) -> Mapping[str, Any]:
-        """Return the user's objects that this updater holds, by path, to be searched for changes."""
+        """Return the user's objects in this updater, by path, to be searched for changes."""
         return {}
 
     def state_holds(self) -> Iterable[object]:
