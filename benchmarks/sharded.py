@@ -9,6 +9,7 @@ Files come from the page cache. Memory is rank 0's peak above the imports', on L
 It needs two idle cores, and 3 GB each of memory and of disk.
 """
 
+import gc
 import itertools
 import os
 import re
@@ -62,6 +63,7 @@ def row(name: str, times: dict[str, float], bar: float | None) -> tuple[str, ...
 
 
 def large(out: Path, *plugins: object) -> treadle.Trainer:
+    gc.collect()  # or dead trainers pile up, and are freed on either side's clock
     with torch.device("meta"):
         model = shard(nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))))
     model.to_empty(device="cpu")

@@ -1,6 +1,7 @@
 """Tensors that several ranks hold together. Importing DTensor is slow, so only using one does."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from treadle import ConfigError
 from treadle_torch import _internals
+from treadle_torch._blocks import Block, Box, blocks
 
-Box = tuple[int, ...]
 Read = Callable[[Box, Box], Tensor]  # the part of a tensor at an offset, of a shape
 
 
@@ -23,8 +25,7 @@ def local(value: Any) -> Tensor:
     """This rank's part, which shares the tensor's memory."""
     if not is_sharded(value):
         return value.detach() if value.requires_grad else value  # type: ignore[no-any-return]
-    with torch.no_grad():
-        return _internals.awaited(value.to_local()).detach()  # type: ignore[no-any-return]
+    return _internals.awaited(_internals.local_tensor(value)).detach()  # type: ignore[no-any-return]
 
 
 def whole(value: Any) -> Any:
@@ -42,14 +43,32 @@ def settled(value: Any) -> Any:
     )
 
 
-def offset(value: Any) -> Box:
-    return _internals.own_box(value.shape, value.device_mesh, value.placements)[0]
+def parts(value: Any) -> list[tuple[Box, Tensor]]:
+    """The blocks that this rank holds, each after its offset. They share the tensor's memory."""
+    part = local(value := settled(value))
+    size, own = _blocks(value.shape, value.device_mesh, value.placements)
+    if size != part.shape:
+        raise ConfigError(
+            f"a DTensor of shape {tuple(value.shape)} with the placements {value.placements} "
+            f"should have a local shape of {size} on rank {dist.get_rank()}, but has "
+            f"{tuple(part.shape)}. Split it as distribute_tensor does."
+        )
+    return [(block.offset, part[block.place] if own[1:] else part) for block in own]
+
+
+def _blocks(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Box, list[Block]]:
+    return blocks(tuple(shape), tuple(placements), mesh.shape, tuple(mesh.get_coordinate()))
 
 
 def layout(value: Any) -> dict[str, Any]:
-    mesh = value.device_mesh
+    axes, placements = _described(value.device_mesh, value.placements)
+    return {"mesh": list(map(list, axes)), "placements": list(placements)}
+
+
+@functools.lru_cache(maxsize=64)  # a save asks several times for each tensor
+def _described(mesh: Any, placements: Sequence[Any]) -> tuple[list[tuple[str, int]], list[str]]:
     axes = zip(mesh.mesh_dim_names or [""] * mesh.ndim, mesh.shape, strict=True)
-    return {"mesh": list(map(list, axes)), "placements": list(map(str, value.placements))}
+    return list(axes), list(map(str, placements))
 
 
 def reduced(value: Any, how: str, reduce: Callable[[Tensor, str], Tensor]) -> Tensor:
@@ -94,14 +113,29 @@ def assembled(
         names = wanted["placements"] if same else [""] * mesh.ndim
         placements = [known.get(name, _replicated()) for name in names]
     placements = [_replicated() if each.is_partial() else each for each in placements]
-    return _joined(read(*_internals.own_box(shape, mesh, placements)), shape, mesh, placements)
+    size, own = _blocks(shape, mesh, placements)
+    part = first = read(own[0].offset, own[0].shape)
+    if own[1:]:
+        part = first.new_empty(size)
+        for block in own:
+            part[block.place] = first if block is own[0] else read(block.offset, block.shape)
+    if (tuple(shape), tuple(placements)) == (template.shape, template.placements):
+        return from_local(part, template)
+    return _joined(part, shape, mesh, placements)
 
 
 def from_local(part: Tensor, template: Any) -> Tensor:
     """The tensor that is laid out as `template`, and of which this is this rank's part."""
     if not is_sharded(template):
         return part
+    own = _internals.local_tensor(template)
+    if _form(part) == _form(own) and not part.requires_grad:
+        return _internals.with_local_tensor(template, part)
     return _joined(part, template.shape, template.device_mesh, template.placements)
+
+
+def _form(part: Tensor) -> tuple[Any, ...]:
+    return part.shape, part.stride(), part.dtype, part.device
 
 
 def laid_like(value: Any, template: Any) -> Any:

@@ -133,10 +133,7 @@ class TorchEngine(treadle.Engine):
         return _dtensors.layout(value) if is_sharded(value) else None
 
     def to_shards(self, value: Tensor) -> list[tuple[tuple[int, ...], Any]]:
-        if not is_sharded(value):
-            return super().to_shards(value)
-        part = _dtensors.local(value := _dtensors.settled(value))
-        return [(_dtensors.offset(value), part)]
+        return _dtensors.parts(value) if is_sharded(value) else super().to_shards(value)
 
     def from_shards(
         self, read: Callable[..., Any], shape: tuple[int, ...], template: Any, layout: Any

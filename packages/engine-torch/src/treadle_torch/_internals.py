@@ -5,7 +5,7 @@ These may change in any release, hence the upper bound. Each has a test of its o
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -187,14 +187,14 @@ def _resting_parameters(module: nn.Module, now: dict[str, Any]) -> dict[str, Any
     return now | {name: each().sharded_param for name, each in _records.get(module, {}).items()}
 
 
-def own_box(
-    shape: Sequence[int], mesh: Any, placements: Sequence[Any]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The offset and the shape of this rank's part of a DTensor."""
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+def local_tensor(value: Any) -> Tensor:
+    """A DTensor's part on this rank. `to_local` is many times slower, as it serves autograd."""
+    return value._local_tensor  # type: ignore[no-any-return]
 
-    size, offset = compute_local_shape_and_global_offset(torch.Size(shape), mesh, placements)
-    return tuple(offset), tuple(size)
+
+def with_local_tensor(template: Any, part: Tensor) -> Tensor:
+    """A DTensor like `template`, whose local tensor has the same shape, strides and dtype."""
+    return type(template)(part, template._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def awaited(value: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from treadle import ConfigError
 from treadle.arrays import Bits
@@ -25,6 +26,7 @@ TREE, SHARD = "tree", "treadle.shard"
 _MANIFEST, _CHECKSUM = "treadle.manifest", "treadle.sha256"
 _FROZEN = "treadle.frozen"
 _NUMPY = {code: name for name, code in _tensors.CODES.items()}
+_CACHED = 1 << 19  # bytes that are still in the processor's cache when they have been read
 _MAX_OPEN = 128  # files of shards
 _LAYOUTS = {"torch": "pt", "jax": "flax"}  # Hugging Face's loaders refuse a file that names none
 _FIELDS: dict[str, Any] = {
@@ -53,12 +55,16 @@ class _File:
         self.tensors.pop("__metadata__", None)
         self._start = self._raw.tell()
 
-    def read(self, key: str) -> NDArray[Any]:
-        entry = self.tensors[key]
+    def read(self, key: str) -> tuple[NDArray[Any], int]:
+        """The tensor, and its CRC-32."""
+        entry, checksum = self.tensors[key], 0
         array = np.empty(entry["shape"], _NUMPY[entry["dtype"]])
+        flat = array.reshape(-1).view(np.uint8)
         self._raw.seek(self._start + entry["data_offsets"][0])
-        self._raw.readinto(array.reshape(-1).view(np.uint8).data)
-        return array
+        for start in range(0, len(flat), _CACHED):
+            self._raw.readinto(piece := flat[start : start + _CACHED].data)
+            checksum = zlib_ng.crc32(piece, checksum)
+        return array, checksum
 
 
 class Contents:
@@ -145,8 +151,8 @@ class Contents:
         with _reading(path):
             if [file.tensors[key]["dtype"], file.tensors[key]["shape"]] != [code, shape]:
                 raise Unsound(f"{path} is damaged: {name} has the wrong type or shape")
-            stored = file.read(key)
-            if _tensors.crc32(stored) != (part or entry)["crc32"]:
+            stored, checksum = file.read(key)
+            if checksum != (part or entry)["crc32"]:
                 raise Unsound(f"{path} is damaged: {name} does not match its checksum")
         return stored
 

@@ -45,6 +45,8 @@ class Saver:
     pretrained: dict[str, str] = field(default_factory=dict)  # digests of a fresh start's weights
     keeper: Keeper | None = None
 
+    treadle_ignore = ("keeper",)  # or every save would search the last one for random generators
+
     def series(self, name: str, last: bool = False) -> Series:
         name, keep = (last_of(name), 1) if last else (name, self.keep)
         return Series(name, keep, self.separately, self.pretrained)

@@ -7,13 +7,13 @@ once, makes a private temporary file that a kill leaves behind, and has no place
 import ast
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from treadle import TreadleError
 from treadle.arrays import Bits
@@ -83,16 +83,17 @@ def chunks(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
 
 
 def crc32(array: NDArray[Any]) -> int:
+    """The same number as zlib's, which would take as long as reading the file."""
     checksum = 0
     for chunk in chunks(array):
-        checksum = zlib.crc32(chunk.data, checksum)
+        checksum = zlib_ng.crc32(chunk.data, checksum)
     return checksum
 
 
 def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, list[int]]:
     """The type and shape in a checkpoint's header: ones that NumPy alone can read, or bytes."""
-    if dtype.name in CODES and dtype.isnative:
-        return CODES[dtype.name], list(shape)
+    if (code := CODES.get(dtype.name)) and dtype.isnative:
+        return code, list(shape)
     return "U8", [*shape, dtype.itemsize]
 
 
