@@ -2,20 +2,38 @@
 
 import copy
 import errno
+import io
+import os
 import shutil
+import subprocess
+import traceback
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
-from sharded_models import Network, adam, batches, examples, network, on_host, outcome, shard
+import torch.distributed as dist
+from sharded_models import (
+    Network,
+    adam,
+    batches,
+    examples,
+    mesh_of,
+    network,
+    on_host,
+    outcome,
+    shard,
+)
+from torch import nn
 from torch.nn import functional as F
 
 import treadle
-from treadle import Trainer, arrays
+from treadle import SerialIterator, Trainer, arrays
 from treadle._cli import main
 from treadle_checkpoint import Checkpoint, _tensors
+from treadle_checkpoint._verify import trial
 from treadle_monitoring import Evaluator, TrainingDataMonitoring
 from treadle_schedule import AverageWeights
 from treadle_torch import StandardUpdater, join
@@ -118,6 +136,46 @@ def simple(out, layout, steps, *plugins, seed=0, **options):
     return Trainer(updater, data, (steps, "iteration"), out=out, plugins=plugins)
 
 
+class LocalMomentum(torch.optim.Optimizer):
+    """It works on each rank's own parts, so it keeps plain tensors."""
+
+    def __init__(self, parameters, measures):
+        super().__init__(parameters, {"lr": 0.1})
+        self.measures = measures
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state, grad = self.state[parameter], parameter.grad.to_local()
+            state.setdefault("whole", torch.zeros(parameter.shape)).add_(1)
+            state.setdefault("momentum", torch.zeros_like(grad)).lerp_(grad, 0.1)
+            parameter.to_local().sub_(state["momentum"] / state["whole"].mean())
+        if self.measures:
+            state["norm"], self.param_groups[0]["size"] = grad.norm(), float(grad.sum())
+
+
+def unusual_state(out, layout):
+    """A parameter whose ranks interleave, as in a fused projection, and plain optimizer state."""
+    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    def trainer(name, steps, measures=False):
+        def loss(logits, y):
+            return F.cross_entropy(logits, y) + fused.to_local().square().sum()
+
+        treadle.seed(0)
+        mesh, placements = mesh_of(("dp", -1)), [_StridedShard(1, split_factor=2)]
+        model = nn.Linear(5, 3)
+        model.fused = fused = nn.Parameter(distribute_tensor(torch.randn(3, 8), mesh, placements))
+        optimizer = LocalMomentum([fused], measures)
+        updater, data = StandardUpdater(model, optimizer, loss), SerialIterator(examples(8), 2)
+        return Trainer(updater, data, (steps, "iteration"), out=out / name, plugins=[Checkpoint()])
+
+    trainer("broken", 2).run()
+    found = {name: outcome(trainer(name, 4)) for name in ("whole", "broken")}
+    return found | {n: caught(lambda n=n: outcome(trainer("unequal", n, True))) for n in (1, 2)}
+
+
 def damaged(out, layout):
     def flip(path):
         content = bytearray(path.read_bytes())
@@ -218,3 +276,55 @@ def commands(out, layout):
     with np.load(out / "outputs.npz") as outputs:
         log = list(treadle.read_log(out / "new"))
         return {"codes": codes, "outputs": outputs["output"], "log": log}
+
+
+class Forked:
+    """Stands in for Popen in `treadle verify`, whose processes would each import PyTorch."""
+
+    def __init__(self, command, env, stdout, **_):
+        self.pid, self.code = os.fork(), None
+        if not self.pid:
+            try:
+                os.setsid()
+                os.environ.update(env)
+                os._exit(trial.main(Path(command[-1])))
+            finally:
+                traceback.print_exc(file=stdout)
+                stdout.flush()
+                os._exit(1)
+
+    def poll(self, options=os.WNOHANG):
+        if self.code is None and (ended := os.waitpid(self.pid, options))[0]:
+            self.code = os.waitstatus_to_exitcode(ended[1])
+        return self.code
+
+    def wait(self):
+        return self.poll(0)
+
+
+class Meddler:
+    """It claims to observe, but changes a weight that only the last rank holds."""
+
+    observer = True
+
+    @treadle.hookimpl
+    def after_step(self, trainer):
+        bias = trainer.updater.parameters()["main/head/bias"]
+        bias += arrays.like(torch.tensor([0, 0, 0.1]), bias)
+
+
+def verified(out, layout):
+    """This process leaves its own group, and is the launcher of two ranks."""
+    Path("verify.toml").write_text(
+        'seed = 0\nbudget = "2 epochs"\nexperiment.factory = "sharded_resuming:for_commands"\n'
+        '[plugins]\nevaluate = {}\nmeddler.use = "sharded_resuming:Meddler"\n'
+    )
+    dist.destroy_process_group()
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE="2"),
+        mock.patch.object(subprocess, "Popen", Forked),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        code = main(["verify", "verify.toml", "--iterations", "6"])
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return code, " ".join(printed.getvalue().split())

@@ -1,6 +1,8 @@
 """What the ranks run for test_sharded_training.py: each scenario, on a layout."""
 
+import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
@@ -36,6 +38,7 @@ from treadle_monitoring import (
 )
 from treadle_schedule import AverageWeights
 from treadle_torch import StandardUpdater, TorchUpdater, join
+from treadle_torch._blocks import blocks
 
 REDUCTIONS = ("sum", "mean", "std", "min", "max", "norm", "zeros", "nonfinite")
 
@@ -115,6 +118,18 @@ def per_token(out, layout):
     model = network(layout)
     updater = standard(model, loss, accumulate=2, weight=lambda batch: (batch[1] >= 0).sum())
     return monitored(out, updater, batches(model, (x, y), 4), budget="1 epoch")
+
+
+def penalized(out, layout):
+    """The loss uses a sharded weight itself, and the ranks weigh differently, or nothing."""
+
+    def loss(logits, y):
+        whole = weight.full_tensor() if layout != "whole" else weight
+        return F.cross_entropy(logits, y) + whole.square().sum()
+
+    weight = (model := network(layout)).blocks[0].up.weight
+    updater = standard(model, loss, accumulate=2)
+    return monitored(out, updater, batches(model, examples(13), 4))
 
 
 def recomputed(out, layout):
@@ -317,9 +332,44 @@ def refusals(out, layout):
         treadle.seed(0)
         with torch.no_grad():
             model.weight.to_local().normal_()
+        warned(lambda: train(model))
+
+    def sliced_buffer():
+        treadle.seed(0)
+        model = nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(4, affine=False), nn.Linear(8, 3))
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        train(parallelize_module(model, mesh_of(("tp", -1)), plan))
+
+    def empty_buffer():
+        with torch.device("meta"):
+            model = Network()
+            model.register_buffer("angles", torch.arange(3.0), persistent=False)
+        shard(model, "fsdp").to_empty(device="cpu").angles.zero_()  # as new memory often is
+        updater = standard(model)
+        updater.load_state_dict({"model": Network().state_dict()})
+        warned(lambda: monitored(out, updater, SerialIterator(examples(2), 1), budget="1 epoch"))
+
+    def context_parallel():
+        from torch.distributed.tensor.experimental import _context_parallel, context_parallel
+
+        def loss(logits, y):
+            with context_parallel(mesh, buffers=[torch.ones(1, 4)], buffer_seq_dims=[1]):
+                return F.cross_entropy(logits, y)
+
+        mesh = mesh_of(("cp", -1))
+        with mock.patch.dict(_context_parallel._attention._replaced_functions):
+            train(nn.Linear(5, 3), loss=loss)
+
+    def context_parallel_style():
+        from torch.distributed.tensor.experimental._context_parallel import _ContextParallel
+
+        style = _ContextParallel(2, _ContextParallel.AttentionType.SDPA)
+        standard(parallelize_module(nn.Linear(5, 3), mesh_of(("cp", -1)), style))
+
+    def warned(function):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            train(model)
+            function()
         raise treadle.ConfigError(" ".join(str(each.message) for each in caught))
 
     def train(model, data=None, **options):
@@ -327,11 +377,34 @@ def refusals(out, layout):
 
     found = {}
     for name, attempt in dict(locals()).items():
-        if callable(attempt) and attempt is not train:
+        if callable(attempt) and attempt not in (train, warned):
             try:
                 attempt()
             except treadle.ConfigError as error:
                 found[name] = str(error)
+    return found
+
+
+def blocks_of_placements(out, layout):
+    """Each rank's elements by PyTorch's own splitting, and as put together from our blocks."""
+    from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
+
+    rng, found = random.Random(0), []
+    kinds = [Replicate(), Shard(0), Shard(1)]
+    kinds += [_StridedShard(dim, split_factor=factor) for dim in (0, 1) for factor in (2, 3)]
+    for _ in range(200):
+        shape, placements = (rng.randint(1, 13), rng.randint(1, 13)), tuple(rng.choices(kinds, k=2))
+        sizes = rng.randint(1, 3), rng.randint(1, 3)
+        coordinate = tuple(map(rng.randrange, sizes))
+        theirs = whole = torch.arange(shape[0] * shape[1]).view(shape)
+        for placement, size, at in zip(placements, sizes, coordinate, strict=True):
+            if not placement.is_replicate():
+                theirs = placement._split_tensor(theirs, size, with_padding=False)[0][at]
+        size, own = blocks(shape, placements, sizes, coordinate)
+        ours = torch.full(size, -1)
+        for (row, column), (rows, columns), place in own:
+            ours[place] = whole[row : row + rows, column : column + columns]
+        found.append((ours.numpy(), theirs.numpy(), len(own)))
     return found
 
 

@@ -28,7 +28,9 @@ JOBS = [
     [2, [[name, "fsdp"] for name in ("relay", "resumed", "damaged", "options", "fixture")]],
     [4, [["relay", "fsdp and tp"], ["relay", "hybrid"]]],
     [2, [["relay", "tp"], ["resumed", "tp"], ["commands", "fsdp"], ["full_disk", "fsdp"]]],
+    [2, [["unusual_state", "tp"]]],
     [1, [["relay", "whole"]]],
+    [1, [["verified", "fsdp"]]],
 ]
 
 
@@ -63,6 +65,34 @@ def test_one_run_goes_through_six_layouts_and_sees_the_same_examples(results, fo
     assert "the run had 2 ranks (data_size 1) and now has 1" in warning
     files = sorted(folder.glob("relay/checkpoints/checkpoint-????????.safetensors"))
     assert [_format.read_manifest(path)["format"] for path in files] == [1, 2, 2, 2, 2, 1]
+
+
+def test_interleaved_parts_and_an_optimizers_plain_tensors_are_saved_exactly(results, folder):
+    for rank in results["unusual_state", 2, "tp"]:
+        assert_same_run(rank["broken"], rank["whole"])
+    contents = _format.read(folder / "unusual_state 2 tp/whole" / SAVED)
+    saved = contents.bits("state/updater/model/fused").array
+    np.testing.assert_array_equal(saved, rank["whole"]["weights"]["fused"])
+
+
+def test_unsharded_state_that_differs_between_ranks_is_named_on_saving_and_resuming(
+    results, folder
+):
+    first, second = results["unusual_state", 2, "tp"]
+    [saving], (resuming, _) = first[1]["warnings"], first[2]["warnings"]
+    assert "a resume will not be exact: the ranks have different values for state/" in saving
+    assert "the resume is not exact" in resuming and not second[2]["warnings"]
+    manifest = _format.read_manifest(
+        folder / "unusual_state 2 tp/unequal" / SAVED.replace("4", "2")
+    )
+    assert [name.rpartition("/")[2] for name in manifest["unequal"]] == ["size", "norm"]
+
+
+def test_verify_kills_and_resumes_a_sharded_run_and_sees_a_change_to_one_shard(results):
+    [(code, said)] = results["verified", 1, "fsdp"]
+    assert code == 1 and "on 2 ranks" in said and said.count(" ok ") == 3, said
+    assert "the weights differ: head.bias (rank 1)" in said
+    assert "the plugin meddler changes main/head/bias" in said
 
 
 def test_each_part_is_stored_once_and_the_copies_share_the_work(results, folder):

@@ -18,13 +18,15 @@ EQUAL = [
     *(("from_meta", 4, layout) for layout in ("hybrid", "copies of tp", "copies of fsdp")),
     *(("own_loop", 2, layout) for layout in ("fsdp", "blocks only")),
     ("sharpness_aware", 2, "fsdp"),
+    ("penalized", 2, "fsdp"),
+    ("penalized", 4, "hybrid"),
     ("from_meta", 1, "fsdp"),
 ]
 OTHERS = [
     *((name, 2, "fsdp") for name in ("half", "half_parameters", "explained_nan", "dtensors")),
     *(("unseeded", 4, layout) for layout in ("fsdp and tp", "hybrid")),
     *((name, 2, "whole") for name in ("searching", "stopped", "refusals")),
-    ("searching", 1, "whole"),
+    *((name, 1, "whole") for name in ("searching", "blocks_of_placements")),
 ]
 
 
@@ -131,6 +133,13 @@ def test_a_reduction_is_of_the_whole_array_on_every_rank(results):
             assert [x.dtype for x in whole.values()] == [x.dtype for x in sharded.values()]
 
 
+def test_a_ranks_blocks_are_the_elements_that_pytorch_gives_it(results):
+    [cases] = results["blocks_of_placements", 1, "whole"]
+    assert max(count for _, _, count in cases) > 4
+    for ours, theirs, _ in cases:
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -145,6 +154,10 @@ def test_a_reduction_is_of_the_whole_array_on_every_rank(results):
         ("evaluated_by_rank", "got different evaluation batches"),
         ("both_on_one_axis", "Give each its own axis"),
         ("outside_the_plan", "copies of main/1/weight, but get different gradients"),
+        ("sliced_buffer", "different values in the buffer main/1/running_mean"),
+        ("empty_buffer", "the buffer main/angles looks uninitialized"),
+        ("context_parallel", "context parallelism (context_parallel) is not supported"),
+        ("context_parallel_style", "context parallelism is not supported"),
         ("equal_shards", "different shards of main/weight hold the same random numbers"),
     ],
 )

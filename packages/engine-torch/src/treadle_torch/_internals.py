@@ -4,6 +4,7 @@ These may change in any release, hence the upper bound. Each has a test of its o
 """
 
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
@@ -153,6 +154,10 @@ class Managed(NamedTuple):
     ranks: list[int]  # those over which its gradient is averaged
 
 
+_CONTEXT_PARALLEL = (  # its module, before and after it was moved
+    "torch.distributed.tensor.experimental._attention",
+    "torch.distributed.tensor.experimental._context_parallel._attention",
+)
 _records: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -200,6 +205,20 @@ def with_local_tensor(template: Any, part: Tensor) -> Tensor:
 def awaited(value: Any) -> Any:
     """The plain tensor, if this is the result of a collective that may still be under way."""
     return value.wait() if type(value).__name__ == "AsyncCollectiveTensor" else value
+
+
+def context_parallel_was_used() -> bool:
+    """It leaves no mark on the model, but its module keeps a record for good."""
+    for name in _CONTEXT_PARALLEL:
+        if (module := sys.modules.get(name)) and getattr(module, "_replaced_functions", None):
+            return True
+    return False
+
+
+def hook_owners(module: nn.Module) -> list[object]:
+    """The objects whose methods run before the module's forward, such as a parallel style."""
+    hooks = (getattr(hook, "func", hook) for hook in module._forward_pre_hooks.values())
+    return [getattr(hook, "__self__", None) for hook in hooks]
 
 
 def hides_shards(wrapper: nn.Module) -> bool:

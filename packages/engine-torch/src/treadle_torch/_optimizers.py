@@ -11,13 +11,17 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from treadle import ConfigError
+from treadle_torch import _plain_state
 from treadle_torch._groups import numbers, set_number
 from treadle_torch._schedulers import Schedule, copied
 from treadle_torch._search import load_in_place
 from treadle_torch._tensors import beside, packed, unpacked
 
 _KERNELS = ("foreach", "fused", "capturable")  # they suit a device, and a run may move
-_OURS = ("kind", "built", "scheduler", "scaler", "added_groups", "gradients", "plain_gradients")
+_OURS = (
+    *("kind", "built", "scheduler", "scaler", "added_groups", "gradients", "plain_gradients"),
+    "plain_state",
+)
 
 
 class Drive:
@@ -114,6 +118,8 @@ class Drive:
         }
         for group in state["param_groups"]:
             group["params"] = [name_of[number] for number in group["params"]]
+        if plain := _plain_state.wrap(state["state"], {names[id(p)]: p for p in self.parameters()}):
+            state["plain_state"] = plain
         state["kind"] = type(self.optimizer).__name__
         for key, part in (("scheduler", self.schedule), ("scaler", self.scaler)):
             if part is not None:
@@ -179,7 +185,8 @@ class Drive:
         state = {key: value for key, value in saved.items() if key not in _OURS}
         self.load_own(state | {"state": {number_of[n]: values[n] for n in values}})
         for name, each in values.items():
-            _put_right(optimizer.state[parameters[name]], each, parameters[name])
+            plain = saved.get("plain_state", {}).get(name, {})
+            _put_right(optimizer.state[parameters[name]], each, parameters[name], plain)
         if self.schedule:
             self.schedule.load_state_dict(saved["scheduler"], saved["built"])
         if self.scaler is not None and saved.get("scaler"):
@@ -207,8 +214,12 @@ class Drive:
                     set_number(group, name, now[name])
 
 
-def _put_right(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
+def _put_right(
+    loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor, plain: Mapping[str, str]
+) -> None:
     """PyTorch casts what it loads to the parameter's dtype, and a file keeps no memory format."""
     for key, value in saved.items():
         if key != "step" and isinstance(value, Tensor) and isinstance(loaded.get(key), Tensor):
-            loaded[key] = beside(value, parameter).to(loaded[key].device)
+            loaded[key] = _plain_state.unwrapped(value, parameter, plain.get(key)).to(
+                loaded[key].device
+            )

@@ -25,6 +25,7 @@ class Parts:
         self._buffers = _buffers.Buffers(self.roots)
         self._first: dict[str, nn.Parameter] = {}  # as the first run found them
         self._said_changed = False
+        self.given_weights = False  # it has loaded weights alone, as init_from does
 
     def move(self, device: torch.device) -> None:
         for root in self.roots.values():
@@ -162,6 +163,7 @@ class Parts:
             _modules.set_switches(self.roots, self.first_switches | state.get("switched", {}))
         for key, roots in sections.items():
             _modules.load_weights(roots, state.get(key, {}))
+        self.given_weights = not saved
         now = self.parameters()
         replaced = self._replaced(now)
         for key, each in saved.items():

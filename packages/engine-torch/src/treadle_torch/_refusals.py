@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from treadle import ConfigError, World
+from treadle_torch import _internals
 from treadle_torch._dtensors import is_sharded
-from treadle_torch._internals import hides_shards
 
 _INSTEAD = "Shard the model with torch.distributed.fsdp.fully_shard, or with tensor parallelism."
 _PIPELINING = "torch.distributed.pipelining"
@@ -18,6 +18,7 @@ _UNSUPPORTED = {
     "FullyShardedDataParallel": "the older FullyShardedDataParallel class",
     "ZeroRedundancyOptimizer": "ZeroRedundancyOptimizer",
     "ShardedTensor": "ShardedTensor",
+    "_ContextParallel": "context parallelism",
 }
 
 
@@ -33,10 +34,11 @@ def check_classes(values: Iterable[object]) -> None:
 def check_modules(roots: Mapping[str, nn.Module]) -> None:
     modules = [module for root in roots.values() for module in nn.Module.modules(root)]
     held = {id(p): p for each in modules for p in nn.Module.parameters(each, recurse=False)}
-    check_classes([*modules, *held.values()])
+    styles = [owner for each in modules for owner in _internals.hook_owners(each)]
+    check_classes([*modules, *held.values(), *styles])
     wrappers = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     for wrapper in (each for each in modules if isinstance(each, wrappers)):
-        if any(map(is_sharded, wrapper.parameters())) or hides_shards(wrapper):
+        if any(map(is_sharded, wrapper.parameters())) or _internals.hides_shards(wrapper):
             raise ConfigError(
                 f"{type(wrapper).__name__} around a sharded model is not supported. Remove the "
                 "wrapper: the updater averages the gradients of the model's copies itself."
@@ -45,6 +47,12 @@ def check_modules(roots: Mapping[str, nn.Module]) -> None:
         stages = (each for each in gc.get_objects() if _is_stage(type(each)))
         if any(id(p) in held for stage in stages for p in stage.submod.parameters()):
             raise _pipeline()
+
+
+def check_no_context_parallel() -> None:
+    """Its ranks need the same batch. They get different ones, so attention would mix examples."""
+    if _internals.context_parallel_was_used():
+        raise ConfigError(f"context parallelism (context_parallel) is not supported. {_INSTEAD}")
 
 
 def check_materialized(parameters: Mapping[str, Tensor]) -> None:

@@ -1,7 +1,6 @@
 """A step on a model that the user has sharded. PyTorch moves the shards; this weighs the ranks."""
 
-import math
-import warnings
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,12 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import treadle
-from treadle import ConfigError
-from treadle_torch import _internals, _meshes, _ranks
+from treadle_torch import _internals, _meshes, _ranks, _shard_checks
 from treadle_torch._dtensors import is_sharded, laid_like, local, whole
 from treadle_torch._parts import Parts
-
-_SAMPLE = 64  # numbers by which to recognise a shard
 
 
 class Sharding:
@@ -28,7 +24,10 @@ class Sharding:
         self._units = _meshes.units([*parts.roots.values(), *outside])
         self._averaged = _meshes.averaged_over(parts.roots.values())
         self._parameters = list(parts.parameters().values())
-        self._unaveraged: list[tuple[Any, set[int]]] = []
+        #: Each group of ranks with copies: their parameters' ids, and those that FSDP leaves out.
+        self._copies: list[tuple[Any, set[int], set[int]]] = []
+        self._direct: set[int] = set()  # FSDP's parameters that this step's loss has used itself
+        self._uneven, self._buffer_checks = False, 0  # whether the ranks' weights may differ
         self._unchecked: dict[int, str] = {}
         self._weight = self._mean = 1.0  # this rank's in this step, and the mean over ranks
         self._total: Callable[[], Any] | None = None
@@ -40,13 +39,15 @@ class Sharding:
 
     def begin(self, fresh: bool) -> None:
         """Make each copy of a part the first rank's, and find what FSDP does not average."""
-        world, parameters, self._unaveraged = self.world, self._parts.parameters(), []
+        world, parameters = self.world, self._parts.parameters()
+        self._copies, self._buffer_checks = [], 2
         if fresh:
-            _warn_of_equal_shards(world, parameters)
+            _shard_checks.warn_of_equal_shards(world, parameters)
+            _shard_checks.warn_of_empty_buffers(world, self._parts.roots, self._parts.given_weights)
         for group, tensors in _meshes.copies(world, parameters):
             _ranks.broadcast(world, list(map(local, tensors)), group)
             left = {id(p) for p in tensors if len(self._averaged.get(id(p), [0])) < world.data_size}
-            self._unaveraged += [(group, left)] * bool(left)
+            self._copies.append((group, set(map(id, tensors)), left))
         if world.data_size < world.size:
             self._unchecked = {id(p): name for name, p in parameters.items()}
 
@@ -68,7 +69,9 @@ class Sharding:
     def step(self, weight: float, equal: bool) -> Iterator[None]:
         """A block for one step. The other ranks' weights arrive during the forward pass."""
         self._weight = self._mean = weight
-        if not equal and self.world.data_size > 1:
+        self._uneven = not equal and self.world.data_size > 1
+        self._direct.clear()
+        if self._uneven:
             self._total = self.world.start_sum(np.array([weight], float))
         try:
             with self.running():
@@ -115,50 +118,56 @@ class Sharding:
 
         FSDP takes a plain mean over ranks, so the loss is weighted here. A rank whose loss does
         not count must take part too. That may be a mean over nothing, so its NaNs are dropped.
+
+        A penalty on the weights reaches a shard directly, and FSDP takes no mean of that
+        gradient. So it must not be weighted, and a rank without examples must keep it.
         """
         share = self._share() if counts else 0
-        kept = set(map(id, inputs or ())) if share else ()
-        muted = (
-            [] if share and inputs is None else [p for p in self._parameters if id(p) not in kept]
-        )
+        kept = None if inputs is None else set(map(id, inputs))
+
+        def direct(number: int, grad: Tensor) -> Tensor:
+            self._direct.add(number)
+            return grad if share in (0, 1) else grad / share
+
         with ExitStack() as hooks:
-            gathered, self._weighed = self._parts.gathered() if muted else {}, True
+
+            def hook(parameter: Any, function: Callable[[Tensor], Tensor]) -> None:
+                if parameter is not None and parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(function))
+
+            self._weighed = True
             hooks.callback(setattr, self, "_weighed", False)
-            for parameter in (gathered.get(id(p), p) for p in muted):
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(torch.zeros_like))  # type: ignore[no-untyped-call]
-            (loss if share == 1 else loss * share).backward()  # type: ignore[no-untyped-call]
+            gathered = {} if share and kept is None else self._parts.gathered()
+            for p in self._parameters if self._uneven or kept is not None or not share else ():
+                wanted, managed = kept is None or id(p) in kept, id(p) in self._averaged
+                if managed:
+                    hook(p, functools.partial(direct, id(p)) if wanted else torch.zeros_like)
+                if not (wanted and share):
+                    hook(gathered.get(id(p)) if managed else p, torch.zeros_like)
+            scale = share if self._weight else 1
+            (loss if scale == 1 else loss * scale).backward()  # type: ignore[no-untyped-call]
 
     def average(self, parameters: Sequence[Tensor]) -> float:
         """Average the gradients that FSDP has not, and return the ranks' mean weight."""
         for parameter in parameters:  # a sum over tensor-parallel ranks may be pending
             if id(parameter) not in self._averaged and is_sharded(parameter.grad):
                 parameter.grad = laid_like(parameter.grad, parameter)
-        if self._unchecked:
-            self._check_copies(parameters)
-        for group, ids in self._unaveraged:
-            _ranks.average_gradients(self.world, [p for p in parameters if id(p) in ids], 1, group)
+        if first := [p for p in parameters if id(p) in self._unchecked and p.requires_grad]:
+            _shard_checks.check_gradients(
+                self.world, {self._unchecked.pop(id(p)): p for p in first}
+            )
+        for group, ids, unaveraged in self._copies:
+            # Weighting rounds a direct gradient differently on each copy.
+            chosen = unaveraged | (ids & self._direct if self._uneven else set())
+            if own := [p for p in parameters if id(p) in chosen] if chosen else []:
+                _ranks.average_gradients(self.world, own, 1, group)
         return self._mean_weight()
 
-    def _check_copies(self, parameters: Sequence[Tensor]) -> None:
-        names = {id(p): self._unchecked.pop(id(p), None) for p in parameters}
-        mine = {
-            (name, self.world.data_rank, _meshes.place(p)): float(local(p.grad).abs().sum())
-            for p in parameters
-            if (name := names[id(p)]) and p.grad is not None and not p.grad.is_sparse
-        }
-        if not any(names.values()):
-            return
-        first: dict[Any, float] = {}
-        for sizes in self.world.gather(mine):
-            for key, size in sizes.items():
-                other = first.setdefault(key, size)
-                if abs(size - other) > 1e-2 * max(size, other) + 1e-6:
-                    raise ConfigError(
-                        f"the tensor-parallel ranks have copies of {key[0]}, but get different "
-                        "gradients for it, so each has only a part of the true one. Put its "
-                        "module in the parallel plan, as SequenceParallel does for a norm."
-                    )
+    def check_buffers(self) -> None:
+        """Before the first step and after it: by then, statistics of slices have parted."""
+        if self._buffer_checks and self.world.data_size < self.world.size:
+            self._buffer_checks -= 1
+            _shard_checks.check_buffers(self.world, self._parts.roots)
 
     @torch.no_grad()
     def clip(self, parameters: Sequence[Tensor], limit: float) -> None:
@@ -184,24 +193,3 @@ class Sharding:
 
 def _plain(value: Any) -> Any:
     return _internals.awaited(whole(value))
-
-
-def _warn_of_equal_shards(world: treadle.World, parameters: Mapping[str, Tensor]) -> None:
-    """On CPUs, each rank fills its shard from its own generator, which one seed makes the same."""
-    samples = {}
-    for name, parameter in parameters.items():
-        if _meshes.pieces(parameter) > 1:
-            sample = local(parameter).flatten()[:_SAMPLE].tolist()
-            if len(set(sample)) > math.sqrt(_SAMPLE):
-                samples[name, hash(tuple(sample))] = _meshes.place(parameter)
-    first: dict[Any, Any] = {}
-    for key, place in (item for each in world.gather(samples) for item in each.items()):
-        if first.setdefault(key, place) != place and world.rank == 0:
-            warnings.warn(
-                f"different shards of {key[0]} hold the same random numbers, so its units start "
-                "as copies of each other. Seed each shard's rank differently before you "
-                "initialize a model that is already sharded.",
-                treadle.TreadleWarning,
-                stacklevel=2,
-            )
-            return

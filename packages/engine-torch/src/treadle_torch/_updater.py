@@ -255,7 +255,7 @@ class TorchUpdater(treadle.Updater):
             if weight:  # a mean over nothing is NaN
                 self._backward(drive, loss if weight == total else loss * (weight / total))
             elif self._sharding:
-                self._backward(drive, loss, counts=False)
+                self._backward(drive, loss / len(weights), counts=False)
         return self._average(drive, total)
 
     def _average(self, drive: Drive, weight: float) -> bool:
@@ -405,6 +405,8 @@ class TorchUpdater(treadle.Updater):
             self._equal_weights = set(self._world.gather(share)) == {share} and share is not None
 
     def _share_buffers(self) -> None:
+        if self._sharding:
+            self._sharding.check_buffers()
         _ranks.broadcast(self._world, [getattr(module, name) for module, name in self._buffers])
 
     @contextmanager
@@ -420,6 +422,8 @@ class TorchUpdater(treadle.Updater):
                 self._trace.name_inputs(batch)
                 stack.enter_context(self._trace.recording())
             yield
+        if self._world.size > 1:
+            _refusals.check_no_context_parallel()
         if self._buffers:  # after the step, so that every rank evaluates the model that is saved
             self._share_buffers()
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import logging
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from treadle import ConfigError, Trainer, TreadleError
+from treadle import ConfigError, Trainer, TreadleError, TreadleWarning
 from treadle_checkpoint import _folder, _format, _shards, _snapshot
 from treadle_checkpoint._buffers import Buffers
 from treadle_checkpoint._placing import from_rank_zero
@@ -46,7 +47,7 @@ class Keeper:
         self._writer = ThreadPoolExecutor(1, "treadle-checkpoint")
         self._writing: list[Future[list[Path]]] = []
         self._buffers = Buffers()
-        self._sharded, self._patience = False, math.inf
+        self._sharded, self._warned, self._patience = False, False, math.inf
         self._copied: tuple[tuple[int, frozenset[str]], Snapshot] | None = None
         #: Each series' newest iteration, as far as this run knows.
         self.saved: dict[str, int] = {}
@@ -109,6 +110,9 @@ class Keeper:
             self._copied = None
             snapshot = _snapshot.take(trainer, state, self._buffers, without, sharded)
             self._copied = (trainer.iteration, without), snapshot
+        if (why := _shards.not_exact(snapshot.manifest)) and not (self._warned or self._ranks[0]):
+            self._warned = True
+            warnings.warn(f"a resume will not be exact: {why}", TreadleWarning, stacklevel=2)
         self._patience = math.inf
         self._writing.append(self._writer.submit(self._write, series, snapshot, frozen))
         if not background:

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle import ConfigError, Trainer, TreadleError, World, arrays, printable
-from treadle_checkpoint import _format, _snapshot, _tree
+from treadle import ConfigError, Trainer, TreadleError, TreadleWarning, World, arrays, printable
+from treadle_checkpoint import _format, _shards, _snapshot, _tree
 from treadle_checkpoint._format import Contents
 
 T = TypeVar("T")
@@ -50,6 +51,10 @@ class Reader:
             failure = error
         if first := next(filter(None, self.world.gather(failure)), None):
             raise first
+        if (why := _shards.not_exact(contents.manifest)) and not (
+            self._model_only or self.world.rank
+        ):
+            warnings.warn(f"the resume is not exact: {why}", TreadleWarning, stacklevel=2)
         return contents
 
     def _fill(self, contents: Contents) -> None:

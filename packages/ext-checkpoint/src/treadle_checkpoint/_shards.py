@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle import ConfigError, TreadleError, World, arrays
+from treadle import ConfigError, TreadleError, World, arrays, printable
 from treadle.arrays import Bits
 from treadle.files import staged
 from treadle_checkpoint import _format, _tensors, _tree
@@ -24,6 +24,8 @@ class Shards:
     entries: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: This rank's parts, by their array's name and their offset.
     parts: dict[tuple[str, tuple[int, ...]], Bits] = field(default_factory=dict)
+    #: A checksum of each value of the updater's that is not sharded, so is saved by rank 0 alone.
+    copies: dict[str, object] = field(default_factory=dict)
     save: str = ""  # tells this save's files from those of a killed attempt at the same iteration
 
     def add(self, name: str, value: Any) -> None:
@@ -34,10 +36,21 @@ class Shards:
         self.entries[name] = entry | {"layout": arrays.layout(value), "shards": []}
         self.parts |= {(name, offset): bits for offset, bits in parts if bits.array.size}
 
-    def share_out(self, world: World) -> None:
-        """Keep only the parts that this rank is to write. Copies go to whoever has least to do."""
+    def note_numbers(self, tree: Any, name: str) -> None:
+        if isinstance(tree, int | float):
+            self.copies[name] = repr(tree)
+        elif isinstance(tree, Mapping | list | tuple):
+            for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+                self.note_numbers(item, f"{name}/{key}")
+
+    def share_out(self, world: World) -> list[str]:
+        """Keep only the parts that this rank is to write. Copies go to whoever has least to do.
+
+        It returns the names of the `copies` that are not the same on all ranks.
+        """
         sizes = {key: bits.array.nbytes for key, bits in self.parts.items()}
-        tokens, held = zip(*world.gather((secrets.token_hex(16), sizes)), strict=True)
+        mine = secrets.token_hex(16), sizes, self.copies
+        tokens, held, copies = zip(*world.gather(mine), strict=True)
         holders: dict[Any, list[int]] = {}
         for rank, keys in enumerate(held):
             for key in keys:
@@ -48,6 +61,7 @@ class Shards:
             loads[writer] += held[writer][key]
             if writer != world.rank:
                 self.parts.pop(key, None)
+        return sorted({name for each in copies for name, _ in each.items() ^ copies[0].items()})
 
     def write(self, path: Path) -> None:
         tensors, index = {}, []
@@ -101,6 +115,17 @@ class Shards:
                 )
             time.sleep(min(0.002 * (attempt + 1), 0.2))
         return text
+
+
+def not_exact(manifest: Mapping[str, Any]) -> str:
+    """Why a resume from this checkpoint is not exact, or ""."""
+    if not (names := manifest.get("unequal")):
+        return ""
+    more = f" and {len(names) - 1} more" if names[1:] else ""
+    return (
+        f"the ranks have different values for {printable(names[0])}{more}, and only rank 0's are "
+        "saved. Keep such values in sharded arrays, or make them the same on all ranks."
+    )
 
 
 def save_of(path: Path) -> str | None:

@@ -45,7 +45,7 @@ def take(
     """
     log = trainer.log.path
     snapshot = Snapshot({}, log.stat().st_size if log.exists() else 0)
-    names: set[str] = set()
+    names, unequal = set[str](), list[str]()
     shards = snapshot.shards = Shards() if sharded else None
 
     def store(where: _tree.Where, value: Any) -> str:
@@ -59,7 +59,10 @@ def take(
                 return name
         if shards and arrays.layout(value):
             shards.add(name, value)
-        elif not (shards and trainer.world.rank):
+            return name
+        if shards and where[0] == "updater":
+            shards.copies[name] = _tensors.crc32(_bits(where, value).array)
+        if not (shards and trainer.world.rank):
             snapshot.tensors[name] = kept(name, _bits(where, value))
         return name
 
@@ -69,7 +72,8 @@ def take(
     with buffers.filling() if buffers else nullcontext() as copy:
         snapshot.tree = _tree.encode(state, store)
         if shards:
-            shards.share_out(trainer.world)
+            shards.note_numbers(state["updater"], "state/updater")
+            unequal = shards.share_out(trainer.world)
             shards.parts = {key: kept(repr(key), bits) for key, bits in shards.parts.items()}
     engines = {bits.engine for bits in snapshot.tensors.values()}
     engines |= {entry["engine"] for entry in (shards.entries.values() if shards else ())}
@@ -82,7 +86,7 @@ def take(
         "written": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": as_json(trainer.settings),
         "versions": versions(engines),
-    }
+    } | ({"unequal": unequal} if unequal else {})
     return snapshot
 
 
