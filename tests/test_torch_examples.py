@@ -50,24 +50,28 @@ def test_distilgpt2_learns_and_goes_on_after_a_kill(tmp_path, monkeypatch, ranks
     command += [EXAMPLES / "finetune/train.toml"]
     for change in (
         *(f"experiment.text={text}", "experiment.block_size=16", "experiment.accumulate=2"),
-        *("budget=6 iterations", "experiment.device=cpu", "plugins.monitor.trigger=1 iteration"),
-        *("plugins.checkpoint.trigger=2 iterations", "plugins.checkpoint.keep=1"),
+        *("budget=4 iterations", "experiment.device=cpu", "plugins.monitor.trigger=1 iteration"),
+        "plugins.checkpoint.keep=1",
     ):
         command += ["--set", change]
 
     subprocess.run([*command, "--out", whole], check=True)
-    with subprocess.Popen([*command, "--out", killed]) as process:
+    # It saves once, and cannot end before the kill, however long that save takes.
+    once = [
+        "--set=budget=1000 iterations",
+        '--set=plugins.checkpoint.trigger={at=["2 iterations"]}',
+    ]
+    with subprocess.Popen([*command, *once, "--out", killed]) as process:
         while process.poll() is None and not list(killed.glob("checkpoints/*02.safetensors")):
-            time.sleep(0.01)
+            time.sleep(0.05)
         last_rank = Path(f"/proc/{process.pid}/task/{process.pid}/children")
         victim = int(last_rank.read_text().split()[-1]) if ranks > 1 else process.pid
         os.kill(victim, signal.SIGKILL)
-    assert len(untimed(killed)) < 6
     resumed = subprocess.run(
         [*command, "--out", killed], check=True, capture_output=True, text=True
     )
 
-    assert "resuming at iteration" in resumed.stderr
+    assert "resuming at iteration 2" in resumed.stderr
     assert len(list(killed.glob("checkpoints/*.shard-*"))) == (ranks if ranks > 1 else 0)
     assert untimed(killed) == untimed(whole)
     assert untimed(whole)[-1]["main/loss"] < untimed(whole)[0]["main/loss"]
