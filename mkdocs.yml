@@ -21,7 +21,8 @@ theme:
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default, primary: teal }
     - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: teal }
-  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight, toc.follow]
+  features:
+    [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, search.highlight, toc.follow]
 
 markdown_extensions:
   - def_list
@@ -35,7 +36,7 @@ markdown_extensions:
 
 plugins:
   - search:
-      separator: '[\s\-._,:()\[\]/=`"]+'
+      separator: '[\s\-.,:()\[\]/=`"]+'
   - mkdocstrings:
       handlers:
         python:

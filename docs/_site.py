@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -22,7 +23,8 @@ ROOT = DOCS.parent
 API = "reference/api.md"
 # Code comes first in the pattern, so that what looks like a link inside it is left alone.
 LINK = re.compile(r"(?ms)^ *```.*?^ *```|`[^`\n]*`|\]\((?!\w+:)([^)#\s]+)")
-MARKER = re.compile(r"(?m)^<!-- (options|commands|modules):? ?(\S*) -->\n(?:Run `treadle .*\n?)?")
+# The line under a marker is for those who read the file, and the site replaces it too.
+MARKER = re.compile(r"(?m)^<!-- (options|commands|modules):? ?(\S*) -->\n.*")
 LANGUAGES = {".py": "python", ".toml": "toml", ".sh": "sh", ".ini": "ini", ".txt": "", "": ""}
 
 
@@ -71,7 +73,7 @@ def options(plugin: str) -> str:
     for name, default, kind, description in found:
         head = f"**`{name}`** `{default}`" if default[0] == "=" else f"**`{name}`** {default}"
         entries.append(f"{head} <small>({html.escape(kind)})</small>\n:   {description}\n\n")
-    title = f"Options of `[plugins.{plugin}]`:" if found else f"`{plugin}` has no options."
+    title = f"Options of `[plugins.{plugin}]`:" if found else "The plugin has no options."
     return f"\n{title}\n\n{''.join(entries)}"
 
 
@@ -104,26 +106,32 @@ def contents(modules: list[Any]) -> str:
 def api_page(module: Any) -> str:
     """One entry for the module, and one for each name in `__all__`, in its order."""
     entries: dict[str, Any] = {module.path: {"members": False, "heading_level": 1}}
-    for name in module.exports:
-        if (member := module[name]).is_module:
-            continue
-        settings: dict[str, Any] = {"show_root_full_path": False}
-        entries[member.path] = settings
-        if member.is_class:
-            # A private base has no entry of its own, so its members are shown with the class.
-            inherited = member.inherited_members
-            settings["inherited_members"] = [n for n in inherited if is_hidden(inherited[n])]
-        elif member.is_attribute and not member.docstring:
-            # The only instance of a private class, such as `config`, is described by that class.
-            value = getattr(member, "final_target", member)
-            if cls := value.parent.members.get(str(value.value).removesuffix("()")):
-                value.docstring = cls.docstring
-        for each in [member, *(member.all_members.values() if member.is_class else ())]:
-            if each.is_function and any("hookimpl" in str(d.value) for d in each.decorators):
-                each.docstring = None  # users do not call a hook, and no docstring means no entry
-            elif each.docstring:  # only the plural is shown as a doctest
-                each.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", each.docstring.value)
+    for member in (module[name] for name in module.exports if not module[name].is_module):
+        prepare(member.final_target if member.is_alias else member)
+        # A private base has no entry of its own, so its members are shown with the class.
+        inherited = [name for name, each in member.inherited_members.items() if is_hidden(each)]
+        entries[member.path] = {"show_root_full_path": False, "inherited_members": inherited}
     return "".join(f"::: {path}\n    options: {json.dumps(s)}\n\n" for path, s in entries.items())
+
+
+def prepare(value: Any) -> None:
+    """Tell mkdocstrings what it cannot see in the source."""
+    if value.is_attribute and not value.docstring:
+        # The only instance of a private class, such as `config`, is described by that class.
+        if cls := value.parent.members.get(str(value.value).removesuffix("()")):
+            value.docstring = cls.docstring
+    elif value.is_class and "NamedTuple" in map(str, value.bases):
+        kind, parameters = griffe.ParameterKind.positional_or_keyword, griffe.Parameters()
+        for name, a in value.attributes.items():
+            if "property" not in a.labels:
+                field = griffe.Parameter(name, annotation=a.annotation, kind=kind, default=a.value)
+                parameters.add(field)
+        value.set_member("__init__", griffe.Function("__init__", parameters=parameters))
+    for each in [value, *(value.all_members.values() if value.is_class else ())]:
+        if each.is_function and any("hookimpl" in str(d.value) for d in each.decorators):
+            each.docstring = None  # users do not call a hook, and no docstring means no entry
+        elif each.docstring:  # only the plural is shown as a doctest
+            each.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", each.docstring.value)
 
 
 def is_hidden(inherited: Any) -> bool:

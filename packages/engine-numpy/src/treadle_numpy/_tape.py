@@ -25,6 +25,7 @@ from ._context import ShapeError, state
 from ._memory import scalar, warm_allocator
 
 Operand: TypeAlias = "Variable | npt.ArrayLike"
+"""The type of an operation's input: a `Variable`, or anything that NumPy can make an array of."""
 
 SEQUENCES = (list, tuple)
 

@@ -16,6 +16,7 @@ import numpy.typing as npt
 __all__ = ["Constant", "Gaussian", "Glorot", "He", "Initializer", "Orthogonal", "Uniform"]
 
 Initializer: TypeAlias = Callable[[tuple[int, ...], np.random.Generator], npt.ArrayLike]
+"""The type of an initializer: any function from a shape and a random generator to an array."""
 
 
 def _fans(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -31,6 +31,12 @@ class DAG(Wired, nn.Module):
         self._wiring = Wiring()
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """Run each node once, and return the outputs. This also works under `torch.compile`.
+
+        Args:
+            *inputs: The input, structured as in `set_input`. Several arguments count as one tuple.
+            **named: Keyword arguments, which count as one dict.
+        """
         if compiler.is_compiling() and not self._wiring.is_ordered:
             # Sorting cannot be traced.
             compiler.disable(self._wiring.steps)()  # type: ignore[no-untyped-call]

@@ -13,6 +13,7 @@ Array: TypeAlias = NDArray[Any]
 
 # Opaque to users. `_record.py` says what it is made of.
 Handle = NewType("Handle", object)
+"""An opaque reference to a value that a `Weaver` has recorded. Pass it to the weaver's methods."""
 
 
 class LoomError(TreadleError, ValueError):
