@@ -5,7 +5,9 @@ and the load are raced against `torch.distributed.checkpoint`, on 84 million par
 A save's figure is how long it blocks the loop. Treadle's load is all that a resume adds to a run's
 start, checksums included; the peer's is its `load` call alone, into tensors that exist already.
 A second row adds the peer's calls that make those tensors and hand them to the optimizer.
-Files come from the page cache. Memory is rank 0's peak above the imports', on Linux only.
+Files come from the page cache, and both sides reuse memory that the round before has freed. On some
+virtual machines the first touch of memory costs more than the load, so a third row has Treadle's
+first load in a new process. Memory is rank 0's peak above the imports', on Linux only.
 It needs two idle cores, and 3 GB each of memory and of disk.
 """
 
@@ -155,7 +157,7 @@ def load(folder: Path) -> list[tuple[str, ...]]:
     import torch._dynamo  # noqa: F401 (an optimizer's constructor would, in the part that is measured)
 
     before = resident()
-    ours()
+    first = ours()
     share = harness.bar((resident() - before) / STATE, at_most=1.0)
     times = harness.race({"theirs": theirs, "ours": ours}, rounds=3)
     memory = ("Peak memory of a resume, as a share of the state", "", share, "")
@@ -163,6 +165,7 @@ def load(folder: Path) -> list[tuple[str, ...]]:
     return [
         row("A load; the peer is `load`", times, 1.2),
         row("The same, with `get_state_dict` and `set_state_dict`", whole, None),
+        row("A new process's first load; the peer is `load`", times | {"ours": first}, None),
         memory,
     ]
 
