@@ -64,13 +64,13 @@ class TorchEngine(treadle.Engine):
     def resuming(self, data: Iterable[Any]) -> None:
         _loaders.resume(data)
 
-    def restart_workers(self, data: Iterable[Any]) -> None:
+    def _restart_workers(self, data: Iterable[Any]) -> None:
         _loaders.restart_workers(data)
 
-    def why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
+    def _why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
         return _loaders.why_replay(data, inner)
 
-    def loader_traits(self, data: Iterable[Any]) -> set[str] | None:
+    def _loader_traits(self, data: Iterable[Any]) -> set[str] | None:
         return _loaders.traits(data)
 
     def sample_of(self, data: Iterable[Any]) -> Any:

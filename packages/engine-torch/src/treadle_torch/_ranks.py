@@ -138,7 +138,7 @@ class TorchWorld(treadle.World):
             dist.all_reduce(tensor, group=self._group)
         return tensor.numpy()
 
-    def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+    def _start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
         total = np.array(array, order="C")
         with exchanging():  # the group's own method costs half as much, and this runs every step
             work = self._group.allreduce([torch.from_numpy(total)])

@@ -72,7 +72,7 @@ class Sharding:
         self._uneven = not equal and self.world.data_size > 1
         self._direct.clear()
         if self._uneven:
-            self._total = self.world.start_sum(np.array([weight], float))
+            self._total = self.world._start_sum(np.array([weight], float))
         try:
             with self.running():
                 yield

@@ -196,7 +196,7 @@ class StandardUpdater(TorchUpdater):
         """`_accumulate`, with the exchange inside the last backward pass."""
         weights, replica = self._weights(), self._replicated()
         # The others' weights arrive during the forward pass.
-        pending = None if self._equal_weights else world.start_sum(np.array([sum(weights)], float))
+        pending = None if self._equal_weights else world._start_sum(np.array([sum(weights)], float))
         total = sum(weights)  # the mean over ranks
         for number, (part, examples) in enumerate(self.micro_batches(self._batch)):
             weight, last = weights[number], number == len(weights) - 1

@@ -52,7 +52,7 @@ class Reopening:
         source, saved = self._source, self._saved
         self._final = {} if source.plain else self._random.get()
         self._changed = copied(self._found.take()) if "changed" in self._start else None
-        why = self._why_replay() if self._seeks else _NO_STATE
+        why = self._reason_to_replay() if self._seeks else _NO_STATE
         self._random.set(self._final)
         if why and not (self._replay and self._start) and (self._seeks or not self._replay):
             how = "its state is loaded without a replay" if self._seeks else "a new pass begins"
@@ -114,7 +114,7 @@ class Reopening:
             )
         return batches
 
-    def _why_replay(self) -> str | None:
+    def _reason_to_replay(self) -> str | None:
         source = self._source
         if not (source.declares and source.may_replay):
             return None
@@ -122,7 +122,7 @@ class Reopening:
         opening = engines() if source.traits else ()
         draws = any(n or name not in opening for name, n in self._trail.get("drawn", {}).items())
         reasons = (
-            engine.why_replay(part, part is not source.data or not self._start)
+            engine._why_replay(part, part is not source.data or not self._start)
             for part in source.iterables
             for engine in engines().values()
         )
@@ -139,7 +139,7 @@ class Reopening:
             for engine in engines().values():
                 engine.resuming(part)
                 if later:
-                    engine.restart_workers(part)
+                    engine._restart_workers(part)
         if changed is not None:
             source.rewind(changed)
         if source.was_moved and not (self._seeks and self._saved["taken"]):

@@ -48,7 +48,7 @@ class Source:
     @functools.cached_property
     def traits(self) -> dict[int, frozenset[str]]:
         """Those of each framework's loader among the parts, by id."""
-        found = ((x, e.loader_traits(x)) for x in self.iterables for e in engines().values())
+        found = ((x, e._loader_traits(x)) for x in self.iterables for e in engines().values())
         return {id(part): frozenset(traits) for part, traits in found if traits is not None}
 
     @functools.cached_property

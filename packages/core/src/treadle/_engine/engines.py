@@ -92,30 +92,21 @@ class Engine:
             data: The training data that is about to be resumed, or an iterable inside it.
         """
 
-    def restart_workers(self, data: Iterable[Any]) -> None:
-        """Start the workers that an unbroken run would have left from an earlier pass.
+    def _restart_workers(self, data: Iterable[Any]) -> None:
+        """A resume is past the first pass: start the workers that would be left from it."""
 
-        Args:
-            data: The training data that is being resumed, or an iterable inside it.
-        """
+    def _why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
+        """Why loading this loader's state in mid-pass would not be exact, or None.
 
-    def why_replay(self, data: Iterable[Any], inner: bool) -> str | None:
-        """Return why loading a loader's state in mid-pass would not be exact, or None.
-
-        Args:
-            data: The loader.
-            inner: If False, it will be iterated under the random state in which its pass began.
+        Unless it is `inner`, it will be iterated under the random state in which its pass began.
         """
         return None
 
-    def loader_traits(self, data: Iterable[Any]) -> set[str] | None:
-        """Return the traits of one of the framework's loaders, or None for other data.
+    def _loader_traits(self, data: Iterable[Any]) -> set[str] | None:
+        """The traits of one of the framework's loaders, or None for other data.
 
         "planned": a pass's order is fixed when it opens. "estimated": the length may be wrong.
-        "stateful": it has a state of its own, which may be incomplete.
-
-        Args:
-            data: The training data, or an iterable inside it.
+        "stateful": it has a state of its own, about which `_why_replay` is asked.
         """
         return None
 

@@ -70,12 +70,8 @@ class World:
         first = dict(reversed(self.gather((self.data_rank, value))))
         return [first[share] for share in range(self.data_size)]
 
-    def start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
-        """Start a `sum`, and return a function that waits for it. A subclass may overlap it.
-
-        Args:
-            array: As for `sum`.
-        """
+    def _start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
+        """Start a `sum`, and return a function that waits for it. A subclass may overlap it."""
         total = self.sum(array)
         return lambda: total
 

@@ -401,7 +401,7 @@ class Updater:
         if collector:
             collector.weight = total
 
-    def keep_changes(self) -> None:
+    def _keep_changes(self) -> None:
         """Keep what the current evaluation changes in the model, instead of restoring it."""
         if self.trainer is not None:
             _parts_of(self.trainer).memory.kept += 1

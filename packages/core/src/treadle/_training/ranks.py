@@ -36,7 +36,7 @@ class Ranks:
         self._in_memory = type(data) in (SerialIterator, list, tuple, range)
         self.compared = False
         self._pending: Callable[[], Any] | None = None
-        self._overlaps = type(world).start_sum is not World.start_sum
+        self._overlaps = type(world)._start_sum is not World._start_sum
         self.begin_together()
         self.agree(position.elapsed)
         self._fragile, self._starting = True, self._overlaps
@@ -61,7 +61,7 @@ class Ranks:
         workers = not self._in_memory and _has_children()
         asked, base = stop.request is not None, world.size + 1
         mine = [0.0 if world.rank else elapsed, workers * base + asked]  # two counts in one sum
-        earlier, self._pending = self._pending, world.start_sum(np.array(mine, float))
+        earlier, self._pending = self._pending, world._start_sum(np.array(mine, float))
         if earlier is None or not self._overlaps or self._position.spent():
             earlier = self._pending
         self.elapsed, counts = earlier().tolist()

@@ -308,7 +308,7 @@ class LightningUpdater(TorchUpdater):
             hooks.call(f"on_{stage}_end")
             if hooks.has(f"on_{stage}_model_train"):
                 hooks.call(f"on_{stage}_model_train")
-        self.keep_changes()  # such as the best score so far, which training may act on
+        self._keep_changes()  # such as the best score so far, which training may act on
 
     @contextmanager
     def _passing(self, stage: str) -> Iterator[_Pass]:
