@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from ._kernels import Array
 
 _MOST_IDLE_BYTES = 256 << 20
+_SEARCHED = 32
 
 
 class Buffer:
@@ -20,16 +22,18 @@ class Buffer:
     def __init__(self, array: Array, memory: Array | None = None) -> None:
         self.array, self.memory = array, memory
         self.form = array.shape, array.dtype
+        self._views: dict[str, list[Array]] = {}
 
     @cached_property
     def rows(self) -> list[Array]:
         array = self.array
         return list(array) if array.ndim > 1 else [array[i, ...] for i in range(len(array))]
 
-    @cached_property
-    def parts(self) -> list[list[Array]]:
-        """For each index of the second axis, that part of every row."""
-        return [list(part) for part in self.array.swapaxes(0, 1)]
+    def views(self, key: str, view: Callable[[Array, int], Array]) -> list[Array]:
+        """The rows of `view(array, len(array))`. `key` tells one such function from another."""
+        if (rows := self._views.get(key)) is None:
+            rows = self._views[key] = Buffer(view(self.array, len(self.array))).rows
+        return rows
 
 
 class _Pool:
@@ -44,12 +48,18 @@ class _Pool:
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         needed = math.prod(shape) * dtype.itemsize
-        size = 1 << (needed + 63).bit_length()
+        size, form = 1 << (needed + 63).bit_length(), (shape, dtype)
         with self.lock:
-            idle = self.idle.get(size)
-            found = idle.pop() if idle else None
-            self.bytes -= size if found else 0
-        if found and found.form == (shape, dtype):
+            found = None
+            if idle := self.idle.get(size):
+                at = -1
+                for i in range(1, min(len(idle), _SEARCHED) + 1):
+                    if idle[-i].form == form:  # its views are ready made
+                        at = -i
+                        break
+                found = idle.pop(at)
+                self.bytes -= size
+        if found and found.form == form:
             return found
         memory = found.memory if found and found.memory is not None else np.empty(size, np.uint8)
         start = -memory.ctypes.data % 64  # whole cache lines

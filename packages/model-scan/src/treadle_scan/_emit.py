@@ -10,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ._expressions import Expression, shape_text
-from ._ir import TOTALS, UFUNCS, VIEWS, Loop, Node, Place, ordered
+from ._ir import TOTALS, UFUNCS, VIEWS, Loop, Node, Place, is_dense, ordered
 from ._passes.in_place import share, writes
 
 _BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 131_072, 8, 128
+_CONSTANT = 16_384  # up to this many elements, what is made of numbers alone is kept with the code
+_FLAT = ("add_up", "shuffle")  # these write into their result under another shape
 _ADDERS = {"total": "add_steps", "total_product": "add_products", "total_rows": "add_rows"}
 
 
@@ -59,6 +61,10 @@ class _Writer:
         self.closing: list[str] = []  # after each block's steps
         self.outs: dict[Node, str] = {}  # where a node's result is written
         self.rows: dict[Node, str] = {}  # the list of a block's rows, where there is one
+        # Values whose arrays exist before the steps run: always the same one (None), or a row
+        # of a view of a block's buffer (the buffer's name, and the view of an array called `x`).
+        self.homes: dict[Node, tuple[str, str] | None] = {}
+        self.flat: dict[Node, str] = {}  # the names of results under their other shape
         self.ready = {n for n in self.nodes if n.op == "state"}  # what takes no line in a step
         self.buffers: set[str] = set()
         self.owners: dict[Node, Node] = {}  # the first node in each node's block buffer
@@ -104,12 +110,34 @@ class _Writer:
             self.rows[node] = f"r{self.number[node]}"
             return f"{self.many(node)}, {self.rows[node]} = block.values[{node.param}]"
         name = self.many if node.place in (Place.BEFORE, Place.AFTER) else self.one
-        out = self.outs.get(node)
-        if node.op == "add_up":
-            row = f"({name(node)} := {out}).ravel()"
-            return self.expression(node, [name(arg) for arg in node.args], row)
-        text = self.expression(node, [name(arg) for arg in node.args], out)
-        return text if out == name(node) else f"{name(node)} = {text}"
+        out, args = self.outs.get(node), [name(arg) for arg in node.args]
+        if node in self.homes and node.op not in VIEWS:
+            return self.expression(node, args, self.flat.get(node, out))
+        if out and node.op in (*_FLAT, "copy"):
+            out = f"({name(node)} := {out})"
+            flat = f"{out}.reshape({_flat(node).shape})" if node.op in _FLAT else out
+            return self.expression(node, args, flat)
+        return f"{name(node)} = {self.expression(node, args, out)}"
+
+    def house(self, node: Node, array: str) -> None:
+        """The node is written into the same array at every step."""
+        self.outs[node], self.homes[node] = array, None
+        self.setup.append(f"{self.one(node)} = {array}")
+
+    def overwrites(self, state: Node, new: Node) -> bool:
+        """Whether nothing reads the carry's old value once its new one is being written."""
+        position = self.number
+        aliases = {state}
+        for node in self.at[Place.STEP]:
+            if node.op in VIEWS and node.args[0] in aliases:
+                aliases.add(node)
+        return all(
+            user
+            and user.place is Place.STEP
+            and (position[user] < position[new] or (user is new and x is state and new.op in UFUNCS))
+            for x in aliases
+            for user in self.users[x]
+        )
 
     def plan_carries(self) -> set[Node]:
         """Returns the nodes that live in a carry's buffers."""
@@ -141,11 +169,12 @@ class _Writer:
             else:
                 self.buffer(now, first, False, None)
                 self.setup.append(f"{now}[...] = {self.one(first)}")
-                if direct and state and new.op in UFUNCS and self.users[state] == [new]:
-                    following = now
-                else:
-                    self.buffer(following, first, False, None)
-                    self.ending.append(f"{now}, {following} = {following}, {now}")
+                if direct and state and self.overwrites(state, new):
+                    self.homes[state] = None
+                    self.house(new, now)
+                    continue
+                self.buffer(following, first, False, None)
+                self.ending.append(f"{now}, {following} = {following}, {now}")
             if direct:
                 self.outs[new] = following
             else:
@@ -160,23 +189,44 @@ class _Writer:
                 self.closing.append(f"{self.many(node)} = {name}.array[:n]")
                 if self.writes(node):
                     self.outs[node] = row = self.one(node)
+                    self.homes[node] = name, "x"
                 else:
                     row = f"row{self.number[node]}"
                     self.ending.insert(0, f"{row}[...] = {self.one(node)}")
                 self.walk(row, self.rows[node])
-                for user in self.users[node]:
-                    if user and user.op == "row" and user.place is Place.STEP:
-                        self.walk(self.one(user), f"{name}.parts[{user.param}]")
-                        self.ready.add(user)
             elif node.op == "join":
                 name = self.buffer(self.one(node), node, False, None)
                 self.ready.add(node)
+                self.homes[node] = None
                 for i, part in enumerate(node.args):
-                    self.outs[part] = self.one(part)
+                    self.outs[part], self.homes[part] = self.one(part), None
                     self.setup.append(f"{self.one(part)} = {name}[{i}].reshape({part.shape})")
         own = {node for node in steps if self.writes(node) and node not in self.outs}
         for node, owner in share(steps, own, [*self.stored, *self.read_last]).items():
-            self.outs[node] = self.buffer(f"u{self.number[owner]}", node, False, None)
+            self.house(node, self.buffer(f"u{self.number[owner]}", node, False, None))
+
+    def plan_views(self) -> None:
+        """A view of an array that exists before the steps is made before them too."""
+        for node in self.at[Place.STEP]:
+            if node.op in _FLAT and node in self.homes:
+                self.flat[node] = f"f{self.number[node]}"
+                self.view(_flat(node), self.flat[node])
+            # Reshaping an array with gaps makes a copy.
+            elif node.op in VIEWS and node.args[0] in self.homes:
+                if node.op != "reshape" or is_dense(node):
+                    self.view(node, self.one(node))
+                    self.ready.add(node)
+
+    def view(self, node: Node, name: str) -> None:
+        base = node.args[0]
+        if (home := self.homes[base]) is None:
+            self.homes[node] = None
+            self.setup.append(f"{name} = {self.expression(node, [self.one(base)], None)}")
+        else:
+            for_block = node.with_args(node.args)
+            for_block.place = Place.AFTER
+            buffer, text = self.homes[node] = home[0], self.expression(for_block, [home[1]], None)
+            self.walk(name, f"{buffer}.views({text!r}, lambda x, n: {text})")
 
     def share_blocks(self, housed: set[Node]) -> None:
         """A step may store its value in the row of a hoisted one that it has done with."""
@@ -207,12 +257,20 @@ class _Writer:
 
     def source(self) -> str:
         loop = self.loop
-        self.setup += map(self.line, self.at[Place.ONCE])
+        constants: dict[Node, str] = {}
+        for node in self.at[Place.ONCE]:
+            small = node.size <= _CONSTANT or node.op in VIEWS
+            fixed = node.op != "input" and all(arg in constants for arg in node.args)
+            if loop.on_numpy and small and fixed:
+                constants[node] = self.line(node)
+            else:
+                self.setup.append(self.line(node))
         for node in self.totals:
             self.setup.append(f"{self.one(node)} = zeros({node.shape}, {node.dtype.name}_)")
         housed = self.plan_carries()
         self.share_blocks(housed)
         self.plan_steps(housed)
+        self.plan_views()
         self.plan_blocks()
 
         step = [self.line(node) for node in self.at[Place.STEP] if node not in self.ready]
@@ -242,9 +300,14 @@ class _Writer:
             *map(self.line, ends),
             f"return [{', '.join(f'array({self.one(node)})' for node in loop.results)}]",
         ]
-        return "\n".join(
-            [f"def {'backward' if loop.backward else 'forward'}(run):", *_indented(body)]
-        )
+        title = f"def {'backward' if loop.backward else 'forward'}(run):"
+        return "\n".join([*constants.values(), title, *_indented(body)])
+
+
+def _flat(node: Node) -> Node:
+    """The result of one of `_FLAT`, under the shape that it is written in."""
+    shape = (node.size,) if node.op == "add_up" else (node.args[1].size, node.args[0].shape[1])
+    return Node("reshape", (node,), shape, node.dtype)
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

@@ -27,7 +27,7 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
     block = node.place in (Place.BEFORE, Place.AFTER)
     timed = [block and arg.place is not Place.ONCE for arg in node.args]
     shape, into = shape_text(node.shape, block), f", {out}" if out else ""
-    if op in ELEMENTWISE or op == "broadcast":
+    if op in ELEMENTWISE or op in ("broadcast", "copy"):
         for i, arg in enumerate(node.args):
             if timed[i] and (missing := len(node.shape) - len(arg.shape)):
                 args[i] += f"[:{', None' * missing}]"
@@ -47,7 +47,15 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
         case "broadcast":
             return f"broadcast_to({x}, {shape})"
         case "copy":
-            return f"spread({x}, {shape})"
+            return f"{out}[...] = {x}" if out else f"spread({x}, {shape})"
+        case "identity":
+            return f"identity({node.shape[0]}, {node.dtype.name}_)"
+        case "order":
+            return f"row_order{param}"
+        case "shuffle":
+            return f"{x}.take({args[1]}, 0, {out}, 'clip')"  # which, unlike 'raise', needs no copy
+        case "row_dots":
+            return f"vecdot({x}, {args[1]}{into}, keepdims=True)"
         case "index":
             return f"{x}{_key(param)}"
         case "row":

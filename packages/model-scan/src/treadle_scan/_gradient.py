@@ -56,8 +56,8 @@ def _gradient(op: str, param: object, args: Sequence[Node], y: Node, g: Node, i:
             return mul(g, test("greater", y, 0))
         case "center":
             return ops.unary("center", g)
-        case "normalize":
-            return mul(sub(g, mul(y, ops.row_means(mul(g, y)))), other)
+        case "normalize":  # this covers the scale, whose own gradient is stopped
+            return mul(sub(g, mul(y, ops.row_dots(g, y))), other)
         case "softplus":
             return mul(g, neg(ufunc("expm1", neg(y))))
         case "cast":

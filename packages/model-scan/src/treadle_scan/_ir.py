@@ -51,7 +51,7 @@ class Varies(IntEnum):
 
 _ORIGINS = {
     "input": (Varies.NEVER, Place.ONCE),
-    "literal": (Varies.NEVER, Place.ONCE),
+    **dict.fromkeys(("literal", "identity", "order"), (Varies.NEVER, Place.ONCE)),
     "sequence": (Varies.WITH_SEQUENCES, Place.BEFORE),
     "saved": (Varies.WITH_SEQUENCES, Place.BEFORE),
     "state": (Varies.WITH_STATE, Place.STEP),
@@ -100,6 +100,19 @@ class Node:
         return node
 
 
+def is_dense(node: Node) -> bool:
+    """Whether the node's elements lie in order with no gaps, if those of all but views do."""
+    while node.op in VIEWS:
+        if node.op == "index":
+            whole = node.shape[1:] == node.args[0].shape[1:]
+            if not whole or any(step != 1 for *_, step in node.param):
+                return False
+        elif node.op in ("transpose", "broadcast"):
+            return False
+        node = node.args[0]
+    return True
+
+
 Users: TypeAlias = dict[Node, list[Node | None]]
 
 
@@ -124,6 +137,7 @@ class Loop:
     backward: bool = False
     whole_history: bool = True
     in_place: bool = False
+    on_numpy: bool = True
     may_overflow: bool = False  # and harmlessly, so with no warning
 
     def roots(self) -> list[Node]:

@@ -31,6 +31,12 @@ def pad(x: Array, shape: tuple[int, ...], key: Any) -> Array:
     return out
 
 
+def row_order(rows: int, parts: tuple[int, ...], whole: int, packs: bool) -> Array:
+    """Where to find these parts of each row, if a row has `whole` parts; or the way back."""
+    order = np.add.outer(parts, np.arange(rows) * whole).ravel()
+    return order.argsort() if packs else order
+
+
 def _shifted(x: Array, axis: int, out: Array | None) -> Any:
     # A finite maximum, so that a row of -inf gives no NaN.
     top = np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)

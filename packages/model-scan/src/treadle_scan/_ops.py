@@ -13,6 +13,8 @@ from ._ir import DType, Node, Shape
 # For each axis, the (start, stop, step) of the range that it is cut to.
 Ranges: TypeAlias = tuple[tuple[int, int, int], ...]
 OBJECT = np.dtype(object)
+_WIDE = 128  # for rows this long, a dot product of each is quicker than two passes over all
+_ONE_CALL = 16_384  # a matrix product of this many multiplications costs no more than two calls
 
 
 def literal(value: Any, dtype: DType) -> Node:
@@ -175,16 +177,48 @@ def sigmoid_divisor(x: Node) -> Node:
     return add(ufunc("exp", mul(x, -1)), 1)
 
 
-def row_means(x: Node) -> Node:
-    """The mean of each row of a matrix. A product is several times as fast as a reduction."""
-    width = x.shape[1]
-    return matmul(x, broadcast(literal(1 / width, x.dtype), (width, 1)))
+def _row_products(x: Node, factor: float) -> Node:
+    """Each row's sum times a number. A product is several times as fast as a reduction."""
+    return matmul(x, broadcast(literal(factor, x.dtype), (x.shape[1], 1)))
 
 
-def normalize(x: Node, eps: float) -> Node:
-    """Each row of a matrix over its root mean square. The gradient rule covers the divisor."""
-    scale = ufunc("power", add(row_means(ufunc("square", x)), eps), -0.5)
-    return Node("normalize", (x, unary("stop", scale)), x.shape, x.dtype)
+def row_dots(a: Node, b: Node) -> Node:
+    """The dot product of each row of one matrix with that row of another, as a column."""
+    rows, width = a.shape
+    for x, gain in (a.args, a.args[::-1]) if a.op == "multiply" else ():
+        if gain.shape == (width,) and not gain.varies:  # whose own gradient needs `x * b` too
+            return matmul(mul(x, b), reshape(gain, (width, 1)))
+    if width >= _WIDE:
+        return Node("row_dots", (a, b), (rows, 1), a.dtype)
+    return _row_products(ufunc("square", a) if a is b else mul(a, b), 1)
+
+
+def _centred(x: Node) -> Node:
+    """Rows less their means. The rows of a product are centred if those of its weights are."""
+    width = x.shape[-1]
+    if not x.varies:
+        return reshape(unary("center", reshape(x, (x.size // width, width))), x.shape)
+    if not _of_weights(x):
+        return unary("center", x)
+    if x.op == "add":
+        return add(*map(_centred, x.args))
+    return matmul(x.args[0], _centred(x.args[1]))
+
+
+def _of_weights(x: Node, depth: int = 0) -> bool:
+    if x.op == "add" and depth < 8:
+        wide = all(arg.shape[-1:] == x.shape[-1:] for arg in x.args)
+        return wide and all(not arg.varies or _of_weights(arg, depth + 1) for arg in x.args)
+    return x.op == "matmul" and len(x.shape) == 2 and not x.args[1].varies
+
+
+def layer_norm(x: Node, width: int, gain: Node | None, bias: Node | None, eps: float) -> Node:
+    """Normalise each run of `width` elements. Rows get length 1, and the gain makes up for it."""
+    rows = _centred(reshape(x, (x.size // width, width)))
+    scale = ufunc("power", add(row_dots(rows, rows), eps * width), -0.5)
+    y = Node("normalize", (rows, unary("stop", scale)), rows.shape, x.dtype)
+    y = mul(y, mul(reshape(gain, (width,)), width**0.5) if gain else width**0.5)
+    return reshape(add(y, reshape(bias, (width,))) if bias else y, x.shape)
 
 
 def expand(node: Node) -> Node:
@@ -198,7 +232,10 @@ def expand(node: Node) -> Node:
             tail = ufunc("log1p", ufunc("exp", neg(ufunc("absolute", x))))
             return add(ufunc("maximum", x, 0), tail)
         case "center", (x,):
-            return sub(x, row_means(x))
+            width = x.shape[1]
+            if x.varies and x.size * width <= _ONE_CALL:
+                return matmul(x, sub(Node("identity", (), (width, width), x.dtype), 1 / width))
+            return sub(x, _row_products(x, 1 / width))
         case "normalize", (x, scale):
             return mul(x, scale)
         case "stop", (x,):

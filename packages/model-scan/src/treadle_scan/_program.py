@@ -38,6 +38,7 @@ _BEFORE_GRADIENT: list[Stage] = [
 ]
 _EACH_LOOP: list[Stage] = [
     ("simplify", simplify.run),
+    ("simplify", simplify.move_scales),
     ("accumulate", accumulate.run),
     ("hoist-sequences", hoist_sequences.gather),
     ("hoist-invariants", hoist_invariants.run),
@@ -117,6 +118,7 @@ class Program:
     def _finish(self, loop: Loop, earlier: Notes) -> tuple[Code, Notes]:
         notes = {name: list(lines) for name, lines in earlier.items()}
         notes["merge-loops"] = self._merged
+        loop.on_numpy = self._library.on_numpy
         loop.may_overflow = any(node.op == "sigmoid" for node in loop.nodes())
         self._apply([("simplify", simplify.shorten_gates)], loop, notes)
         loop.rewrite(lambda old, new: expand(new))  # a copy, as the passes change the nodes

@@ -17,7 +17,7 @@ from ._ir import UFUNCS, DType, Loop
 from ._kernels import Array
 
 _NUMPY = [*UFUNCS, "array", "zeros", "where", "matmul", "concatenate", "broadcast_to", "s_"]
-_NUMPY += ["ascontiguousarray", "inf", "nan"]
+_NUMPY += ["ascontiguousarray", "identity", "vecdot", "inf", "nan"]
 _NAMES = {**vars(_kernels), **{name: getattr(np, name) for name in _NUMPY}}
 
 
@@ -26,6 +26,7 @@ class Library:
 
     names: Mapping[str, Any] = _NAMES
     expression = staticmethod(expression)
+    on_numpy = True
 
     def dtype(self, dtype: DType) -> Any:
         return dtype

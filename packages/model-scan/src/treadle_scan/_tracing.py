@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -14,6 +13,7 @@ from treadle_numpy import ShapeError, Variable
 from treadle_numpy.extend import Trace, as_variable, in_this_module
 
 from ._arguments import Arguments, bad_until, changed_carry, length_of, next_carry
+from ._draws import random_position as _random_position
 from ._recorder import Recorder
 from ._trees import leaves, refill
 
@@ -139,11 +139,3 @@ def _source(x: Variable) -> Hashable:
     if type(x) is not Variable or x.requires_grad or x.creator:
         return "input", id(x)
     return "constant", id(x.data) if x.data.ndim else (x.data.dtype, x.data.tobytes())
-
-
-def _random_position() -> Hashable:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    # `state` takes 50 µs. The address is public, but not that it holds 624 words and a position.
-    if type(generator) is np.random.MT19937:
-        return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
-    return repr(generator.state)

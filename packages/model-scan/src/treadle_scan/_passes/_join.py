@@ -6,11 +6,13 @@ nothing: each of its operands is computed in its row, and has no other reader.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 
 from .. import _ops as ops
 from .._ir import UFUNCS, Carry, Loop, Node, Place, Users
+from . import _layout
 
 _SMALL = 1024  # past this many elements, the calls saved are worth less than the copies added
 
@@ -34,16 +36,56 @@ def gates(loop: Loop) -> int:
     ends: dict[Node, tuple[Node, int]] = {}
     for chains in joined:
         last = [chain[0] for chain in chains]
-        whole = Node("join", last, (len(last), *last[0].shape), last[0].dtype)
-        for twins in list(zip(*chains, strict=False))[1:]:
-            if len(set(map(_form, twins))) > 1:
-                break
-            columns = zip(*(node.args for node in twins), strict=True)
-            whole = ops.ufunc(twins[0].op, *(_joined(column, whole) for column in columns))
-            last = list(twins)
-        ends.update((node, (whole, i)) for i, node in enumerate(last))
+        _go_together(chains, Node("join", last, (len(last), *last[0].shape), last[0].dtype), ends)
     _read_rows(loop, ends)
     return sum(map(len, joined))
+
+
+def cuts(loop: Loop) -> int:
+    """Gates that are columns of one array are made contiguous by one copy, and go together too."""
+    users, ends = loop.users(), dict[Node, tuple[Node, int]]()
+    for node in loop.nodes():
+        found = [user for user in dict.fromkeys(users[node]) if user and _is_gate(user)]
+        if node.place is not Place.STEP or len(found) < 2 or len({x.shape for x in found}) > 1:
+            continue
+        groups: dict[Hashable, list[list[Node]]] = {}
+        for gate in found:
+            chain = _chain(gate, users)
+            groups.setdefault((*map(_form, chain[1:3]),), []).append(chain)
+        *rows, width = shape = found[0].shape
+        parts = [chain[0].param[-1][0] // width for chains in groups.values() for chain in chains]
+        whole = _layout.shuffle(node, math.prod(rows), parts, (len(parts), *shape), False)
+        start = 0
+        for chains in groups.values():
+            if len(chains) > 1:
+                _go_together(chains, ops.part(whole, 0, start, start + len(chains)), ends)
+            else:
+                ends[chains[0][0]] = whole, start
+            start += len(chains)
+    _read_rows(loop, ends)
+    return len(ends)
+
+
+def _is_gate(node: Node) -> bool:
+    """Whether a step cuts it from an array's columns, as one of several of equal width."""
+    if node.op != "index" or node.place is not Place.STEP or not 0 < node.size <= _layout.LARGEST:
+        return False
+    (start, _, step), width, whole = node.param[-1], node.shape[-1], node.args[0].shape
+    aligned = step == 1 and start % width == whole[-1] % width == 0
+    rows = all(cut == (0, n, 1) for cut, n in zip(node.param[:-1], whole, strict=False))
+    return bool(aligned and rows and node.varies and node.size > width)
+
+
+def _go_together(chains: list[list[Node]], whole: Node, ends: dict[Node, tuple[Node, int]]) -> None:
+    """`whole` holds the chains' first values. `ends` learns where to find those that follow."""
+    last = [chain[0] for chain in chains]
+    for twins in list(zip(*chains, strict=False))[1:]:
+        if len(set(map(_form, twins))) > 1:
+            break
+        columns = zip(*(node.args for node in twins), strict=True)
+        whole = ops.ufunc(twins[0].op, *(_joined(column, whole) for column in columns))
+        last = list(twins)
+    ends.update((node, (whole, i)) for i, node in enumerate(last))
 
 
 def _chain(node: Node, users: Users) -> list[Node]:
@@ -53,7 +95,7 @@ def _chain(node: Node, users: Users) -> list[Node]:
         fits = all(
             arg.place < Place.STEP
             and arg.dtype == node.dtype
-            and (arg.op == "literal" or arg.shape == node.shape)
+            and (arg.op == "literal" or (arg.shape == node.shape and node.size <= _SMALL))
             for arg in user.args
             if arg is not node
         )

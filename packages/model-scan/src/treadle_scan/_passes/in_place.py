@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from .._ir import UFUNCS, VIEWS, Loop, Node, Place
-from . import _join
+from . import _join, _layout
 
-_WRITERS = UFUNCS | {"matmul", "sum", "max", "min", "concat", "softmax", "add_up"}
+_WRITERS = UFUNCS | {"matmul", "sum", "max", "min", "concat", "softmax", "row_dots"}
+_WRITERS |= {"add_up", "copy", "shuffle"}
 
 
 def run(loop: Loop) -> list[str]:
@@ -16,6 +17,11 @@ def run(loop: Loop) -> list[str]:
     if not loop.whole_history:  # which gives every value a buffer of its own
         done["gates that share their calls"] = _join.gates(loop)
         done["sums taken in one call"] = loop.backward and _join.sums(loop, writes)
+        if loop.on_numpy:
+            done["gates made contiguous"] = _join.cuts(loop)
+            done["concatenations made in one call"] = _layout.concatenations(loop, writes)
+            done["sums taken as products"] = _layout.sums(loop)
+            done["operands copied to the result's shape"] = _layout.operands(loop)
     done["operations that write into a buffer"] = sum(writes(node) for node in loop.nodes())
     return [f"{what}: {count}" for what, count in done.items() if count]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from copy import copy
@@ -52,6 +53,47 @@ def shorten_gates(loop: Loop) -> list[str]:
     return [f"gates shortened: {count}"] if count else []
 
 
+def move_scales(loop: Loop) -> list[str]:
+    """If a gradient's rows are scaled and then only multiplied by matrices, scale the narrow side.
+
+    A layer norm that follows a linear layer has such a gradient.
+    """
+    users, moved = loop.users(), dict[Node, tuple[Node, ...]]()
+    for node in loop.nodes() if loop.backward else ():
+        for x, scale in _both_ways(node, "multiply") if len(node.shape) == 2 else ():
+            fits = (x.shape, scale.shape, x.dtype) == (node.shape, (node.shape[0], 1), scale.dtype)
+            if fits and sum(_narrow_side(node, user) for user in users[node]) < x.shape[1]:
+                moved[node] = x, scale
+    done: dict[Node, Node] = {}
+
+    def rule(old: Node, node: Node) -> Node:
+        for at, arg in enumerate(old.args):
+            if arg in moved:
+                x, scale = (done[each] for each in moved[arg])
+                if node.op == "sum":
+                    node = ops.matmul(ops.swap(scale), x)
+                elif at:
+                    node = ops.matmul(ops.swap(ops.mul(ops.swap(node.args[0]), scale)), x)
+                else:
+                    node = ops.mul(ops.matmul(x, node.args[1]), scale)
+                break
+        done[old] = node
+        return node
+
+    if moved:
+        loop.rewrite(rule)
+    return [f"scales moved across products: {len(moved)}"] if moved else []
+
+
+def _narrow_side(scaled: Node, user: Node | None) -> float:
+    """How many columns `user` would scale in place of those of `scaled`."""
+    if user and user.op == "sum" and user.param == (-2,):
+        return 0
+    if user and user.op == "matmul" and user.args[0] is not user.args[1]:
+        return user.shape[user.args[0] is scaled]
+    return math.inf
+
+
 def _both_ways(node: Node, op: str) -> list[tuple[Node, ...]]:
     return [node.args, node.args[::-1]] if node.op == op else []
 
@@ -83,10 +125,7 @@ def _drop_unused(loop: Loop, done: Counter[str]) -> None:
 def _merge_carries(loop: Loop, done: Counter[str]) -> None:
     """Suppose that carries which start equal stay equal, and part them until that holds."""
     leaders = dict.fromkeys(loop.carries, -1)
-    signs: dict[int, Hashable] = {
-        k: (first.param.same if first.op == "input" else k, first.op)
-        for k, (first, _) in loop.carries.items()
-    }
+    signs = {k: _start(first) or k for k, (first, _) in loop.carries.items()}
     while True:
         firsts: dict[Hashable, int] = {}
         parted = {k: firsts.setdefault((leaders[k], signs[k]), k) for k in leaders}
@@ -100,6 +139,13 @@ def _merge_carries(loop: Loop, done: Counter[str]) -> None:
     done["merged equal carries"] = len(leaders) - len(firsts)
     _merge_and_fold(loop, leaders, done)
     loop.carries = {k: carry for k, carry in loop.carries.items() if leaders[k] == k}
+
+
+def _start(first: Node) -> Hashable:
+    """What carries share if they are sure to start equal."""
+    if first.op == "broadcast" and first.args[0].op == "literal":
+        return repr(first.args[0].param), first.shape, first.dtype
+    return ("input", first.param.same) if first.op == "input" else None
 
 
 def _merge_and_fold(loop: Loop, leaders: dict[int, int], done: Counter[str]) -> None:

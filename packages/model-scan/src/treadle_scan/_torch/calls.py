@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle import ConfigError
 
 from .libraries import Shared
-from .recorder import Operation, results_of, thaw
+from .recorder import Operation, results_of
 
 
 class Applied:
@@ -44,7 +44,7 @@ class Call:
 
     def __init__(self, operation: Operation, slopes: Sequence[bool], library: Shared) -> None:
         self._operation, self._slopes, self._library = operation, slopes, library
-        self._specs = [spec for _, spec in operation.results]
+        self._specs = [(tuple(shape), dtype) for _, (shape, dtype) in operation.results]
         self._strides = operation.strides or (None,) * len(slopes)
 
     def __call__(self, *arrays: Any) -> Applied:
@@ -55,8 +55,7 @@ class Call:
             inputs.append(x.detach().requires_grad_() if slope else x)
         with torch.set_grad_enabled(any(self._slopes) and not operation.stopped):
             given = [inputs[0].clone(), *inputs[1:]] if operation.in_place else inputs
-            operands = iter(given)
-            args, kwargs = thaw(operation.args, operands), dict(thaw(operation.kwargs, operands))
+            args, kwargs = operation.given(given)
             result = operation.function(*args, **kwargs)
         outputs = given[:1] if operation.in_place else results_of(result)
         if (specs := [(tuple(y.shape), y.dtype) for y in outputs]) != self._specs:

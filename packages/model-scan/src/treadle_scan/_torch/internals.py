@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
@@ -32,6 +34,7 @@ def transformed() -> bool:
         or _C._is_tracing()
         or _C._are_functorch_transforms_active()
         or _C._len_torch_dispatch_stack()
+        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
         or torch.autograd.forward_ad._current_level >= 0
     )
 

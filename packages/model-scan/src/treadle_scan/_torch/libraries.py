@@ -33,6 +33,8 @@ class Shared(Library):
 class OnDevice(Shared):
     """PyTorch's operations. They write into buffers, and only `until` waits for the device."""
 
+    on_numpy = False
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.names = {
@@ -41,6 +43,7 @@ class OnDevice(Shared):
             **{"sum": torch.sum, "max": torch.amax, "min": torch.amin},
             **{f.__name__[1:]: f for f in _KERNELS},
             **{"array": self._array, "zeros": self._zeros, "concatenate": _concatenate},
+            "identity": lambda n, dtype: torch.eye(n, dtype=dtype, device=device),
             **{"ascontiguousarray": Tensor.contiguous, "rows_of": Tensor.unbind},
             **{"s_": np.s_, "inf": np.inf, "nan": np.nan},
         }
@@ -54,6 +57,8 @@ class OnDevice(Shared):
                 return expression(node, names, out).replace(".transpose(", ".permute(")
             case "sum" | "max" | "min":
                 return f"{node.op}({names[0]}, {node.param}, True, out={out})"
+            case "row_dots":
+                return f"sum(multiply({', '.join(names)}), -1, True, out={out})"
             case "add_up":
                 return f"mv({names[1]}.T, {names[0]}, out={out})"
             case "matmul":

@@ -300,34 +300,12 @@ for _name in ("softmax", "log_softmax"):
     rule(_name)(partial(_softmax, _name))
 
 
-def _centred(x: Node) -> Node:
-    """Rows less their means. The rows of a product are centred if those of its weights are."""
-    width = x.shape[-1]
-    if not x.varies:
-        return ops.reshape(ops.unary("center", ops.reshape(x, (x.size // width, width))), x.shape)
-    if not _of_weights(x):
-        return ops.unary("center", x)
-    if x.op == "add":
-        return ops.add(*map(_centred, x.args))
-    return ops.matmul(x.args[0], _centred(x.args[1]))
-
-
-def _of_weights(x: Node, depth: int = 0) -> bool:
-    if x.op == "add" and depth < 8:
-        wide = all(arg.shape[-1:] == x.shape[-1:] for arg in x.args)
-        return wide and all(not arg.varies or _of_weights(arg, depth + 1) for arg in x.args)
-    return x.op == "matmul" and len(x.shape) == 2 and not x.args[1].varies
-
-
 @rule("layer_norm")
 def _layer_norm(
     y: Result, x: Node, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Node:
     _require(x.size and isinstance(shape, tuple | list))
-    rows = ops.reshape(x, (x.size // math.prod(shape), math.prod(shape)))
-    x = ops.reshape(ops.normalize(_centred(rows), eps), x.shape)
-    x = ops.mul(x, weight) if weight else x
-    return ops.add(x, bias) if bias else x
+    return ops.layer_norm(x, math.prod(shape), weight, bias, eps)
 
 
 def _gates(y: Result, x: Node, h: Node, weights: Sequence[Any]) -> tuple[Node, Node]:

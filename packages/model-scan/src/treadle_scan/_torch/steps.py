@@ -1,13 +1,14 @@
 """A scan as a plain loop, whose first steps are recorded.
 
 If two steps do the same, generated code can take over from the start. If not, or if a step does
-what such code could not repeat, nothing is lost: the plain loop goes on.
+what such code could not repeat, nothing is lost: the plain loop continues. A later call skips the
+second step if its first step, and the Python state around it, are the same again.
 """
 
 from __future__ import annotations
 
+import random
 import sys
-from contextlib import ExitStack
 from itertools import repeat
 from typing import Any
 
@@ -18,10 +19,20 @@ from torch import Tensor
 from treadle import ConfigError, intercept
 
 from .._arguments import Arguments, bad_until, changed_carry, length_of, next_carry
+from .._draws import random_position
 from .._trees import leaves, refill
 from . import internals
 from .outside import python_state
 from .recorder import Record, Recorder, unsupported
+
+
+# First steps, each with the Python state around it, that a second step was seen to repeat.
+_repeating: set[object] = set()
+_MOST_REPEATING = 256
+
+
+def _python_draws() -> object:
+    return random.getstate(), random_position()
 
 
 class Steps:
@@ -46,7 +57,7 @@ class Steps:
         self._carry = list(self._firsts.values())
         self._entering: list[list[Tensor]] = []  # each step's carry, if gradients are truncated
         self._ys: list[dict[str, Tensor]] = []
-        self._stopped = self._probed = False
+        self._stopped = False
 
     def _tensor(self, path: str, leaf: Any, dtype: torch.dtype | None = None) -> Tensor:
         """A Python number has no dtype of its own, so it takes that of the tensors around it."""
@@ -88,37 +99,65 @@ class Steps:
         return "it has fewer than two steps" if self.length < 2 else unsupported(self.inputs())
 
     def _obstacle_inside(self) -> str | None:
+        def report(*arguments: Any) -> None:
+            if sinks.report is not None:
+                recorders[-1].refuse("the step calls treadle.report")
+                sinks.report(*arguments)
+
+        recorders: list[Recorder] = []
+        with intercept(report=report) as sinks:
+            return self._compare_steps(recorders, probed=sinks.tag is not None)
+
+    def _compare_steps(self, recorders: list[Recorder], probed: bool) -> str | None:
+        """`recorders` keep their tensors alive, so that no id is used twice."""
         start = state = self.random_state()
-        outside = python_state(self.scan.step)
-        first = recorder = Recorder(None, self.random_state)
-        record, watched = self._recorded(first), False
-        while not recorder.obstacle:
+        drawn, outside = _python_draws(), python_state(self.scan.step, self.scan.until)
+        first, watched = None, False
+        while True:
+            recorder = Recorder(recorders[-1] if recorders else None, self.random_state)
+            recorders[1:] = [*recorders[1:][-1:], recorder]
+            self.record = self._recorded(recorder)
+            if recorder.obstacle:
+                return recorder.obstacle
             before, state = state, self.random_state()
             moved = not all(map(torch.equal, before, state))
-            if moved != recorder.draws and (moved or recorder is not first):
+            if moved != recorder.draws and (moved or first):
                 return "the step sets the random state"
-            if recorder is not first:
-                if (self.record, recorder.fixed) != (record, first.fixed):
-                    return "the steps differ, as with a Python counter or random number"
-                if python_state(self.scan.step) != outside:
-                    return "the step changes a Python number, or draws one"
-                stored = internals.held_elsewhere(recorder.varying)
-                # A probe gets every step from the plain loop, but must not change the result.
-                watched |= recorder.watched or (stored and self._probed)
-                if stored and not watched:
-                    return "the step stores a tensor outside itself"
-                if self._done or not watched:
-                    self._captured, self.draws = list(recorder.captured.values()), recorder.draws
-                    if any(x.device != self.device for x in (*self.inputs(), *recorder.varying)):
-                        return "the step uses several devices"
-                    self.set_random_state(start)
-                    return None
-            elif self._done:
-                return "it has fewer than two steps"
-            earlier, recorder = recorder, Recorder(recorder, self.random_state)
-            self.record = self._recorded(recorder)
-            del earlier  # it kept its tensors alive, so that none of their ids was used again
-        return recorder.obstacle
+            # If a step leaves Python's state as it found it, so will all that follow.
+            earlier, outside = outside, python_state(self.scan.step, self.scan.until)
+            steady = outside == earlier and _python_draws() == drawn
+            stored = internals.held_elsewhere(recorder.varying)
+            # A probe gets every step from the plain loop, but must not change the result.
+            watched |= recorder.watched or (stored and probed)
+            if first is None:
+                if self._done:
+                    return "it has fewer than two steps"
+                first = self.record, recorder.fixed, recorder.met
+                slopes = [x.requires_grad for x in (*self.inputs(), *recorder.captured.values())]
+                key = self.record, *recorder.fixed, *outside, torch.is_grad_enabled(), *slopes
+                if not (steady and moved == recorder.draws and not stored and key in _repeating):
+                    continue
+            elif (self.record, recorder.fixed, recorder.met) != first:
+                return "the steps differ, as with a Python counter or random number"
+            elif stored and not watched:
+                return "the step stores a tensor outside itself"
+            elif not steady:
+                return "the step changes a Python value, or draws a number outside PyTorch"
+            else:
+                if len(_repeating) >= _MOST_REPEATING:
+                    _repeating.clear()
+                _repeating.add(key)
+            if self._done or not watched:
+                return self._accept(recorder, start)
+
+    def _accept(self, recorder: Recorder, start: list[Tensor]) -> str | None:
+        self._captured, self.draws = list(recorder.captured.values()), recorder.draws
+        if {x.device for x in (*self.inputs(), *recorder.varying)} != {self.device}:
+            return "the step uses several devices"
+        if obstacle := unsupported(self._captured):
+            return obstacle
+        self.set_random_state(start)
+        return None
 
     def random_state(self) -> list[Tensor]:
         states = [torch.get_rng_state()]
@@ -136,19 +175,12 @@ class Steps:
         carry, xs = [x[...] for x in self._carry], [x[len(self._ys)] for x in self._xs]
         recorder.given("input", carry)
         recorder.given("sequence", xs)
-
-        def report(*arguments: Any) -> None:
-            if sinks.report is not None:
-                recorder.refuse("the step calls treadle.report")
-                sinks.report(*arguments)
-
-        with ExitStack() as stack:
-            sinks = stack.enter_context(intercept(report=report))
-            self._probed = sinks.tag is not None
-            recorder.caller = sys._getframe()  # noqa: SLF001
-            stack.callback(setattr, recorder, "caller", None)
+        recorder.caller = sys._getframe()  # noqa: SLF001
+        try:
             with recorder.kernels, recorder:
                 nexts, ys, stop = self._step(carry, xs)
+        finally:
+            recorder.caller = None
         record = recorder.finish(nexts, list(ys.values()), stop)
         if record:  # views again, so that only the user's code can still hold the step's tensors
             nexts, ys = [x[...] for x in nexts], {path: y[...] for path, y in ys.items()}

@@ -10,14 +10,15 @@ from torch.nn import functional
 from .. import _ops as ops
 from .._ir import Carry, Loop, Node, Slot
 from .libraries import DTYPES
-from .recorder import Operation, Record, thaw
+from .recorder import Operation, Record
 from .rules import RULES, Result, Unknown
 
 
 def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operation]) -> Loop:
     """The record's slots begin at `slot`. Its opaque operations are added to `calls`."""
     loop, values, firsts = Loop(), dict[int, Node](), list[Node]()
-    for at, (number, kind, (shape, dtype)) in enumerate(record.slots, slot):
+    for at, (number, kind, (size, dtype)) in enumerate(record.slots, slot):
+        shape = tuple(size)
         leaf = values[number] = Node(kind, (), shape, DTYPES[dtype], Slot(at, same[at], False))
         if at - slot < len(record.nexts):
             firsts.append(leaf)
@@ -26,7 +27,7 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
 
     for operation in record.operations:
         args = [values[number] for number in operation.operands]
-        specs = [Result(shape, DTYPES[dtype]) for _, (shape, dtype) in operation.results]
+        specs = [Result(tuple(shape), DTYPES[dtype]) for _, (shape, dtype) in operation.results]
         results = _known(operation, args, specs[0])
         if [(node.shape, node.dtype) for node in results] != specs:
             # Dropout of ones is its mask: so only the draw is opaque, and not the gradient.
@@ -49,8 +50,7 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
 def _known(operation: Operation, operands: list[Node], result: Result) -> list[Node]:
     """The nodes for an operation, or none if it has to be an opaque call."""
     if rule := RULES.get(operation.function):
-        nodes = iter(operands)
-        args, kwargs = thaw(operation.args, nodes), dict(thaw(operation.kwargs, nodes))
+        args, kwargs = operation.given(operands)
         with suppress(Unknown, TypeError, OverflowError):
             found = rule(result, *args, **kwargs)
             return found if isinstance(found, list) else [found]
