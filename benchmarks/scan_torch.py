@@ -75,11 +75,11 @@ def looped(cell: Any) -> Any:
     return loop
 
 
-def scanned(cell: Any, scan: Any = scan, output: Any = lambda h: h) -> Any:
+def scanned(cell: Any, scan: Any = scan, copy: Any = lambda x: x) -> Any:
     def loop(w: list[Tensor], state: list[Tensor], xs: Tensor) -> Any:
         def step(state: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
-            state = cell(w, state, x)
-            return state, output(state[0])
+            h, *others = cell(w, state, x)
+            return [h, *map(copy, others)], copy(h)
 
         return scan(step, state, xs)[1]
 
@@ -98,7 +98,7 @@ def peers(cell: Any) -> dict[str, Callable[[], Any]]:
     return {
         "`torch.compile`": lambda: looped(torch.compile(cell, dynamic=False)),
         "TorchScript": lambda: torch.jit.script(looped(cell)),
-        # It forbids an output that is also the carry.
+        # It refuses a carry that is also an output, or that the backward pass saves.
         "PyTorch's scan": lambda: torch.compile(
             scanned(cell, theirs, torch.clone), dynamic=False, fullgraph=True
         ),

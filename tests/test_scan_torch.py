@@ -6,8 +6,11 @@ import re
 import subprocess
 import sys
 import warnings
+from collections import deque
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -21,7 +24,7 @@ from treadle_checkpoint import Checkpoint
 from treadle_graphdump import DumpGraph
 from treadle_monitoring import Probe
 from treadle_scan import explain, scan, taps, with_past, without
-from treadle_scan._torch import node
+from treadle_scan._torch import node, steps
 from treadle_torch import StandardUpdater
 
 
@@ -116,6 +119,9 @@ class Awkward(nn.Module):
         with warnings.catch_warnings(action="ignore"):
             return torch.jit.script(double)(h)
 
+    def sparse_gradient(self, h):
+        return h + F.embedding(h.argmax(1), self.rows, sparse=True)
+
     def half_precision(self, h):
         return h.bfloat16().float()
 
@@ -148,22 +154,25 @@ def test_scan_works_under(around, monkeypatch):
     assert_close(outcome(scan, "usual", around), outcome(loop, "usual", around))
 
 
-def test_stock_modules_are_traced_in_two_calls_in_every_mode():
+def test_stock_modules_are_traced_in_two_calls_and_later_in_one_in_every_mode(capsys):
     modules = nn.LSTMCell(4, 4), nn.LayerNorm(4), nn.MultiheadAttention(4, 2, batch_first=True)
-    memory, xs, calls = torch.randn(2, 5, 4), torch.randn(9, 2, 4), []
+    memory, xs = torch.randn(2, 5, 4), torch.randn(9, 2, 4)
 
     def step(state, x):
-        calls.append(None)
+        print("step")  # a counter would be state, and so make a plain loop
         h, c = modules[0](x, state)
         return (modules[1](h), c), modules[2](h[:, None], memory, memory, need_weights=False)[0]
 
     for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
         with mode():
             wanted = loop(step, (xs[0], xs[1]), xs)
-            calls.clear()
-            got = scan(step, (xs[0], xs[1]), xs)
-        assert_close(got, wanted)
-        assert len(calls) == 2 and got[1].requires_grad == wanted[1].requires_grad
+            steps._repeating.clear()
+            for calls in 2, 1:
+                capsys.readouterr()
+                got = scan(step, (xs[0], xs[1]), xs)
+                assert_close(got, wanted)
+                assert capsys.readouterr().out.count("step") == calls
+                assert got[1].requires_grad == wanted[1].requires_grad
 
 
 def test_a_second_derivative_is_an_error_that_names_a_way_out():
@@ -320,3 +329,83 @@ def test_python_state_that_first_matters_late_makes_a_plain_loop(kind):
         return run(step, torch.ones(2), torch.ones(8, 2))
 
     assert_close(outcome(scan), outcome(loop))
+
+
+class Clock(nn.Module):
+    time = 0
+
+    def forward(self):
+        self.time += 1
+        return self.time > 3
+
+
+def buried(module):
+    nested = nn.Sequential(nn.Sequential(nn.Sequential(nn.Sequential(module))))
+    return lambda: nested[0][0][0][0]()
+
+
+LATE = {
+    "submodule": lambda: buried(Clock()),
+    "generator": lambda: (t > 3 for t in range(9)).__next__,
+    "cycle": lambda: partial(next, itertools.cycle([False] * 3 + [True])),
+    "iterator": lambda: partial(next, iter([False] * 3 + [True] * 5)),
+    "own random": lambda: partial(lambda draw: draw() < 0.3, random.Random(0).random),
+    "own numpy": lambda: partial(lambda rng: rng.random() < 0.3, np.random.default_rng(4)),
+    "list": lambda: partial(lambda seen: seen.append(None) or len(seen) > 3, []),
+    "queue": lambda: partial(lambda q: q.rotate(-1) or bool(q[0]), deque(torch.eye(4)[0])),
+}
+
+
+@pytest.mark.parametrize("kind", LATE)
+def test_python_state_is_noticed_wherever_the_step_keeps_it(kind):
+    def outcome(run):
+        late = LATE[kind]()
+        return run(lambda h, x: (h * 2 if late() else h + x, h), torch.ones(2), torch.ones(8, 2))
+
+    assert_close(outcome(scan), outcome(loop))
+
+
+def test_a_step_that_was_steady_in_one_call_is_checked_again_in_the_next():
+    class Cell:
+        time = rate = 0
+
+        def step(self, h, x):
+            self.time += self.rate
+            return h * 2 if self.time > 1 else h + x, h
+
+    cells, given = (Cell(), Cell()), (torch.ones(2), torch.ones(5, 2))
+    for cells[0].rate in 0, 0, 1:
+        cells[1].rate = cells[0].rate
+        assert_close(scan(cells[0].step, *given), loop(cells[1].step, *given))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h, x: (h + x - torch.inf).softmax(0),
+        lambda h, x: (h + x - torch.inf).log_softmax(0),
+        lambda h, x: (h + x) * 1e300,
+        lambda h, x: h + torch.randn_like(x),  # so xs gets no gradient, not a zero one
+    ],
+)
+def test_special_values_and_missing_gradients_are_those_of_the_loop(function):
+    def outcome(run):
+        torch.manual_seed(0)
+        h, xs = torch.ones(2, requires_grad=True), torch.ones(4, 2, requires_grad=True)
+        last, _ = run(lambda h, x: (function(h, x), h), h, xs)
+        return last, torch.autograd.grad(last.sum(), [h, xs], allow_unused=True)
+
+    assert_close(outcome(scan), outcome(loop), equal_nan=True)
+
+
+def test_a_layer_normalised_cell_gets_each_of_its_rewrites():
+    linear, norm = nn.Linear(4, 16), nn.LayerNorm(16)
+
+    def step(h, x):
+        i, f, g, o = norm(linear(h + x)).chunk(4, 1)
+        return o.sigmoid() * (f.sigmoid() * h + i.sigmoid() * g.tanh()), None
+
+    text = explain(step, torch.ones(2, 4), torch.ones(5, 2, 4))
+    for note in ("made contiguous: 4", "scales moved", "concatenations made", "operands copied"):
+        assert note in text
+    assert text.count("exp(") == 1

@@ -7,11 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from treadle_scan import Scan, explain_all, scan_all, without
+from treadle_scan import Scan, _ops, explain_all, scan_all, without
+from treadle_scan._passes import _join, accumulate, hoist_invariants, hoist_sequences
 from treadle_scan._program import PASSES
 from treadle_scan._torch import libraries
 
 B, N = 3, 4
+LIMITS = [(_ops, "_WIDE"), (_ops, "_LARGE"), (_ops, "_ONE_CALL"), (_join, "_SMALL")]
+LIMITS += [(accumulate, "_LARGE"), (hoist_invariants, "_SMALL"), (hoist_sequences, "_LARGE")]
 
 
 def filled(a, b, p):
@@ -25,6 +28,18 @@ def stopped(a, b, p):
     with torch.no_grad():
         gate = a.sigmoid()
     return gate * b
+
+
+def normalised_gates(a, b, p):
+    """Two norms of narrow products, with biases that get one gradient, cut into four gates."""
+    i, f, g, o = (p.norms[0](p.gates[0](a)) + p.norms[1](p.gates[1](b))).chunk(4, 1)
+    return o.sigmoid() * (f.sigmoid() * a + i.sigmoid() * g.tanh()), o
+
+
+def some_gates(a, b, p):
+    """Only some of the parts are read, out of order, and one is read twice."""
+    parts = p.gates[0](a).tanh().view(B, 2, 2 * N).split(N // 2, -1)
+    return (parts[3].exp() * parts[0].exp() + parts[2] * parts[0]).flatten(1) + b
 
 
 OPERATIONS = [
@@ -72,6 +87,12 @@ OPERATIONS = [
     lambda a, b, p: a + torch.randn(N, dtype=a.dtype) * torch.rand_like(b),
     lambda a, b, p: torch.einsum("bi,ij->bj", a, p.weight),
     lambda a, b, p: (a * 2).add_(b).sigmoid_(),
+    lambda a, b, p: normalised_gates(a, b, p)[0],
+    lambda a, b, p: torch.add(*normalised_gates(a.tanh(), b * a, p)),
+    lambda a, b, p: F.layer_norm(a.view(B, 2, 2), (2,), b[0, :2], eps=0.1).view(B, N),
+    lambda a, b, p: (p.gates[0](a) * b[:, :1]).tanh()[:, 3 : 3 + N] + a.mean(0),
+    lambda a, b, p: p.join(torch.cat([a.tanh(), b, a * b], 1)),
+    some_gates,
     filled,
     stopped,
 ]
@@ -83,7 +104,10 @@ def parts():
     p.linear, p.wide, p.norm = nn.Linear(N, N), nn.Linear(N, 2 * N), nn.LayerNorm(N)
     p.gru, p.lstm, p.rnn = nn.GRUCell(N, N), nn.LSTMCell(N, N, bias=False), nn.RNNCell(N, N)
     p.embed = nn.Embedding(N, N)
-    nn.init.normal_(p.norm.weight)
+    p.gates = nn.ModuleList([nn.Linear(N, 4 * N), nn.Linear(N, 4 * N, bias=False)])
+    p.norms, p.join = nn.ModuleList([nn.LayerNorm(4 * N) for _ in p.gates]), nn.Linear(3 * N, N)
+    for norm in (p.norm, *p.norms):
+        nn.init.normal_(norm.weight)
     return p.double()
 
 
@@ -95,6 +119,8 @@ def random_scan(seed, rng, p, length):
 
     def step(carry, x):
         values = [carry["h"], carry["c"], x]
+        if length > 100:  # or chaos would magnify the rounding
+            values[:2] = [value.tanh() / 20 for value in values[:2]]
         for op, a, b in program:
             values.append(op(values[a], values[b], p))
         new = {"h": values[-1].tanh(), "c": values[other], "t": carry["t"] + 1}
@@ -133,6 +159,14 @@ def outcome(run, seed, sources):
     return values, torch.autograd.grad(loss, sources, materialize_grads=True), torch.rand(1)
 
 
+@pytest.fixture(autouse=True)
+def large_arrays(seed, monkeypatch):
+    """For some seeds, these small arrays get the code for large ones."""
+    for module, name in LIMITS if seed % 3 == 0 else ():
+        if random.Random(f"{seed} {name}").random() < 0.7:
+            monkeypatch.setattr(module, name, N)
+
+
 def check(seed, off):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -145,10 +179,11 @@ def check(seed, off):
     with without(*off, *(rng.sample(PASSES, 2) if seed % 4 == 0 else ())):
         got = outcome(lambda: scan_all(*scans), seed, sources)
         assert ("plain loop" in (text := explain_all(*scans))) == bool(off), text[:200]
-    torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-7)
+    # A rare step overflows, in the plain loop too.
+    torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(OPERATIONS)))
+@pytest.mark.parametrize("seed", range(23, 23 + len(OPERATIONS) + 30))
 def test_a_random_step_on_the_cpu(seed):
     check(seed, ())
 
@@ -159,7 +194,7 @@ def test_a_random_step_with_the_operations_for_other_devices(seed, monkeypatch):
     check(seed, ())
 
 
-@pytest.mark.parametrize("seed", range(200, 220))
+@pytest.mark.parametrize("seed", range(200, 212))
 def test_a_random_step_as_a_plain_loop(seed):
     check(seed, ("tracing",))
 

@@ -23,7 +23,22 @@ class Arguments(NamedTuple):
 
 
 class Scan:
-    """One loop for `scan_all` or `explain_all`. It takes the arguments of `scan`."""
+    """One loop for `scan_all` or `explain_all`.
+
+    Args:
+        step: As in `scan`.
+        carry: As in `scan`.
+        xs: As in `scan`.
+        length: As in `scan`.
+        reverse: As in `scan`.
+        until: As in `scan`.
+        truncate_gradient: As in `scan`.
+
+    Example:
+        >>> doubling = Scan(lambda n, _: (2 * n, n), 1, None, length=4)
+        >>> scan_all(doubling)[0][1].data.tolist()
+        [1, 2, 4, 8]
+    """
 
     __slots__ = ("_arguments",)
 
@@ -94,8 +109,8 @@ def next_carry(returned: Any, paths: Collection[str]) -> dict[str, Any]:
 def changed_carry(path: str, first: Any, new: Any) -> str:
     return (
         f"scan: {path} starts as {first.dtype} {tuple(first.shape)}, but the step returned "
-        f"{new.dtype} {tuple(new.shape)}; a carry must keep its shape and dtype, so start it "
-        "as the step leaves it (a float as 0.0, not 0)"
+        f"{new.dtype} {tuple(new.shape)}; a carry must keep its shape and dtype. Start with "
+        "the shape and dtype that the step returns (write a float as 0.0, not 0)"
     )
 
 

@@ -67,7 +67,7 @@ class Call:
                 first, now = (" and ".join(f"{d} {s}" for s, d in x) for x in (self._specs, specs))
                 raise ShapeError(
                     f"scan: {node.label} gave {first} at the first step, and {now} at a later one; "
-                    "shapes and dtypes must be the same at every step, so mask, do not select"
+                    "shapes and dtypes must be the same at every step. Use a mask instead"
                 )
         else:
             inputs = tuple([x.data for x in node.inputs])

@@ -134,7 +134,9 @@ class _Writer:
         return all(
             user
             and user.place is Place.STEP
-            and (position[user] < position[new] or (user is new and x is state and new.op in UFUNCS))
+            and (
+                position[user] < position[new] or (user is new and x is state and new.op in UFUNCS)
+            )
             for x in aliases
             for user in self.users[x]
         )
@@ -211,11 +213,11 @@ class _Writer:
             if node.op in _FLAT and node in self.homes:
                 self.flat[node] = f"f{self.number[node]}"
                 self.view(_flat(node), self.flat[node])
-            # Reshaping an array with gaps makes a copy.
+            elif node.op == "reshape" and not is_dense(node):
+                continue  # it makes a copy
             elif node.op in VIEWS and node.args[0] in self.homes:
-                if node.op != "reshape" or is_dense(node):
-                    self.view(node, self.one(node))
-                    self.ready.add(node)
+                self.view(node, self.one(node))
+                self.ready.add(node)
 
     def view(self, node: Node, name: str) -> None:
         base = node.args[0]

@@ -37,21 +37,21 @@ def row_order(rows: int, parts: tuple[int, ...], whole: int, packs: bool) -> Arr
     return order.argsort() if packs else order
 
 
-def _shifted(x: Array, axis: int, out: Array | None) -> Any:
-    # A finite maximum, so that a row of -inf gives no NaN.
-    top = np.maximum.reduce(x, axis, keepdims=True, initial=np.finfo(x.dtype).min)
-    return np.subtract(x, top, out)
+def _shifted(x: Array, axis: int, out: Array | None, empty_rows: bool) -> Any:
+    # With a finite maximum, a row of -inf gives no NaN.
+    lowest = np.finfo(x.dtype).min if empty_rows else -np.inf
+    return np.subtract(x, np.maximum.reduce(x, axis, keepdims=True, initial=lowest), out)
 
 
-def softmax(x: Array, axis: int, out: Array | None = None) -> Any:
-    y = _shifted(x, axis, out)
+def softmax(x: Array, axis: int, out: Array | None = None, empty_rows: bool = True) -> Any:
+    y = _shifted(x, axis, out, empty_rows)
     np.exp(y, y)
     y /= np.maximum(np.add.reduce(y, axis, keepdims=True), 1)
     return y
 
 
-def log_softmax(x: Array, axis: int) -> Any:
-    y = _shifted(x, axis, None)
+def log_softmax(x: Array, axis: int, empty_rows: bool = True) -> Any:
+    y = _shifted(x, axis, None, empty_rows)
     y -= np.log(np.maximum(np.add.reduce(np.exp(y), axis, keepdims=True), 1))
     return y
 

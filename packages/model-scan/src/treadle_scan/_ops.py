@@ -13,7 +13,7 @@ from ._ir import DType, Node, Shape
 # For each axis, the (start, stop, step) of the range that it is cut to.
 Ranges: TypeAlias = tuple[tuple[int, int, int], ...]
 OBJECT = np.dtype(object)
-_WIDE = 128  # for rows this long, a dot product of each is quicker than two passes over all
+_WIDE, _LARGE = 128, 4096  # from this width and size, a dot product of each row beats two passes
 _ONE_CALL = 16_384  # a matrix product of this many multiplications costs no more than two calls
 
 
@@ -188,7 +188,7 @@ def row_dots(a: Node, b: Node) -> Node:
     for x, gain in (a.args, a.args[::-1]) if a.op == "multiply" else ():
         if gain.shape == (width,) and not gain.varies:  # whose own gradient needs `x * b` too
             return matmul(mul(x, b), reshape(gain, (width, 1)))
-    if width >= _WIDE:
+    if width >= _WIDE and a.size >= _LARGE:
         return Node("row_dots", (a, b), (rows, 1), a.dtype)
     return _row_products(ufunc("square", a) if a is b else mul(a, b), 1)
 

@@ -65,6 +65,7 @@ class Program:
         self._slots, self._off, self._library = slots, off, library
         self._notes: Notes = {}
         for loop in loops:
+            loop.on_numpy = library.on_numpy
             self._apply(_BEFORE_GRADIENT, loop, self._notes)
         self._loop, self._merged = merge_loops.run(loops)
         self.outputs = len(self._loop.results) + len(self._loop.stacks)

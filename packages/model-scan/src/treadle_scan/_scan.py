@@ -36,20 +36,52 @@ def scan(
     until: Callable[[Any], Any] | None = None,
     truncate_gradient: int | None = None,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = step(carry, x)` along the first axis of `xs`; return `(carry, ys)`.
+    """Run a recurrence along the first axis of `xs`, faster than a Python loop would.
 
-    `carry`, `xs` and `y` are NumPy arrays or PyTorch tensors, nested in tuples, lists and dicts,
-    or None. `step` is traced: it is called once with arrays, and twice with tensors.
-    With `reverse` the last `x` comes first, and `ys` lines up with `xs`.
-    `until(carry)` is tested after each step, and ends the loop with that step's output kept.
-    With `truncate_gradient=k`, the gradient goes back through only the last k steps that ran.
+    It gives the result and the gradients of `for x in xs: carry, y = step(carry, x)`. The step is
+    traced, so its Python code runs only once or twice, and generated code runs the loop.
+
+    Args:
+        step: A function of `(carry, x)` that returns `(carry, y)`. It may call modules, and use
+            parameters and other variables from outside.
+        carry: The first state. Like `xs` and `y`, it is a PyTorch tensor or a NumPy array, any
+            nesting of them in tuples, lists and dicts, or None. The step must keep its structure,
+            shapes and dtypes.
+        xs: The inputs, with time as the first axis.
+        length: The number of steps. It is needed only when there are no `xs`.
+        reverse: Whether to start from the last `x`. `ys` still lines up with `xs`.
+        until: A function of the new carry that returns one boolean. The loop stops after the first
+            step that makes it true, and `ys` includes that step.
+        truncate_gradient: If given, the gradient goes back through only this many of the last steps
+            that ran. Earlier inputs get a gradient of zero, and earlier outputs pass none back.
+
+    Returns:
+        The last carry, and `ys`: each step's `y`, stacked along a new first axis.
+
+    Example:
+        >>> total, sums = scan(lambda total, x: (total + x, total + x), 0.0, np.arange(4.0))
+        >>> total.item(), sums.data.tolist()
+        (6.0, [0.0, 1.0, 3.0, 6.0])
     """
     options: Any = {"length": length, "reverse": reverse, "until": until}
     return scan_all(Scan(step, carry, xs, truncate_gradient=truncate_gradient, **options))[0]
 
 
 def scan_all(*scans: Scan) -> list[tuple[Any, Any]]:
-    """The `(carry, ys)` of each of several independent scans. Those that can, run as one loop."""
+    """Run several independent scans, as one loop where that is possible.
+
+    Args:
+        *scans: One `Scan` for each loop.
+
+    Returns:
+        The `(carry, ys)` of each.
+
+    Example:
+        >>> step, xs = lambda total, x: (total + x, total + x), np.arange(3.0)
+        >>> (_, ahead), (_, back) = scan_all(Scan(step, 0.0, xs), Scan(step, 0.0, xs, reverse=True))
+        >>> ahead.data.tolist(), back.data.tolist()
+        ([0.0, 1.0, 3.0], [3.0, 3.0, 2.0])
+    """
     given = _arguments(scans)
     if _on_tensors(given):
         from ._torch import front
@@ -90,7 +122,10 @@ def _on_tensors(scans: Sequence[Arguments]) -> bool:
     given = ({**leaves(each.carry, "carry"), **leaves(each.xs, "xs")} for each in scans)
     kinds = {any(isinstance(x, torch.Tensor) for x in each.values()) for each in given}
     if len(kinds) > 1:
-        raise ConfigError("scan_all: if one loop has a tensor in its carry or xs, all must have")
+        raise ConfigError(
+            "scan_all: some loops have PyTorch tensors in their carry or xs, and some have none; "
+            "give tensors to all of them, or run them separately"
+        )
     return True in kinds
 
 
@@ -130,10 +165,18 @@ def _pass_on(
 
 @contextmanager
 def without(*passes: str) -> Iterator[None]:
-    """Switch off passes for the scans that begin in this block: "all", or those that are named.
+    """Switch off optimisations for the scans that start in a `with` block.
 
-    The names are those that `explain` shows. They are for diagnosis, and may change.
-    "tracing" makes a scan over tensors run as a plain loop, which has second derivatives.
+    Args:
+        *passes: "tracing" makes a scan over tensors run as a plain loop, which has second
+            derivatives. "all" switches off every pass. The names that `explain` shows switch off
+            one pass each. Those names are for finding faults, and may change.
+
+    Example:
+        >>> with without("all"):
+        ...     total, _ = scan(lambda total, x: (total + x, None), 0.0, np.ones(3))
+        >>> total.item()
+        3.0
     """
     for name in passes:
         if name not in ("all", "tracing", *PASSES):
@@ -155,16 +198,39 @@ def explain(
     until: Callable[[Any], Any] | None = None,
     truncate_gradient: int | None = None,
 ) -> str:
-    """What each pass does to this `scan`, and the code, as text whose form may change.
+    """Describe how `scan` would run a loop, or say why it would run as a plain loop.
 
-    The backward loop shown is the one for a loss that uses every output.
+    The text shows what each pass did, and the generated code. Its form may change in any version.
+    The backward loop in it is the one for a loss that uses every output.
+
+    Args:
+        step: As in `scan`. It is called, so its side effects happen.
+        carry: As in `scan`.
+        xs: As in `scan`.
+        length: As in `scan`.
+        reverse: As in `scan`.
+        until: As in `scan`.
+        truncate_gradient: As in `scan`.
+
+    Example:
+        >>> explain(lambda h, x: (h + x, None), 0.0, np.ones(3)).splitlines()[0]
+        'Forward loop, in blocks of 128 steps'
     """
     options: Any = {"length": length, "reverse": reverse, "until": until}
     return explain_all(Scan(step, carry, xs, truncate_gradient=truncate_gradient, **options))
 
 
 def explain_all(*scans: Scan) -> str:
-    """As `explain`, for a `scan_all`."""
+    """Describe how `scan_all` would run these loops, as `explain` does for `scan`.
+
+    Args:
+        *scans: One `Scan` for each loop.
+
+    Example:
+        >>> loop = Scan(lambda h, x: (h + x, None), 0.0, np.ones(3))
+        >>> explain_all(loop, loop).splitlines()[0]
+        'Forward loop of scan 0 and 1, in blocks of 128 steps'
+    """
     given = _arguments(scans)
     if _on_tensors(given):
         from ._torch import front

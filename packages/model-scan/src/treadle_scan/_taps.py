@@ -22,9 +22,19 @@ def _offsets(offsets: Sequence[int]) -> list[int]:
 
 
 def taps(xs: Any, offsets: Sequence[int]) -> tuple[Any, ...]:
-    """One shifted copy of `xs` for each offset, so that a step gets `xs[t + k]` for each k.
+    """Make inputs for `scan` so that each step gets `xs[t + k]` for several offsets k.
 
-    Only the times t that lie in `xs`, with all their taps, are left.
+    The steps cover only the times t for which t and every `t + k` lie inside `xs`.
+
+    Args:
+        xs: Tensors or arrays with time as the first axis, nested as for `scan`.
+        offsets: The values of k. The step's `x` is a tuple with one item for each.
+
+    Example:
+        >>> squares = np.arange(5.0) ** 2
+        >>> _, slopes = scan(lambda _, x: (None, x[1] - x[0]), None, taps(squares, [-1, 1]))
+        >>> slopes.data.tolist()  # at times 1, 2 and 3
+        [4.0, 8.0, 12.0]
     """
     offsets = _offsets(offsets)
     low, high, arrays = min(0, *offsets), max(0, *offsets), leaves(xs, "xs")
@@ -40,9 +50,19 @@ def taps(xs: Any, offsets: Sequence[int]) -> tuple[Any, ...]:
 def with_past(
     step: Callable[[Any, Any], tuple[Any, Any]], offsets: Sequence[int]
 ) -> Callable[[Any, Any], tuple[Any, Any]]:
-    """A step for `scan`, from one that takes the states at negative offsets and gives the next.
+    """Make a step for `scan` from a function that reads several past states.
 
     The carry is then a tuple of the latest states, oldest first, back to the furthest offset.
+
+    Args:
+        step: A function of `(past, x)` that returns `(state, y)`. `past` has one state for each
+            offset.
+        offsets: Negative integers. The latest state is at -1.
+
+    Example:
+        >>> fibonacci = with_past(lambda past, _: (past[0] + past[1], past[1]), [-2, -1])
+        >>> scan(fibonacci, (0, 1), None, length=6)[1].data.tolist()
+        [1, 1, 2, 3, 5, 8]
     """
     offsets = _offsets(offsets)
     if max(offsets) >= 0:

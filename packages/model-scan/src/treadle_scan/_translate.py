@@ -23,7 +23,7 @@ _WHOLE = {"Sigmoid": "sigmoid", "ReLU": "relu", "Softplus": "softplus"}
 # The operations whose options are read here. Those of any other are no part of the structure.
 WITH_OPTIONS = frozenset(
     {"Compare", "Transpose", "Concatenate", "Stack", "Split", "Gather", "Embed", "GetItem"}
-    | {"Sum", "Mean", "Max", "Min", "Softmax", "LogSoftmax", "LeakyReLU"}
+    | {"Sum", "Mean", "Max", "Min", "Softmax", "LogSoftmax", "LeakyReLU", "LayerNormalization"}
 )
 _GELU_SCALE, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
@@ -95,6 +95,9 @@ def _arithmetic(name: str, options: Any, args: list[Node], result: Spec) -> Node
     if (op := _UFUNCS.get(name) or options.get("ufunc")) in UFUNCS:
         return ops.ufunc(op, *args)
     match name, args:
+        case "LayerNormalization", [x, gain, bias] if x.size and x.dtype.char in "fd":
+            alike = {(each.shape, each.dtype) for each in (gain, bias)} == {(x.shape[-1:], x.dtype)}
+            return ops.layer_norm(x, x.shape[-1], gain, bias, options["eps"]) if alike else None
         case "OneMinus", [x]:
             return ops.sub(ops.literal(1, result[1]), x)
         case "Cast", [x]:

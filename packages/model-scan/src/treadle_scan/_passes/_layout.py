@@ -15,13 +15,7 @@ from .. import _ops as ops
 from .._ir import UFUNCS, Loop, Node, Place, Shape, is_dense
 
 LARGEST = 16_384  # past this many elements, a copy costs more than it saves
-_HOISTED = 1024  # up to this many, the copies for a block's steps are made together
 _LONGEST_SUM = 4096  # past this many terms, NumPy's pairwise sum is more accurate than a product
-
-
-def placed(node: Node, place: Place) -> Node:
-    node.place = place
-    return node
 
 
 def shuffle(x: Node, rows: int, parts: Sequence[int], shape: Shape, packs: bool) -> Node:
@@ -60,7 +54,8 @@ def sums(loop: Loop) -> int:
         (x,), (axis, *others) = node.args, node.param
         if len(x.shape) == 2 and not others and x.size and x.shape[axis] <= _LONGEST_SUM:
             shape = (x.shape[1], 1) if axis == -1 else (1, x.shape[0])
-            ones = placed(Node("copy", (ops.literal(1, x.dtype),), shape, x.dtype), Place.ONCE)
+            ones = Node("copy", (ops.literal(1, x.dtype),), shape, x.dtype)
+            ones.place = Place.ONCE
             node.op, node.param, count = "matmul", None, count + 1
             node.args = (x, ones) if axis == -1 else (ones, x)
     return count
@@ -75,9 +70,7 @@ def operands(loop: Loop) -> int:
             return x
         if (x, shape) not in copies:
             source = x.args[0] if x.op == "broadcast" else x
-            copy = copies[x, shape] = Node("copy", (source,), shape, x.dtype)
-            if source.place is Place.BEFORE and copy.size <= _HOISTED:
-                copy.place = Place.BEFORE
+            copies[x, shape] = Node("copy", (source,), shape, x.dtype)
         return copies[x, shape]
 
     for node in loop.nodes():

@@ -79,6 +79,6 @@ def _total(term: Node, users: Users) -> Node | None:
             return Node("total_product", term.args, term.shape, term.dtype)
         if term.op == "scatter":
             return Node("total_rows", term.args, term.shape, term.dtype)
-        if term.op == "sum" and term.args[0].size <= _LARGE:
+        if term.op == "sum" and term.args[0].size <= _LARGE // 4:
             return Node("total", term.args, term.shape, term.dtype)
     return Node("total", (term,), term.shape, term.dtype) if term.size <= _LARGE else None

@@ -9,6 +9,7 @@ from .._ir import ELEMENTWISE, VIEWS, Loop, Node, Place, Varies
 from ._regroup import regroup
 
 _SPREAD = 16_384  # up to this many elements, a full operand is quicker than a broadcast one
+_SMALL = 4096  # up to this many, one product and a copy are quicker than four products
 
 
 def cut_weights(loop: Loop) -> list[str]:
@@ -23,6 +24,7 @@ def cut_weights(loop: Loop) -> list[str]:
         if (
             node.varies
             and 0 < len(readers) <= 8
+            and not (loop.on_numpy and len(readers) > 3 and node.size <= _SMALL)
             and all(r and ((r in cuttable and r.op != "matmul") or _is_cut(r)) for r in readers)
             and len({r.param for r in readers if r}) == len(readers)
             and (node.op == "add" or (node.op == "matmul" and not node.args[1].varies))

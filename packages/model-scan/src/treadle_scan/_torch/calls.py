@@ -62,6 +62,6 @@ class Call:
             first, now = (" and ".join(f"{d} {s}" for s, d in x) for x in (self._specs, specs))
             raise ConfigError(
                 f"scan: {operation.function.__name__} gave {first} at the first step, and {now} at "
-                "a later one; shapes must be the same at every step, so mask, do not select"
+                "a later one; shapes must be the same at every step. Use a mask instead"
             )
         return Applied(self._library, inputs, outputs)

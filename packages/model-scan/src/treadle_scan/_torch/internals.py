@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
+_function_modes: Any = torch.overrides._get_current_function_mode_stack
 unobserved = _C._DisableTorchDispatch
 autocasting = _C._is_any_autocast_enabled
 share_memory = _C._is_alias_of
@@ -34,7 +34,7 @@ def transformed() -> bool:
         or _C._is_tracing()
         or _C._are_functorch_transforms_active()
         or _C._len_torch_dispatch_stack()
-        or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
+        or any(type(mode) is not DeviceContext for mode in _function_modes())
         or torch.autograd.forward_ad._current_level >= 0
     )
 

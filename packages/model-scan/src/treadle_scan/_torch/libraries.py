@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from .._buffers import Buffer, Lease
 from .._expressions import expression
 from .._ir import UFUNCS, DType, Node, Shape
+from .._kernels import log_softmax, softmax
 from .._runtime import Library
 
 _NAMES = ("float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
@@ -22,6 +23,12 @@ _RENAMED = {"power": "pow", "equal": "eq"}
 
 class Shared(Library):
     """NumPy's calls cost a fraction of PyTorch's, and need no copy of a tensor on the CPU."""
+
+    # As in PyTorch, and unlike in the NumPy engine, a row of nothing but -inf gives NaN.
+    names: Mapping[str, Any] = {
+        **Library.names,
+        **{f.__name__: partial(f, empty_rows=False) for f in (softmax, log_softmax)},
+    }
 
     def array(self, x: Tensor) -> Any:
         return x.numpy(force=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import itertools
 import operator
@@ -11,39 +12,55 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, GeneratorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-_DEPTH, _WIDTH, _MOST_OBJECTS = 4, 64, 1000
+_DEPTH, _WIDTH, _MOST_OBJECTS, _LARGEST_ARRAY = 4, 64, 1000, 1024
 _VALUES = {int, float, bool, str, bytes, type(None), CodeType}
 _TENSORS = {Tensor, nn.Parameter}  # the recorder sees what happens to these
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_clock = itertools.count()
 
 
-def python_state(*functions: Any) -> list[object]:
-    """The plain values and the code that the functions can reach, nearest first."""
-    found: list[object] = []
-    reached, seen = [(functions, -1)], set[int]()
-    for value, depth in itertools.islice(reached, _MOST_OBJECTS):
-        for child in _reader(type(value))(value):  # type: ignore[arg-type]
+def python_state(*functions: Any) -> tuple[tuple[object, ...], list[int]]:
+    """The plain values and code that the functions can reach, and the ids of such tensors."""
+    values: list[object] = []
+    tensors, reached, seen = list[int](), [(functions, -1)], set[int]()
+    for parent, depth in itertools.islice(reached, _MOST_OBJECTS):
+        module = isinstance(parent, nn.Module)
+        for child in _reader(type(parent))(parent):
             if (kind := type(child)) in _VALUES:
-                found.append(child)
-            elif kind not in _TENSORS and id(child) not in seen:
+                values.append(child)
+            elif kind in _TENSORS:
+                # Hooks such as pruning's give a module a new, equal weight at every call.
+                tensors.append(0 if module else id(child))
+            elif id(child) not in seen:
                 # Submodules count as part of their parent, however deep they are.
-                level = depth + (not (isinstance(child, nn.Module) and isinstance(value, nn.Module)))
+                level = depth + (not (module and isinstance(child, nn.Module)))
                 if level < _DEPTH:
                     seen.add(id(child))
                     reached.append((child, level))
-    return found
+    return tuple(values), tensors
 
 
 def _is_library(module: object) -> bool:
     """Their objects may change as a probe watches, or from other threads, with no effect here."""
     root = str(module).partition(".")[0]
-    return root in sys.stdlib_module_names or root.partition("_")[0] in ("torch", "treadle", "numpy")
+    return root in sys.stdlib_module_names or root.partition("_")[0] in (
+        "torch",
+        "treadle",
+        "numpy",
+    )
 
 
 def _of_function(function: FunctionType) -> Iterable[Any]:
@@ -66,7 +83,7 @@ def _of_module(module: nn.Module) -> Iterable[Any]:
     own = vars(module)
     found = [x for name, x in own.items() if name not in _OF_EVERY_MODULE]
     for table in ("_modules", "_forward_hooks", "_forward_pre_hooks"):
-        found += own[table].values()
+        found += own.get(table, {}).values()
     return [*found, type(module)]
 
 
@@ -75,21 +92,30 @@ def _of_object(value: object) -> Iterable[Any]:
     return [*getattr(value, "__dict__", {}).values(), *slots, type(value)]
 
 
+def _of_array(x: Any) -> Iterable[Any]:
+    return [x.tobytes() if x.size <= _LARGEST_ARRAY else None]
+
+
+def _unreadable(_: object) -> Iterable[Any]:
+    """Its state cannot be compared, so it counts as changed."""
+    return [next(_clock)]
+
+
 _READERS: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
     (FunctionType, _of_function),
     (MethodType, lambda x: (x.__self__, x.__func__)),
+    ((BuiltinMethodType, MethodWrapperType), lambda x: (x.__self__,)),
     (functools.partial, lambda x: (x.func, *x.args, *x.keywords.values())),
     (nn.Module, _of_module),
     (type, _of_class),
-    (dict, lambda x: (len(x), *itertools.islice(x.values(), _WIDTH))),
+    (dict, lambda x: (dict.__len__(x), *itertools.islice(dict.values(x), _WIDTH))),
     ((list, tuple, deque, set), lambda x: (len(x), *itertools.islice(x, _WIDTH))),
-    (random.SystemRandom, lambda x: (x.random(),)),  # it has no state to compare
+    (random.SystemRandom, _unreadable),
     (random.Random, lambda x: (hash(x.getstate()),)),
     ((np.random.Generator, np.random.RandomState), lambda x: (pickle.dumps(x),)),
-    ((np.ndarray, np.generic), lambda x: (x.tobytes() if x.size <= _WIDTH else None,)),
+    ((np.ndarray, np.generic), _of_array),
     (itertools.count, lambda x: (repr(x),)),
-    (GeneratorType, lambda x: [*x.gi_frame.f_locals.values()] if x.gi_frame else ()),
-    (SimpleNamespace, _of_object),
+    ((SimpleNamespace, argparse.Namespace), _of_object),
 ]
 
 
@@ -100,5 +126,7 @@ def _reader(kind: type) -> Callable[[Any], Iterable[Any]]:
             return reader
     if not _is_library(kind.__module__):
         return _of_object
-    counted = issubclass(kind, Iterator) and hasattr(kind, "__length_hint__")
-    return (lambda x: (operator.length_hint(x),)) if counted else lambda x: ()
+    if issubclass(kind, Iterator) and kind.__module__ in ("builtins", "itertools"):
+        counted = hasattr(kind, "__length_hint__")
+        return (lambda x: (operator.length_hint(x),)) if counted else _unreadable
+    return lambda x: ()

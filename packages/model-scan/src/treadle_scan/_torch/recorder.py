@@ -29,6 +29,7 @@ _NEVER |= {"register_hook", "retain_grad", "backward", "grad", "requires_grad_",
 _NEVER |= {"as_strided", "apply_", "map_", "set_", "resize_"}
 _IN_PLACE = {f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "pow", "and", "or")}
 _IN_PLACE |= {"__setitem__"}
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _PROBES = "treadle_torch._taps"  # all that Treadle's probes do in a step is called from there
 
 Spec = tuple[tuple[int, ...], torch.dtype]
@@ -184,6 +185,8 @@ class Recorder(TorchFunctionMode):
             self._check_unseen()
         if name in _NEVER or (kwargs and kwargs.get("out") is not None):
             raise Untraceable(f"the step uses {name}{' with out=' * ('out' in kwargs)}")
+        if kwargs and (kwargs.get("sparse") or kwargs.get("sparse_grad")):
+            raise Untraceable(f"{name} has a sparse gradient")
         if internals.forward_grad_enabled() != self._forward_grad:
             raise Untraceable("the step calls an autograd.Function, or enters inference mode")
         if internals.autocasting():
@@ -191,7 +194,8 @@ class Recorder(TorchFunctionMode):
 
     def _as_input(self, value: float, other: Any) -> Any:
         """A number may change from call to call, as a temperature does, without new code."""
-        if value == 1 or getattr(other, "dtype", None) not in (torch.float32, torch.float64):
+        floating = getattr(other, "dtype", None) in (torch.float32, torch.float64)
+        if value == 1 or abs(value) > _LARGEST_FLOAT or not floating:
             return value
         with internals.unobserved():
             x = torch.scalar_tensor(value, dtype=other.dtype, device=other.device)

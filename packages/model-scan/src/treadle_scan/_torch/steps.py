@@ -25,7 +25,6 @@ from . import internals
 from .outside import python_state
 from .recorder import Record, Recorder, unsupported
 
-
 # First steps, each with the Python state around it, that a second step was seen to repeat.
 _repeating: set[object] = set()
 _MOST_REPEATING = 256
@@ -133,8 +132,9 @@ class Steps:
                 if self._done:
                     return "it has fewer than two steps"
                 first = self.record, recorder.fixed, recorder.met
-                slopes = [x.requires_grad for x in (*self.inputs(), *recorder.captured.values())]
-                key = self.record, *recorder.fixed, *outside, torch.is_grad_enabled(), *slopes
+                given = *self.inputs(), *recorder.captured.values()
+                slopes = [torch.is_grad_enabled(), *[x.requires_grad for x in given]]
+                key = self.record, *recorder.fixed, hash(outside[0]), *slopes
                 if not (steady and moved == recorder.draws and not stored and key in _repeating):
                     continue
             elif (self.record, recorder.fixed, recorder.met) != first:
@@ -142,7 +142,10 @@ class Steps:
             elif stored and not watched:
                 return "the step stores a tensor outside itself"
             elif not steady:
-                return "the step changes a Python value, or draws a number outside PyTorch"
+                return (
+                    "the step changes a Python value, draws a random number outside PyTorch, "
+                    "or can reach an iterator"
+                )
             else:
                 if len(_repeating) >= _MOST_REPEATING:
                     _repeating.clear()

@@ -28,7 +28,9 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
     for operation in record.operations:
         args = [values[number] for number in operation.operands]
         specs = [Result(tuple(shape), DTYPES[dtype]) for _, (shape, dtype) in operation.results]
-        results = _known(operation, args, specs[0])
+        results, name = _known(operation, args, specs[0]), operation.function.__name__
+        # Functions such as `randn_like` read only a shape, so they pass no gradient back.
+        stopped = operation.stopped or name.endswith("_like") or name.startswith("new_")
         if [(node.shape, node.dtype) for node in results] != specs:
             # Dropout of ones is its mask: so only the draw is opaque, and not the gradient.
             mask = operation.function is functional.dropout
@@ -38,7 +40,7 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
             results = [ops.pick(call, i, *spec) for i, spec in enumerate(specs)]
             results = [ops.mul(args[0], results[0])] if mask else results
         for (number, _), node in zip(operation.results, results, strict=True):
-            values[number] = ops.unary("stop", node) if operation.stopped else node
+            values[number] = ops.unary("stop", node) if stopped else node
 
     for at, (first, following) in enumerate(zip(firsts, record.nexts, strict=True), slot):
         loop.carries[at] = Carry(first, values[following])
