@@ -23,13 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if name == "--version":
         print(f"treadle {__version__}")
         return 0
-    if name in ("", "-h", "--help"):
-        print("usage: treadle COMMAND ...\n\nCommands")
-        commands = _discovery.installed(_discovery.COMMANDS)
-        print_table((point.name, summary(point.module, point.attr)) for point in commands)
-        print("\nRun `treadle COMMAND --help` to see a command's arguments.")
-        return 0 if name else 2
     try:
+        if name in ("", "-h", "--help"):
+            print("usage: treadle COMMAND ...\n\nCommands")
+            commands = _discovery.installed(_discovery.COMMANDS)
+            print_table((point.name, summary(point.module, point.attr)) for point in commands)
+            print("\nRun `treadle COMMAND --help` to see a command's arguments.")
+            return 0 if name else 2
         with _notices():
             return int(_discovery.load(_discovery.COMMANDS, name)(rest) or 0)
     except KeyboardInterrupt:
