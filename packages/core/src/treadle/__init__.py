@@ -1,4 +1,10 @@
-"""A training loop and nothing else: every feature is a plugin."""
+"""A training loop and nothing else: every feature is a plugin.
+
+Attributes:
+    hookimpl: The decorator that marks a plugin's method as a hook, as in pluggy.
+    hookspec: The decorator that declares a new hook, as in pluggy.
+    TriggerSpec: The type of anything that `Trigger` accepts. Annotate a plugin's argument with it.
+"""
 
 from treadle import arrays, files
 from treadle._config.loading import load_config
