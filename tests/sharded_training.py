@@ -349,7 +349,7 @@ def refusals(out, layout):
         updater.load_state_dict({"model": Network().state_dict()})
         warned(lambda: monitored(out, updater, SerialIterator(examples(2), 1), budget="1 epoch"))
 
-    def context_parallel():
+    def context_parallel(data=None):
         from torch.distributed.tensor.experimental import _context_parallel, context_parallel
 
         def loss(logits, y):
@@ -358,7 +358,10 @@ def refusals(out, layout):
 
         mesh = mesh_of(("cp", -1))
         with mock.patch.dict(_context_parallel._attention._replaced_functions):
-            train(nn.Linear(5, 3), loss=loss)
+            train(nn.Linear(5, 3), data, loss=loss)
+
+    def context_parallel_by_hand():
+        warned(lambda: context_parallel([examples(4)]))
 
     def context_parallel_style():
         from torch.distributed.tensor.experimental._context_parallel import _ContextParallel

@@ -157,6 +157,7 @@ def test_a_ranks_blocks_are_the_elements_that_pytorch_gives_it(results):
         ("sliced_buffer", "different values in the buffer main/1/running_mean"),
         ("empty_buffer", "the buffer main/angles looks uninitialized"),
         ("context_parallel", "context parallelism (context_parallel) is not supported"),
+        ("context_parallel_by_hand", "ranks have the same training data"),  # a warning, no more
         ("context_parallel_style", "context parallelism is not supported"),
         ("equal_shards", "different shards of main/weight hold the same random numbers"),
     ],

@@ -2,14 +2,16 @@
 
 import gc
 import sys
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from treadle import ConfigError, World
-from treadle_torch import _internals
+from treadle import ConfigError, World, arrays
+from treadle_torch import _internals, _search
 from treadle_torch._dtensors import is_sharded
 
 _INSTEAD = "Shard the model with torch.distributed.fsdp.fully_shard, or with tensor parallelism."
@@ -49,10 +51,30 @@ def check_modules(roots: Mapping[str, nn.Module]) -> None:
             raise _pipeline()
 
 
-def check_no_context_parallel() -> None:
-    """Its ranks need the same batch. They get different ones, so attention would mix examples."""
-    if _internals.context_parallel_was_used():
-        raise ConfigError(f"context parallelism (context_parallel) is not supported. {_INSTEAD}")
+class ContextParallelCheck:
+    """Ranks that split a sequence need the same batch, or attention would mix their examples."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int | None, ...] | None = None
+        self._passed = False
+
+    def before_step(self, batch: Any) -> None:
+        if self._first is None:  # now, since the step may cut the batch up in place
+            self._first = tuple(
+                _search.checksum(x) if isinstance(x, Tensor) else zlib.crc32(x.tobytes())
+                for x in (x for _, x in arrays.fields(batch))
+                if isinstance(x, Tensor | np.ndarray)
+            )
+
+    def after_step(self, world: World) -> None:
+        if self._passed or not _internals.context_parallel_was_used():
+            return
+        if world.sharded or len(set(world.gather(self._first))) == world.size:
+            raise ConfigError(
+                "context parallelism (context_parallel) is not supported on a sharded model, or "
+                f"when every rank reads different batches. {_INSTEAD}"
+            )
+        self._passed = True
 
 
 def check_materialized(parameters: Mapping[str, Tensor]) -> None:

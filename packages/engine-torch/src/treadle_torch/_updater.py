@@ -75,7 +75,7 @@ class TorchUpdater(treadle.Updater):
     treadle_ignore: Sequence[str] = (
         *("_step_options", "_roots", "_drives", "_parts", "_at_hand", "_trace", "_relay", "_world"),
         *("_buffers", "_batch", "_said_opaque", "_said_padded", "_own_loop"),
-        *("_sharding", "_equal_weights"),
+        *("_sharding", "_equal_weights", "_context_parallel"),
     )
 
     def __init__(
@@ -131,6 +131,7 @@ class TorchUpdater(treadle.Updater):
         self._world = treadle.World()  # the trainer's, once a run has begun
         self._sharding: Sharding | None = None
         self._equal_weights = False  # all ranks' batches are sure to weigh the same
+        self._context_parallel = _refusals.ContextParallelCheck()
         self._buffers: list[tuple[nn.Module, str]] = []  # those that ranks share
         self._batch: Any = _NO_BATCH
         self._said_opaque = self._said_padded = False
@@ -412,6 +413,8 @@ class TorchUpdater(treadle.Updater):
     @contextmanager
     def _unusual_step(self, batch: Any) -> Iterator[None]:
         """What a step takes besides for its graph, for compiled code, or with several ranks."""
+        if self._world.size > 1:
+            self._context_parallel.before_step(batch)
         with ExitStack() as stack:
             if self._sharding:
                 stack.enter_context(self._sharding.step(sum(self._weights()), self._equal_weights))
@@ -423,7 +426,7 @@ class TorchUpdater(treadle.Updater):
                 stack.enter_context(self._trace.recording())
             yield
         if self._world.size > 1:
-            _refusals.check_no_context_parallel()
+            self._context_parallel.after_step(self._world)
         if self._buffers:  # after the step, so that every rank evaluates the model that is saved
             self._share_buffers()
 
