@@ -131,7 +131,7 @@ def main() -> None:
             for ours, theirs in zip(runs["scan"](), run(), strict=True):
                 np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(ours).max())
         timed = {**runs, "kernels": kernels(*given)}
-        times = harness.race({k: repeated(run, 80 // batch) for k, run in timed.items()}, 15)
+        times = harness.race({k: repeated(run, 64 // batch) for k, run in timed.items()}, 9)
         ours = times["scan"]
         rows.append(
             [

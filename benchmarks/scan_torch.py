@@ -8,7 +8,12 @@ the gradients are compared first. Scan's time includes tracing, as every call do
 
 A compile time is that of the first three calls, less three later ones, with an empty cache on disk.
 Memory is the growth of the peak resident size in a fresh process's first call, at 1,000 steps.
-Compiling the peers takes minutes: `BENCH_PEERS=0` leaves them out.
+At the small size, a time is the mean of four calls in a row, so that no contender pays for the
+caches and the heap that the one before it left.
+
+Compiling the peers takes most of the run: `BENCH_PEERS=0` leaves them out. They have their default
+options. `BENCH_PEERS=cpp` adds PyTorch's scan with Inductor's `cpp_wrapper`, which is quicker to
+run and slower to compile.
 """
 
 import harness  # isort: skip  (first: it sets the threads)
@@ -32,6 +37,7 @@ from treadle_scan._torch import libraries
 
 harness.pin()
 BARS = {(8, 32): (0.2, 0.4), (32, 128): (0.6, 0.7)}
+PEERS = os.environ.get("BENCH_PEERS")
 Run = Callable[[], Any]
 
 
@@ -94,19 +100,28 @@ def device_path(cell: Any) -> Any:
 def peers(cell: Any) -> dict[str, Callable[[], Any]]:
     from torch._higher_order_ops.scan import scan as theirs
 
+    def compiled(**options: bool) -> Any:
+        # It refuses a carry that is also an output, or that the backward pass saves.
+        loop = scanned(cell, theirs, torch.clone)
+        return torch.compile(loop, dynamic=False, fullgraph=True, options=options)
+
     torch.compiler.reset()
-    return {
+    found = {
         "`torch.compile`": lambda: looped(torch.compile(cell, dynamic=False)),
         "TorchScript": lambda: torch.jit.script(looped(cell)),
-        # It refuses a carry that is also an output, or that the backward pass saves.
-        "PyTorch's scan": lambda: torch.compile(
-            scanned(cell, theirs, torch.clone), dynamic=False, fullgraph=True
-        ),
+        "PyTorch's scan": compiled,
     }
+    if PEERS == "cpp":
+        found["with `cpp_wrapper`"] = lambda: compiled(cpp_wrapper=True)
+    return found
 
 
 def gradients(loop: Any, given: tuple[Any, ...]) -> Run:
     return lambda: torch.autograd.grad(loop(*given).square().sum(), given[0])
+
+
+def repeated(run: Run, times: int) -> Callable[[], float]:
+    return harness.timed(lambda: [run() for _ in range(times)], per=times)
 
 
 def built(make: Callable[[], Any], given: tuple[Any, ...]) -> tuple[Run, float]:
@@ -137,7 +152,7 @@ def main() -> None:
     speeds, waits = [], []
     for (cell, size), (our_peak, their_peak) in zip(cases, peaks, strict=True):
         given, label = problem(cell, *size, 100), f"{cell.__name__.upper()}, {size[0]} × {size[1]}"
-        others = peers(cell) if os.environ.get("BENCH_PEERS") != "0" else {}
+        others = peers(cell) if PEERS != "0" else {}
         runs, compiling = {"eager": gradients(looped(cell), given)}, {}
         wanted = runs["eager"]()
         for name, make in {"scan": lambda cell=cell: scanned(cell), **others}.items():
@@ -151,7 +166,7 @@ def main() -> None:
         for run in runs.values():
             for a, b in zip(run(), wanted, strict=True):
                 torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()))
-        times = harness.race({name: harness.timed(run) for name, run in runs.items()}, 11)
+        times = harness.race({name: repeated(run, 32 // size[0]) for name, run in runs.items()}, 7)
         best = min((times[name] for name in others if name in times), default=None)
         names = ["eager", "scan", "device path", *others]
         speeds.append(

@@ -150,7 +150,9 @@ def test_a_step_that_cannot_be_traced_runs_as_the_plain_loop_and_explain_says_so
     ids=["autocast", "checkpoint"],
 )
 def test_scan_works_under(around, monkeypatch):
-    monkeypatch.setattr(Awkward, "usual", lambda _, h: F.gelu(F.dropout(h)), raising=False)
+    monkeypatch.setattr(
+        Awkward, "usual", lambda _, h: F.gelu(F.dropout(h)).cumprod(1), raising=False
+    )
     assert_close(outcome(scan, "usual", around), outcome(loop, "usual", around))
 
 
@@ -385,6 +387,7 @@ def test_a_step_that_was_steady_in_one_call_is_checked_again_in_the_next():
         lambda h, x: (h + x - torch.inf).softmax(0),
         lambda h, x: (h + x - torch.inf).log_softmax(0),
         lambda h, x: (h + x) * 1e300,
+        lambda h, x: torch.maximum(h * x, x) + (h - 2 * x).relu().sqrt(),  # a tie, and inf * 0
         lambda h, x: h + torch.randn_like(x),  # so xs gets no gradient, not a zero one
     ],
 )

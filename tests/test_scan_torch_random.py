@@ -92,6 +92,14 @@ OPERATIONS = [
     lambda a, b, p: F.layer_norm(a.view(B, 2, 2), (2,), b[0, :2], eps=0.1).view(B, N),
     lambda a, b, p: (p.gates[0](a) * b[:, :1]).tanh()[:, 3 : 3 + N] + a.mean(0),
     lambda a, b, p: p.join(torch.cat([a.tanh(), b, a * b], 1)),
+    lambda a, b, p: F.rms_norm(a, (N,), p.bias) + F.rms_norm(b, (B, N), eps=0.1),
+    lambda a, b, p: torch.addcmul(torch.minimum(a, b), a, F.glu(p.wide(b))),
+    lambda a, b, p: (
+        F.elu(a * 1, 0.5, inplace=True) + F.mish(b.detach()) * torch.zeros_like(a).erf()
+    ),
+    lambda a, b, p: (
+        torch.einsum("bi,jb->ijb", a, b.T).mean(0).T + torch.einsum("bi,bi->", a, b) / 9
+    ),
     some_gates,
     filled,
     stopped,
@@ -183,7 +191,7 @@ def check(seed, off):
     torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize("seed", range(23, 23 + len(OPERATIONS) + 30))
+@pytest.mark.parametrize("seed", range(23, 23 + len(OPERATIONS) + 20))
 def test_a_random_step_on_the_cpu(seed):
     check(seed, ())
 

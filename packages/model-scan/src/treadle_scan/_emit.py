@@ -15,6 +15,7 @@ from ._passes.in_place import share, writes
 
 _BLOCK_ELEMENTS, _FEWEST_STEPS, _MOST_STEPS = 131_072, 8, 128
 _CONSTANT = 16_384  # up to this many elements, what is made of numbers alone is kept with the code
+_OF_A_RUN = ("input", "pointwise", "slope")
 _FLAT = ("add_up", "shuffle")  # these write into their result under another shape
 _ADDERS = {"total": "add_steps", "total_product": "add_products", "total_rows": "add_rows"}
 
@@ -262,7 +263,7 @@ class _Writer:
         constants: dict[Node, str] = {}
         for node in self.at[Place.ONCE]:
             small = node.size <= _CONSTANT or node.op in VIEWS
-            fixed = node.op != "input" and all(arg in constants for arg in node.args)
+            fixed = node.op not in _OF_A_RUN and all(arg in constants for arg in node.args)
             if loop.on_numpy and small and fixed:
                 constants[node] = self.line(node)
             else:

@@ -40,6 +40,8 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
             return f"where({', '.join(args)})"
         case "cast":
             return f"{x}.astype({node.dtype.name!r})"
+        case "bits":
+            return f"{x}.view({node.dtype.name}_)"
         case "reshape":
             return f"{x}.reshape({shape})"
         case "transpose":
@@ -88,6 +90,8 @@ def expression(node: Node, names: Sequence[str], out: str | None) -> str:
                 for n, a in zip(node.args, args, strict=True)
             ]
             return f"run.calls[{param}]({', '.join(given)})"
+        case "pointwise" | "slope":
+            return f"run.calls[{param}].{op}(array({x}))"
         case "pull":
             grads = ", ".join(f"{i}: array({g})" for i, g in zip(param, args[1:], strict=True))
             return f"{x}.pull({{{grads}}})"

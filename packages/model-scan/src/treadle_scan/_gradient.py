@@ -52,6 +52,10 @@ def _gradient(op: str, param: object, args: Sequence[Node], y: Node, g: Node, i:
             return mul(g, sub(1, mul(y, y)))
         case "sigmoid":
             return mul(g, mul(y, sub(1, y)))
+        case "relu" if param:  # an infinite gradient stops where the slope is 0
+            return ops.where(ufunc("less_equal", y, 0), ops.literal(0, g.dtype), g)
+        case "pointwise":
+            return mul(g, ops.unary("slope", x, param))
         case "relu":
             return mul(g, test("greater", y, 0))
         case "center":

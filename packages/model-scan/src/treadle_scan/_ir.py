@@ -25,7 +25,7 @@ UFUNCS = frozenset(
     | {"bitwise_and", "bitwise_or"}
 )
 ELEMENTWISE = UFUNCS | {"where", "cast"}
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "index", "row", "stop"})
+VIEWS = frozenset({"reshape", "transpose", "broadcast", "index", "row", "stop", "bits"})
 TOTALS = frozenset({"total", "total_product", "total_rows"})  # sums over all the steps
 CALLS = frozenset({"call", "pull", "pick"})  # an opaque call, its gradient, and a result of either
 

@@ -212,9 +212,12 @@ def _of_weights(x: Node, depth: int = 0) -> bool:
     return x.op == "matmul" and len(x.shape) == 2 and not x.args[1].varies
 
 
-def layer_norm(x: Node, width: int, gain: Node | None, bias: Node | None, eps: float) -> Node:
+def layer_norm(
+    x: Node, width: int, gain: Node | None, bias: Node | None, eps: float, centre: bool = True
+) -> Node:
     """Normalise each run of `width` elements. Rows get length 1, and the gain makes up for it."""
-    rows = _centred(reshape(x, (x.size // width, width)))
+    rows = reshape(x, (x.size // width, width))
+    rows = _centred(rows) if centre else rows
     scale = ufunc("power", add(row_dots(rows, rows), eps * width), -0.5)
     y = Node("normalize", (rows, unary("stop", scale)), rows.shape, x.dtype)
     y = mul(y, mul(reshape(gain, (width,)), width**0.5) if gain else width**0.5)

@@ -37,6 +37,7 @@ _BEFORE_GRADIENT: list[Stage] = [
     ("hoist-invariants", hoist_invariants.cut_weights),
 ]
 _EACH_LOOP: list[Stage] = [
+    ("simplify", simplify.mask_bits),
     ("simplify", simplify.run),
     ("simplify", simplify.move_scales),
     ("accumulate", accumulate.run),

@@ -65,6 +65,8 @@ def _viewed(node: Node) -> Node:
 
 
 def _gains(node: Node) -> bool:
+    if node.op in ("pointwise", "slope"):  # a call costs far more than one of NumPy's
+        return True
     if node.op == "matmul" and len(node.shape) == 2 and node.args[1].place is Place.ONCE:
         return True
     changing = [each for each in (node, *node.args) if each.place is not Place.ONCE]

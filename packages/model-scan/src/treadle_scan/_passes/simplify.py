@@ -53,6 +53,28 @@ def shorten_gates(loop: Loop) -> list[str]:
     return [f"gates shortened: {count}"] if count else []
 
 
+def mask_bits(loop: Loop) -> list[str]:
+    """A gradient's `where(c, g, 0)` is an `and` of its bits, which is several times as fast."""
+    count = 0
+
+    def rule(old: Node, node: Node) -> Node:
+        nonlocal count
+        if node.op != "where" or node.dtype.char not in "fd" or node.args[0].dtype != bool:
+            return node
+        integer = np.dtype(f"i{node.dtype.itemsize}")
+        ones = ops.cast(node.args[0], integer)
+        for g, zero, mask in (*node.args[1:], ops.neg(ones)), (*node.args[:0:-1], ops.sub(ones, 1)):
+            if zero.op == "literal" and zero.param == 0 and g.dtype == node.dtype:
+                count += 1
+                kept = ops.ufunc("bitwise_and", Node("bits", (g,), g.shape, integer), mask)
+                return Node("bits", (kept,), node.shape, node.dtype)
+        return node
+
+    if loop.backward and loop.on_numpy:
+        loop.rewrite(rule)
+    return [f"choices made by a mask of bits: {count}"] if count else []
+
+
 def move_scales(loop: Loop) -> list[str]:
     """If a gradient's rows are scaled and then only multiplied by matrices, scale the narrow side.
 

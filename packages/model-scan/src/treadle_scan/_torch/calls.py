@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from treadle import ConfigError
 
+from . import internals
 from .libraries import Shared
 from .recorder import Operation, results_of
 
@@ -26,17 +28,38 @@ class Applied:
         wanted = [x for x in self._inputs if x.requires_grad]
         outputs = [self._outputs[i] for i in live]
         seeds = [self._library.tensor(given[i]) for i in live]
-        found = iter(
-            torch.autograd.grad(outputs, wanted, seeds, retain_graph=True, allow_unused=True)
-            if live and wanted
-            else ()
-        )
+        found = iter(internals.gradients(outputs, wanted, seeds) if live and wanted else ())
         grads = [_dense(next(found, None), x) if x.requires_grad else None for x in self._inputs]
         return Applied(self._library, [], grads)
 
 
 def _dense(g: Tensor | None, like: Tensor) -> Tensor:
     return torch.zeros_like(like) if g is None else g.to_dense()
+
+
+class Pointwise:
+    """A function of each element. It may be given one step's values, or many steps'."""
+
+    def __init__(self, operation: Operation, library: Shared) -> None:
+        self._operation, self._library = operation, library
+
+    def _apply(self, x: Tensor) -> Tensor:
+        args, kwargs = self._operation.given([x])
+        return self._operation.function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def pointwise(self, array: Any) -> Any:
+        return self._library.array(self._apply(self._library.tensor(array)))
+
+    def slope(self, array: Any) -> Any:
+        with torch.inference_mode(False), torch.enable_grad(), own_graphs():
+            x = self._library.tensor(array).clone().requires_grad_()
+            y = self._apply(x.clone())  # which it may change in place
+        return self._library.array(internals.gradients([y], [x], [torch.ones_like(y)])[0])
+
+
+def own_graphs() -> AbstractContextManager[None]:
+    """Under activation checkpointing, the calls' own graphs must not ask for a recomputation."""
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
 
 
 class Call:

@@ -19,6 +19,14 @@ keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 forward_grad_enabled = _C._is_fwd_grad_enabled
 
 
+def gradients(outputs: Any, inputs: Any, seeds: Any) -> Any:
+    """`torch.autograd.grad` with `retain_graph` and `allow_unused`, in half the time."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(
+        tuple(outputs), tuple(seeds), True, False, tuple(inputs), True, accumulate_grad=False
+    )
+
+
 class KernelMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees each kernel that runs, whoever calls it."""
 

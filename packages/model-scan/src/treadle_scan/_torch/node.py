@@ -16,8 +16,9 @@ from treadle import TreadleError
 from .._program import Program
 from .._runtime import Backward, Forward
 from . import internals, libraries
-from .calls import Call
+from .calls import Call, Pointwise, own_graphs
 from .recorder import Operation, Record
+from .rules import POINTWISE
 from .steps import Steps
 from .translate import translate
 
@@ -36,6 +37,11 @@ class _Compiled:
             loops.append(translate(record, same, len(self.carried), self.calls))
             self.carried += [i < len(record.nexts) for i in range(len(record.slots))]
         self.program = Program(loops, len(self.carried), off, library)
+        self.pointwise = {
+            at: Pointwise(call, library)
+            for at, call in enumerate(self.calls)
+            if call.function in POINTWISE
+        }
         self.slopes = cache(self.program.slopes)
 
 
@@ -69,11 +75,9 @@ class _Scan(torch.autograd.Function):
         compiled, library = loops.compiled, loops.compiled.library
         sloped, slopes = compiled.slopes(loops.wanted)
         calls = {at: Call(compiled.calls[at], each, library) for at, each in slopes.items()}
-        # Under activation checkpointing, the calls' own graphs must not ask for a recomputation.
-        own = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
-        with np.errstate(all="ignore"), own if calls else nullcontext():
+        with np.errstate(all="ignore"), own_graphs() if calls else nullcontext():
             code = compiled.program.forward(loops.wanted).code
-            run = Forward(code, [library.array(x) for x in inputs], calls)
+            run = Forward(code, [library.array(x) for x in inputs], compiled.pointwise | calls)
             results, stacks = run(loops.length, loops.truncate, [False] * len(code.stacks))
         outputs = [library.tensor(y) for y in (*results, *stacks)]
         if code.stops_early:  # these are views of larger arrays, and could not be changed in place
@@ -99,7 +103,7 @@ class _Scan(torch.autograd.Function):
         exact = internals.autocasting() and torch.autocast(inputs[0].device.type, enabled=False)
         with np.errstate(all="ignore"), exact or nullcontext():
             back = compiled.program.backward(loops.wanted, tuple([g is not None for g in given]))
-            fixed, sequences = Backward(back.code, arrays, {})(
+            fixed, sequences = Backward(back.code, arrays, compiled.pointwise)(
                 ctx.history, range(first, ctx.steps), loops.length, [False] * len(back.sequences)
             )
         if not internals.keeps_graph():

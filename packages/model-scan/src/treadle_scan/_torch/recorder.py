@@ -39,7 +39,7 @@ _USUAL = (Tensor, torch.nn.Parameter)
 class Operation(NamedTuple):
     """`arguments` are frozen, and `names` are those of the last few, which are keywords.
 
-    `strides` are those of the operands that are permuted.
+    If it draws random numbers, `strides` are those of the operands that are permuted.
     """
 
     function: Callable[..., Any]
@@ -228,8 +228,8 @@ class Recorder(TorchFunctionMode):
         """`call` is the first four fields of an `Operation`."""
         numbers = call[3]
         varies = not self._varies.isdisjoint(numbers)
-        if self.kernels.ran:
-            varies |= self._inspect(name, operands, in_place, varies)
+        draws = bool(self.kernels.ran) and self._inspect(name, operands, in_place, varies)
+        varies |= draws
         if in_place:
             tensors = operands[:1]
         elif id(result) in self._numbers:
@@ -254,7 +254,7 @@ class Recorder(TorchFunctionMode):
         if not (pure and results[0][1][1] in DTYPES) and (obstacle := unsupported(tensors)):
             raise Untraceable(obstacle)
         self._read.update(numbers)
-        strides = () if pure else tuple([_strides(x) for x in operands])
+        strides = tuple([_strides(x) for x in operands]) if draws else ()
         fields = *call, tuple(results), stopped, in_place, strides
         self._operations.append(tuple.__new__(Operation, fields))  # quicker than calling the class
 

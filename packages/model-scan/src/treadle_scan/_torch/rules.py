@@ -7,11 +7,13 @@ Arguments that it has no parameter for, or `Unknown`, leave the function as an o
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -126,7 +128,7 @@ rule("silu")(lambda y, x, inplace=False: ops.mul(x, _sigmoid(y, x)))
 # These choose with `where`, so that an infinite gradient stops where the slope is 0, as PyTorch's.
 @rule("relu relu_")
 def _relu(y: Result, x: Node, inplace: bool = False) -> Node:
-    return ops.where(ops.ufunc("less_equal", _float(y, x), 0), _as(0, y.dtype), x)
+    return ops.unary("relu", _float(y, x), "by choosing")
 
 
 @rule("leaky_relu")
@@ -148,6 +150,28 @@ def _clamp(y: Result, x: Node, min: Any = None, max: Any = None) -> Node:
             _require(type(limit) in (int, float) and not math.isnan(limit))
             x = ops.where(ops.ufunc(op, x, limit), _as(limit, y.dtype), x)
     return x
+
+
+def _extreme(op: str, y: Result, a: Node, b: Node) -> Node:
+    """A tie gives each operand half of the gradient."""
+    a, b = _float(y, a), _float(y, b)
+    tie = ops.add(ops.mul(a, 0.5), ops.mul(b, 0.5))
+    return ops.where(ops.ufunc(op, a, b), a, ops.where(ops.ufunc(op, b, a), b, tie))
+
+
+rule("maximum")(partial(_extreme, "greater"))
+rule("minimum")(partial(_extreme, "less"))
+
+
+@rule("addcmul")
+def _add_product(y: Result, x: Node, a: Node, b: Node) -> Node:
+    return ops.add(_float(y, x), ops.mul(_float(y, a), _float(y, b)))
+
+
+@rule("glu")
+def _glu(y: Result, x: Node, dim: int = -1) -> Node:
+    value, gate = _split(y, x, y.shape[dim], dim)
+    return ops.mul(value, _sigmoid(y, gate))
 
 
 @rule("lerp")
@@ -198,6 +222,32 @@ def _linear(y: Result, x: Node, weight: Node, bias: Node | None = None) -> Node:
 
 
 rule("addmm")(lambda y, bias, a, b: ops.add(_matmul(y, a, b), bias))
+
+
+@rule("einsum")
+def _einsum(y: Result, equation: str, a: Node, b: Node) -> Node:
+    """The usual case: a product of two, in which each index occurs in two or three places."""
+    _require(type(equation) is str and isinstance(a, Node) and isinstance(b, Node))
+    if not (match := re.fullmatch(r"(\w*),(\w*)->(\w*)", equation.replace(" ", ""))):
+        raise Unknown
+    left, right, out = match.groups()
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    _require(all(len(set(each)) == len(each) for each in (left, right)) and a.size and b.size)
+    _require(set(left) ^ set(right) <= set(out) and tuple(map(sizes.get, left)) == a.shape)
+    batch, inner = ([i for i in left if i in right and (i in out) == kept] for kept in (1, 0))
+    rows, columns = [i for i in left if i not in right], [i for i in right if i not in left]
+
+    def matrices(x: Node, indices: str, *groups: list[str]) -> Node:
+        x = ops.transpose(_float(y, x), [indices.index(i) for group in groups for i in group])
+        shape = tuple(math.prod(sizes[i] for i in group) for group in groups)
+        return ops.reshape(x, shape if batch else shape[1:])
+
+    product = ops.matmul(
+        matrices(a, left, batch, rows, inner), matrices(b, right, batch, inner, columns)
+    )
+    order = batch + rows + columns
+    product = ops.reshape(product, tuple(sizes[i] for i in order))
+    return ops.transpose(product, [order.index(i) for i in out])
 
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
@@ -308,6 +358,13 @@ def _layer_norm(
     return ops.layer_norm(x, math.prod(shape), weight, bias, eps)
 
 
+@rule("rms_norm")
+def _rms_norm(y: Result, x: Node, shape: Any, weight: Any = None, eps: Any = None) -> Node:
+    _require(x.size and isinstance(shape, tuple | list) and (not weight or weight.dtype == x.dtype))
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return ops.layer_norm(x, math.prod(shape), weight, None, eps, centre=False)
+
+
 def _gates(y: Result, x: Node, h: Node, weights: Sequence[Any]) -> tuple[Node, Node]:
     w_x, w_h, b_x, b_h = weights
     return _linear(y, x, w_x, b_x), _linear(y, h, w_h, b_h)
@@ -331,6 +388,11 @@ def _lstm(y: Result, x: Node, state: Sequence[Node], *weights: Any) -> list[Node
 rule("rnn_tanh_cell")(lambda y, x, h, *w: ops.ufunc("tanh", ops.add(*_gates(y, x, h, w))))
 rule("rnn_relu_cell")(lambda y, x, h, *w: _relu(y, ops.add(*_gates(y, x, h, w))))
 
+# Smooth functions of each element. PyTorch computes them, and their slopes for many steps at once.
+POINTWISE = frozenset(
+    functions("gelu elu selu celu mish softsign tanhshrink erf erfc log1p expm1 atan sinh cosh")
+    + functions("logsigmoid")
+)
 # The functions that need no watching: they never draw, select by a mask or change another tensor.
-PURE = frozenset(RULES).difference(functions("__getitem__"))
+PURE = POINTWISE.union(RULES).difference(functions("__getitem__"))
 RULES[functional.embedding] = _embedding

@@ -11,7 +11,7 @@ from .. import _ops as ops
 from .._ir import Carry, Loop, Node, Slot
 from .libraries import DTYPES
 from .recorder import Operation, Record
-from .rules import RULES, Result, Unknown
+from .rules import POINTWISE, RULES, Result, Unknown
 
 
 def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operation]) -> Loop:
@@ -31,7 +31,10 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
         results, name = _known(operation, args, specs[0]), operation.function.__name__
         # Functions such as `randn_like` read only a shape, so they pass no gradient back.
         stopped = operation.stopped or name.endswith("_like") or name.startswith("new_")
-        if [(node.shape, node.dtype) for node in results] != specs:
+        if operation.function in POINTWISE and [(x.shape, x.dtype) for x in args] == specs:
+            results = [ops.unary("pointwise", args[0], len(calls))]
+            calls.append(operation)
+        elif [(node.shape, node.dtype) for node in results] != specs:
             # Dropout of ones is its mask: so only the draw is opaque, and not the gradient.
             mask = operation.function is functional.dropout
             given = [ops.broadcast(ops.literal(1, args[0].dtype), args[0].shape)] if mask else args
