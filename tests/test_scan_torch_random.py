@@ -98,7 +98,8 @@ OPERATIONS = [
         F.elu(a * 1, 0.5, inplace=True) + F.mish(b.detach()) * torch.zeros_like(a).erf()
     ),
     lambda a, b, p: (
-        torch.einsum("bi,jb->ijb", a, b.T).mean(0).T + torch.einsum("bi,bi->", a, b) / 9
+        torch.einsum("bi,jb->ijb", a, b.T).mean(0).T.flatten().view(B, N)
+        + torch.einsum("bi,bi->", a, b) / 9
     ),
     some_gates,
     filled,

@@ -19,9 +19,6 @@ from ._kernels import Array
 _NUMPY = [*UFUNCS, "array", "zeros", "where", "matmul", "concatenate", "broadcast_to", "s_"]
 _NUMPY += ["ascontiguousarray", "identity", "vecdot", "inf", "nan"]
 _NAMES = {**vars(_kernels), **{name: getattr(np, name) for name in _NUMPY}}
-# A call that broadcasts copies short rows into a buffer of this many elements. With NumPy's
-# 8192 it copies long rows too, and takes up to twice the time.
-_UFUNC_BUFFER = 1024
 
 
 class Library:
@@ -55,15 +52,14 @@ class Code:
         exec(compile(self.source, "<scan>", "exec"), names)
         self._function: Callable[[Run], list[Array]]
         self._function = names["backward" if loop.backward else "forward"]
-        self._overflow: Any = "ignore" if loop.may_overflow else None
+        if loop.may_overflow:
+            self._function = np.errstate(over="ignore")(self._function)
         self.stacks = [(node.shape, node.dtype) for node in loop.stacks]
         self.in_place, self.whole_history = loop.in_place, loop.whole_history
         self.keeps, self.stops_early = bool(loop.kept), loop.until is not None
 
     def __call__(self, run: Run) -> list[Array]:
-        with np.errstate(over=self._overflow):  # which also puts the buffer size back
-            np.setbufsize(_UFUNC_BUFFER)
-            return self._function(run)
+        return self._function(run)
 
 
 @dataclass

@@ -135,7 +135,8 @@ class Steps:
                 given = *self.inputs(), *recorder.captured.values()
                 slopes = [torch.is_grad_enabled(), *[x.requires_grad for x in given]]
                 key = self.record, *recorder.fixed, hash(outside[0]), *slopes
-                if not (steady and moved == recorder.draws and not stored and key in _repeating):
+                # The order of a draw follows the carry's strides, which only a second step shows.
+                if not steady or stored or moved or recorder.draws or key not in _repeating:
                     continue
             elif (self.record, recorder.fixed, recorder.met) != first:
                 return "the steps differ, as with a Python counter or random number"
