@@ -12,8 +12,8 @@ At the small size, a time is the mean of four calls in a row, so that no contend
 caches and the heap that the one before it left.
 
 Compiling the peers takes most of the run: `BENCH_PEERS=0` leaves them out. They have their default
-options. `BENCH_PEERS=cpp` adds PyTorch's scan with Inductor's `cpp_wrapper`, which is quicker to
-run and slower to compile.
+options. `BENCH_PEERS=cpp` adds PyTorch's scan with Inductor's `cpp_wrapper`, which runs its loop
+in C++.
 """
 
 import harness  # isort: skip  (first: it sets the threads)

@@ -13,15 +13,14 @@ import numpy as np
 from ._kernels import Array
 
 _MOST_IDLE_BYTES = 256 << 20
-_SEARCHED = 32
+_MOST_FORMS = 6
 
 
 class Buffer:
     """An array, and its rows as a list, which is quicker to walk."""
 
-    def __init__(self, array: Array, memory: Array | None = None) -> None:
-        self.array, self.memory = array, memory
-        self.form = array.shape, array.dtype
+    def __init__(self, array: Array) -> None:
+        self.array = array
         self._views: dict[str, list[Array]] = {}
 
     @cached_property
@@ -36,45 +35,49 @@ class Buffer:
         return rows
 
 
+class _Memory:
+    """Some bytes, and the latest buffers laid over them, whose rows take time to list."""
+
+    def __init__(self, size: int) -> None:
+        whole = np.empty(size, np.uint8)
+        self.size, self._bytes = size, whole[-whole.ctypes.data % 64 :]  # whole cache lines
+        self._buffers: dict[tuple[tuple[int, ...], np.dtype[Any]], Buffer] = {}
+
+    def buffer(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        if (found := self._buffers.get((shape, dtype))) is None:
+            if len(self._buffers) == _MOST_FORMS:
+                del self._buffers[next(iter(self._buffers))]
+            array = self._bytes[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+            found = self._buffers[shape, dtype] = Buffer(array)
+        return found
+
+
 class _Pool:
-    """Idle buffers by size, rounded up to a power of two so that ragged batches share them."""
+    """Idle memory by size, rounded up to a power of two so that ragged batches share it."""
 
     treadle_ignore = ("idle", "bytes")  # scratch memory, which no result depends on
 
     def __init__(self) -> None:
-        self.idle: dict[int, list[Buffer]] = {}
+        self.idle: dict[int, list[_Memory]] = {}
         self.bytes = 0
         self.lock = threading.RLock()  # a collection can end a lease in the middle of anything
 
-    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        needed = math.prod(shape) * dtype.itemsize
-        size, form = 1 << (needed + 63).bit_length(), (shape, dtype)
+    def take(self, needed: int) -> _Memory:
+        size = 1 << (needed + 63).bit_length()
         with self.lock:
-            found = None
             if idle := self.idle.get(size):
-                at = -1
-                for i in range(1, min(len(idle), _SEARCHED) + 1):
-                    if idle[-i].form == form:  # its views are ready made
-                        at = -i
-                        break
-                found = idle.pop(at)
                 self.bytes -= size
-        if found and found.form == form:
-            return found
-        memory = found.memory if found and found.memory is not None else np.empty(size, np.uint8)
-        start = -memory.ctypes.data % 64  # whole cache lines
-        return Buffer(memory[start : start + needed].view(dtype).reshape(shape), memory)
+                return idle.pop()
+        return _Memory(size)
 
-    def give(self, buffers: list[Buffer]) -> None:
+    def give(self, taken: list[_Memory]) -> None:
         with self.lock:
-            for buffer in reversed(buffers):
-                if buffer.memory is None:
-                    continue
-                size = len(buffer.memory)
+            for memory in reversed(taken):
+                size = memory.size
                 if self.bytes + size > _MOST_IDLE_BYTES:
                     self._forget_all_but(size)
                 if self.bytes + size <= _MOST_IDLE_BYTES:
-                    self.idle.setdefault(size, []).append(buffer)
+                    self.idle.setdefault(size, []).append(memory)
                     self.bytes += size
 
     def _forget_all_but(self, size: int) -> None:
@@ -89,15 +92,14 @@ class Lease:
     _pool = _Pool()
 
     def __init__(self, pooled: bool) -> None:
-        self._taken: list[Buffer] = []
+        self._taken: list[_Memory] = []
         self._pooled = pooled
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        pooled = self._pooled and not dtype.hasobject
-        self._taken.append(
-            self._pool.take(shape, dtype) if pooled else Buffer(np.empty(shape, dtype))
-        )
-        return self._taken[-1]
+        if not self._pooled or dtype.hasobject:
+            return Buffer(np.empty(shape, dtype))
+        self._taken.append(memory := self._pool.take(math.prod(shape) * dtype.itemsize))
+        return memory.buffer(shape, dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lease, (False,)  # a copy must not hand the same buffers back again

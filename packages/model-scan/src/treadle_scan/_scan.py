@@ -39,7 +39,8 @@ def scan(
     """Run a recurrence along the first axis of `xs`, faster than a Python loop would.
 
     It gives the result and the gradients of `for x in xs: carry, y = step(carry, x)`. The step is
-    traced, so its Python code runs only once or twice, and generated code runs the loop.
+    traced, so its Python code runs only once or twice, and generated code runs the loop. A PyTorch
+    step that cannot be traced runs as a plain loop, and `explain` says why.
 
     Args:
         step: A function of `(carry, x)` that returns `(carry, y)`. It may call modules, and use
