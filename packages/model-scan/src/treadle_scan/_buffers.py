@@ -93,11 +93,13 @@ class Lease:
 
     def __init__(self, pooled: bool) -> None:
         self._taken: list[_Memory] = []
+        self._own: list[Buffer] = []  # not from the pool, but held for just as long
         self._pooled = pooled
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         if not self._pooled or dtype.hasobject:
-            return Buffer(np.empty(shape, dtype))
+            self._own.append(Buffer(np.empty(shape, dtype)))
+            return self._own[-1]
         self._taken.append(memory := self._pool.take(math.prod(shape) * dtype.itemsize))
         return memory.buffer(shape, dtype)
 
