@@ -63,6 +63,7 @@ def test_without_keys_the_losses_come_first_and_the_rest_is_counted(tmp_path, ca
     lines = capsys.readouterr().out.splitlines()
     shown = len(lines[-1].split()) - 1
     assert lines[0].startswith(f"({len(trainer.log.last) - shown} more keys")
+    assert lines[0].endswith("print's `keys` option)")
     assert float(lines[-1].split()[1]) == pytest.approx(trainer.log.last["main/loss"], 1e-3)
 
 

@@ -37,7 +37,10 @@ def load(group: str, name: str) -> Any:
     points = [point for point in installed(group) if point.name == name]
     if not points:
         error = ConfigError.unknown(kind, name, (point.name for point in installed(group)))
-        raise ConfigError(f"{error} If it comes from another package, install that.")
+        raise ConfigError(
+            f"{error} If it comes from another package, install that. "
+            'The guide "Install Treadle" lists what each of Treadle\'s packages provides.'
+        )
     if len(points) > 1:
         claims = " and ".join(f"{package_of(point)} ({point.value})" for point in points)
         fix = ', or pick one with use = "module:Class"' if group == PLUGINS else ""

@@ -108,7 +108,8 @@ class Print:
     def _header(self, width: int) -> list[str]:
         text = []
         if self._left_out and self._since_header is None:
-            note = f"({len(self._left_out)} more keys are in the log; `keys` picks the columns)"
+            more = f"{len(self._left_out)} more key{'s' * (len(self._left_out) > 1)}"
+            note = f"({more} in the log; choose with print's `keys` option)"
             text.append(note[:width])
         for line in self._lines:
             height = max(len(column.title) for column in line)

@@ -114,8 +114,8 @@ class Steps:
             logger.warning("the loop never updated the weights that the updater holds")
         if parts.stop.signal and parts.world.rank == 0 and not parts.position.spent():
             logger.warning(
-                "%s stopped the loop at iteration %d, and the code after it now runs, on an "
-                "unfinished model. To skip that code, test trainer.stop_signal.",
+                "%s stopped the loop at iteration %d. The code after the loop will now run on a "
+                "partly trained model. To skip it, check trainer.stop_signal.",
                 signal.Signals(parts.stop.signal).name,
                 parts.position.iteration,
             )

@@ -128,4 +128,4 @@ def _begin(parts: Parts) -> None:
     elif restored and parts.world.rank == 0 and stop.signal is None:
         why = stop.request or f"its budget is {at.budget}"
         ended = f"nothing was trained: the run in {trainer.out} has ended already ({why})"
-        logger.warning("%s. Raise its budget, restart it, or choose another out.", ended)
+        logger.warning("%s. Raise its budget, restart it, or set `out` to a new folder.", ended)

@@ -28,9 +28,10 @@ _KILLS, _ERRORS = ((0, 2), (1, 5), (4, 9), (9, 12)), ((2, 6), (8, 11))
 _MEANT = "If it is meant to change training, pass observer=False."
 _PORTABLE = "Use treadle.arrays, and only the operators and methods that all engines' arrays have."
 _RESUMABLE = (
-    "Put all that the plugin remembers in state_dict and load_state_dict, change none of it after "
-    "should_stop, and don't reset it, or its files, in before_training. Keep copies of the "
-    "updater's arrays, which the next step overwrites."
+    "Save everything that the plugin remembers in state_dict, and restore it in load_state_dict. "
+    "If you already do, check that the plugin does not change that state after should_stop, or "
+    "reset it or its files in before_training. If it keeps the updater's arrays, it must copy "
+    "them, because the next step overwrites them."
 )
 _REPEATED = (
     "The steps after a checkpoint are taken again, and a killed process closes no file. To append "
