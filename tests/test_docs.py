@@ -98,6 +98,18 @@ def test_the_contents_list_every_page_once():
     assert sorted([*listed, "index.md"]) == sorted(pages)
 
 
+def test_the_install_guide_says_what_each_package_provides():
+    table = re.findall(r"(?m)^\| `.*", (DOCS / "guides/install.md").read_text("utf-8"))
+    listed = [[re.findall("`(.+?)`", cell) for cell in row.split("|")[1:-1]] for row in table]
+    provided = []
+    for path in sorted(ROOT.glob("packages/*/pyproject.toml")):
+        points = tomllib.loads(path.read_text("utf-8"))["project"].get("entry-points", {})
+        modules = [marker.parent.name for marker in path.parent.glob("src/*/py.typed")]
+        names = [sorted(points.get(f"treadle.{kind}", ())) for kind in ("plugins", "commands")]
+        provided.append([[path.parent.name], modules, *names])
+    assert listed == provided
+
+
 def test_the_readme_lists_every_package():
     readme = PAGES[0].read_text("utf-8")
     names = [path.parent.name for path in ROOT.glob("packages/*/pyproject.toml")]
