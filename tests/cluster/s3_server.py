@@ -77,7 +77,11 @@ class Server:
         deadline = time.monotonic() + 240
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(OSError, BaseError):
-                return self.bucket.put("ready", bytes(5000))  # the first write makes the bucket
+                # The first write makes the bucket. One that follows soon after can stall for 20 s.
+                for pause in (0, 1, 1):
+                    time.sleep(pause)
+                    self.bucket.put("ready", bytes(5000))
+                return
             time.sleep(0.3)
         self.kill()
         raise AssertionError((self.folder / "server.log").read_text()[-3000:])
