@@ -167,6 +167,28 @@ def test_three_ranks_resume_exactly_though_the_order_of_a_sum_matters(three):
     assert whole["log"] == broken["log"]
 
 
+EXITING = """
+import sys, time
+import numpy as np, torch, treadle_torch
+
+torch.distributed.init_process_group("gloo")
+world = treadle_torch.join()
+sys.setswitchinterval(60)  # so that gloo's thread is still waiting for the GIL at the exit
+world.barrier()
+time.sleep(0.1 * world.rank)
+world._start_sum(np.ones(2))
+end = time.monotonic() + 0.3
+while time.monotonic() < end:
+    pass
+print("done")
+"""
+
+
+def test_a_process_group_that_the_user_made_does_not_abort_the_exit(tmp_path):
+    (tmp_path / "exiting.py").write_text(EXITING)
+    assert torchrun(2, tmp_path / "exiting.py").count("done") == 2
+
+
 def test_torchrun_restarts_after_a_kill_and_an_error_and_ends_as_if_unbroken(two, tmp_path):
     config = tmp_path / "train.toml"
     config.write_text(torch_ranks.CONFIG)

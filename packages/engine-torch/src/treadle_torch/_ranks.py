@@ -84,9 +84,6 @@ def _unused_part(store: Any, rank: int, size: int) -> Any:
 
 
 def _leave() -> None:
-    # A gloo thread needs the GIL to let go of the last exchange's tensors, and one that asks for it
-    # while Python shuts down aborts the process. Nothing waits for that, so give it time.
-    time.sleep(0.2)
     _host_group.cache_clear()
     _meshes.own_group.cache_clear()
     if dist.is_initialized():
@@ -97,6 +94,9 @@ def _leave() -> None:
 @functools.lru_cache(maxsize=1)
 def _host_group(default: Any) -> Any:
     """Plain values travel by gloo even beside NCCL, so that they never wait for a GPU."""
+    # A gloo thread needs the GIL to let go of the last exchange's tensors, and one that asks for it
+    # while Python shuts down aborts the process. Nothing waits for that, so give it time.
+    atexit.register(time.sleep, 0.2)
     return default if dist.get_backend() == "gloo" else dist.new_group(backend="gloo")
 
 
