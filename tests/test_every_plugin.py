@@ -76,7 +76,7 @@ CASES = {
 
 ENGINES = ["numpy", "torch", "jax"]
 on_each = pytest.mark.parametrize(
-    "engine", [None, *(pytest.param(name, marks=pytest.mark.long) for name in ENGINES)]
+    "engine", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ENGINES)]
 )
 
 

@@ -18,7 +18,7 @@ from treadle_checkpoint import _format
 pytestmark = pytest.mark.xdist_group("jax meshes")  # so that the processes are launched once
 
 SCRIPT = Path(__file__).with_name("jax_meshes.py")
-long = pytest.mark.long  # each scenario costs seconds of compiling, in each process
+slow = pytest.mark.slow  # each scenario costs seconds of compiling, in each process
 
 
 def launch(folder, size, scenarios):
@@ -59,9 +59,9 @@ def more(tmp_path_factory):
     [
         ("results", ("every_plugin", 2, "both")),
         ("results", ("accumulated", 1, "rows")),
-        pytest.param("more", ("accumulated", 2, "columns"), marks=long),
-        pytest.param("more", ("accumulated", 2, "none"), marks=long),
-        pytest.param("more", ("explicit", 2, "both"), marks=long),
+        pytest.param("more", ("accumulated", 2, "columns"), marks=slow),
+        pytest.param("more", ("accumulated", 2, "none"), marks=slow),
+        pytest.param("more", ("explicit", 2, "both"), marks=slow),
     ],
     ids=str,
 )
@@ -92,7 +92,7 @@ def test_two_processes_resume_exactly_from_their_shards(results):
         assert broken["warnings"] == []
 
 
-@long
+@slow
 def test_one_run_goes_through_three_meshes(more):
     [alone], [last] = more["accumulated", 1, "none"], more["relay", 1, "both"]
     assert_same_run(last | {"log": []}, alone | {"log": []}, 2e-5)
@@ -100,7 +100,7 @@ def test_one_run_goes_through_three_meshes(more):
     assert [_format.read_manifest(path)["format"] for path in files] == [2, 2, 1]
 
 
-@pytest.mark.parametrize(("job", "size"), [("results", 1), pytest.param("more", 2, marks=long)])
+@pytest.mark.parametrize(("job", "size"), [("results", 1), pytest.param("more", 2, marks=slow)])
 def test_a_version_two_run_goes_on_as_it_would_have(job, size, request):
     results = request.getfixturevalue(job)
     lines = SCRIPT.with_name("fixtures").joinpath("run-v2/jax-unbroken.jsonl").read_text()

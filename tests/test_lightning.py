@@ -315,7 +315,7 @@ def test_what_would_not_be_called_is_refused_by_name(members, said):
         build(type("Own", (modules().Plateau,), members)).run()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_gluonts_deepar_has_the_weights_of_fit():
     from gluonts.torch.model.deepar import DeepARLightningModule
 
@@ -341,7 +341,7 @@ def test_gluonts_deepar_has_the_weights_of_fit():
     assert trainer.log.last["validation/main/val_loss"] == pytest.approx(logged["val_loss"])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_pytorch_forecastings_fusion_transformer_has_the_weights_of_fit():
     import pandas as pd
     from pytorch_forecasting import TemporalFusionTransformer, TimeSeriesDataSet

@@ -208,7 +208,7 @@ def test_a_random_step_as_a_plain_loop(seed):
     check(seed, ("tracing",))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1000, 1500))
 def test_many_random_steps(seed, monkeypatch):
     if seed % 2:

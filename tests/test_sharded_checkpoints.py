@@ -277,7 +277,7 @@ def test_the_documented_format_is_enough_to_read_a_sharded_tensor():
     assert [key for key in (*manifest, *entry, *entry["shards"][0]) if f"`{key}`" not in page] == []
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_killed_runs_end_with_the_unbroken_runs_weights_and_log(tmp_path):
     kills = int(os.environ.get("TREADLE_SOAK_KILLS", 50))
     script, seed = Path(__file__).with_name("sharded_soak.py"), os.environ.get("TREADLE_SOAK_SEED")

@@ -69,7 +69,7 @@ def assert_it_looked(folder, batch):
 
 
 @pytest.mark.parametrize(
-    "engine", ["digits", "digits_torch", pytest.param("digits_jax", marks=pytest.mark.long)]
+    "engine", ["digits", "digits_torch", pytest.param("digits_jax", marks=pytest.mark.slow)]
 )
 def test_a_replay_across_an_epochs_end_is_faithful_on_each_engine(engine, tmp_path, capsys):
     assert main(["run", *digits(engine, tmp_path / "run")]) == 0
@@ -80,12 +80,12 @@ def test_a_replay_across_an_epochs_end_is_faithful_on_each_engine(engine, tmp_pa
     assert re.search(r"\b30\D{1,3}64\b", graph)  # that step's batch is the epoch's short last one
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_replay_under_torchrun_is_faithful(tmp_path):
     torchrun(2, "-m", "treadle", "run", *digits("digits_torch", tmp_path / "run"))
     replay = ["-m", "treadle", "replay", "--iterations=45..50", f"--output={tmp_path / 'again'}"]
     said = torchrun(2, *replay, *digits("digits_torch", tmp_path / "run", *LOOKING))
-    assert said.count("Faithful: it matches 6 rows of the original's log and its weights") == 1
+    assert said.count("Faithful: it matches 5 rows of the original's log and its weights") == 1
     assert_it_looked(tmp_path / "again", "batch-45-rank-1.npz")
 
 

@@ -76,7 +76,7 @@ def test_under_mpiexec_every_rank_is_compared(config):
     assert "ok Without monitor, evaluate, statistics, timing, average-weights, saving" in said
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_under_torchrun_the_promises_hold(config):
     config.with_name("mine.py").write_text(TORCH)
     said = torchrun(2, "-m", "treadle", "verify", config)
@@ -84,7 +84,7 @@ def test_under_torchrun_the_promises_hold(config):
     assert sorted(set(os.listdir(config.parent)) - {"__pycache__"}) == ["mine.py", "train.toml"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", ["digits", "digits_torch", "digits_jax"])
 def test_the_digits_raise_no_alarm(factory):
     more = [f"experiment.factory={factory}:build", "plugins.statistics={}", "plugins.probe={}"]
