@@ -6,7 +6,8 @@ the gradients are compared first. Scan's time includes tracing, as every call do
 `torch.compile` on the step, TorchScript on the whole loop, and PyTorch's experimental `scan` under
 `torch.compile`. "Device path" is the code that scan runs on other devices, here on the CPU.
 
-A compile time is that of the first three calls, less three later ones, with an empty cache on disk.
+A compile time is that of the first three calls, with an empty cache on disk, less the quickest of
+three more runs of three.
 Memory is the growth of the peak resident size in a fresh process's first call, at 1,000 steps.
 At the small size, a time is the mean of four calls in a row, so that no contender pays for the
 caches and the heap that the one before it left.
@@ -129,7 +130,8 @@ def built(make: Callable[[], Any], given: tuple[Any, ...]) -> tuple[Run, float]:
     run = gradients(make(), given)
     thrice = harness.timed(lambda: [run() for _ in range(3)])
     thrice()
-    return run, harness.clock() - start - thrice()
+    first = harness.clock() - start
+    return run, first - min(thrice() for _ in range(3))
 
 
 def peak(cell: Any, size: tuple[int, int], ours: bool) -> float:
