@@ -2,8 +2,8 @@
 
 Both train the same network with Adam on gloo over loopback, from a DataLoader with a
 DistributedSampler. The hand-written loop has DistributedDataParallel's defaults and sums its loss
-for a line an epoch; Treadle runs `monitor`. They take turns, an epoch each, in the same two
-processes, and the figure is rank 0's median time a step. It needs two idle cores.
+for a line an epoch; Treadle runs `monitor`. They take turns, two epochs each, in the same two
+processes, and the figure is rank 0's median time a step in the second. It needs two idle cores.
 
 The tiny network, which one process trains faster than two, shows the fixed cost of a step's
 exchanges.
@@ -63,19 +63,22 @@ def by_hand(*case, shard=None) -> Callable[[], float]:
         dist.all_reduce(total)
         return total.item()
 
-    return harness.timed(epoch, len(loader))
+    def second_epoch() -> float:
+        epoch()
+        return harness.timed(epoch, len(loader))()
+
+    return second_epoch
 
 
 class Stopwatch:
-    """Times the steps, and not the start of each run, which a real job pays only once."""
+    """Times a run's second epoch. The first has checks that a real job pays for only once."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
 
     @treadle.hookimpl
-    def before_training(self) -> None:
-        self.start = harness.clock()
-
-    @treadle.hookimpl
-    def after_training(self) -> None:
-        self.seconds = harness.clock() - self.start
+    def on_log(self) -> None:
+        self.ends.append(harness.clock())
 
 
 def by_treadle(out: str, *case, shard=None) -> Callable[[], float]:
@@ -84,9 +87,9 @@ def by_treadle(out: str, *case, shard=None) -> Callable[[], float]:
     trainer = treadle.Trainer(updater, loader, out=out, plugins=[TrainingDataMonitoring(), watch])
 
     def epoch() -> float:
-        trainer.budget = (trainer.epoch + 1, "epoch")
+        trainer.budget = (trainer.epoch + 2, "epoch")
         trainer.run()
-        return watch.seconds / len(loader)
+        return (watch.ends[-1] - watch.ends[-2]) / len(loader)
 
     return epoch
 

@@ -139,14 +139,17 @@ class TorchWorld(treadle.World):
         return tensor.numpy()
 
     def _start_sum(self, array: NDArray[Any]) -> Callable[[], NDArray[Any]]:
-        total = np.array(array, order="C")
-        with exchanging():  # the group's own method costs half as much, and this runs every step
-            work = self._group.allreduce([torch.from_numpy(total)])
+        # This runs every step, on a few numbers. Sent to all, they take one round and not a ring's.
+        mine = np.array([array] * self.size)
+        every = np.empty_like(mine)
+        with exchanging():
+            tensors = map(torch.from_numpy, (every, mine))
+            work = dist.all_to_all_single(*tensors, group=self._group, async_op=True)
 
         def result() -> NDArray[Any]:
             with exchanging():
                 work.wait()
-            return total
+            return np.asarray(every.sum(0, every.dtype))
 
         return result
 
