@@ -1,8 +1,6 @@
 """A trainer's plugins, registered with a pluggy manager of its own, which calls them."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import perf_counter
 from types import ModuleType
 from typing import Any
@@ -89,19 +87,21 @@ class Plugins:
         return function if self.seconds is None else functools.partial(self._time, key, function)
 
     def _time(self, key: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        with self.timing(key):
-            return function(*args, **kwargs)
-
-    @contextmanager
-    def timing(self, key: str) -> Iterator[None]:
-        """Add up the seconds spent in a block, without those of timed blocks inside it."""
-        seconds, outer, self._inner, start = self.seconds or {}, self._inner, 0.0, perf_counter()
+        started = self.start_clock()  # no context manager, which would cost more than most hooks
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
-            spent = perf_counter() - start
-            seconds[key] = seconds.get(key, 0.0) + spent - self._inner
-            self._inner = outer + spent
+            self.stop_clock(key, *started)
+
+    def start_clock(self) -> tuple[float, float]:
+        outer, self._inner = self._inner, 0.0
+        return outer, perf_counter()
+
+    def stop_clock(self, key: str, outer: float, start: float) -> None:
+        """Add up the seconds since `start_clock`, without those that were timed in between."""
+        seconds, spent = self.seconds or {}, perf_counter() - start
+        seconds[key] = seconds.get(key, 0.0) + spent - self._inner
+        self._inner = outer + spent
 
     def _register(self, complete: bool) -> None:
         """Tell pluggy of the specs and the plugins that it does not know yet."""

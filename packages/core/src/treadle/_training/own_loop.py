@@ -84,7 +84,7 @@ class Steps:
         parts.variables.mark()
         self._reported = len(parts.collector.observation or ())
         if parts.plugins.seconds is not None:
-            self._body.enter_context(parts.plugins.timing("update"))
+            self._body.callback(parts.plugins.stop_clock, "update", *parts.plugins.start_clock())
         self._progress = self._body.enter_context(parts.updater.stepping(batch))
         return batch
 
