@@ -84,7 +84,7 @@ def row(width: int) -> list[object]:
         name: harness.timed(lambda run=run, rest=rest: run(width, *rest), BATCHES * EPOCHS)
         for name, (run, *rest) in runs.items()
     }
-    times = harness.race(contenders, rounds=3)
+    times = harness.race(contenders, rounds=7)
     plain, steps, theirs, own = map(harness.seconds, times.values())
     ratios = times["steps"] / times["plain"], times["ours"] / times["fit"]
     return [

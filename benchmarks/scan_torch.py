@@ -12,9 +12,9 @@ Memory is the growth of the peak resident size in a fresh process's first call, 
 At the small size, a time is the mean of four calls in a row, so that no contender pays for the
 caches and the heap that the one before it left.
 
-Compiling the peers takes most of the run: `BENCH_PEERS=0` leaves them out. They have their default
-options. `BENCH_PEERS=cpp` adds PyTorch's scan with Inductor's `cpp_wrapper`, which runs its loop
-in C++.
+Compiling the peers takes most of the run: `BENCH_PEERS=0` leaves them out. The best peer is the
+quickest of the three with default options. PyTorch's scan also runs with Inductor's `cpp_wrapper`,
+which moves its loop to C++, and that has a ratio of its own.
 """
 
 import harness  # isort: skip  (first: it sets the threads)
@@ -39,6 +39,7 @@ from treadle_scan._torch import libraries
 harness.pin()
 BARS = {(8, 32): (0.2, 0.4), (32, 128): (0.6, 0.7)}
 PEERS = os.environ.get("BENCH_PEERS")
+CPP = "with `cpp_wrapper`"
 Run = Callable[[], Any]
 
 
@@ -107,14 +108,12 @@ def peers(cell: Any) -> dict[str, Callable[[], Any]]:
         return torch.compile(loop, dynamic=False, fullgraph=True, options=options)
 
     torch.compiler.reset()
-    found = {
+    return {
         "`torch.compile`": lambda: looped(torch.compile(cell, dynamic=False)),
         "TorchScript": lambda: torch.jit.script(looped(cell)),
         "PyTorch's scan": compiled,
+        CPP: lambda: compiled(cpp_wrapper=True),
     }
-    if PEERS == "cpp":
-        found["with `cpp_wrapper`"] = lambda: compiled(cpp_wrapper=True)
-    return found
 
 
 def gradients(loop: Any, given: tuple[Any, ...]) -> Run:
@@ -169,7 +168,7 @@ def main() -> None:
             for a, b in zip(run(), wanted, strict=True):
                 torch.testing.assert_close(a, b, rtol=0, atol=1e-3 * float(b.abs().max()))
         times = harness.race({name: repeated(run, 32 // size[0]) for name, run in runs.items()}, 7)
-        best = min((times[name] for name in others if name in times), default=None)
+        best = min((times[name] for name in others.keys() & times.keys() - {CPP}), default=None)
         names = ["eager", "scan", "device path", *others]
         speeds.append(
             [
@@ -177,6 +176,7 @@ def main() -> None:
                 *(harness.seconds(times[name]) if name in times else "fails" for name in names),
                 harness.bar(times["scan"] / times["eager"], at_most=BARS[size][0]),
                 harness.bar(times["scan"] / best, at_most=BARS[size][1]) if best else "",
+                harness.bar(times["scan"] / times[CPP]) if CPP in times else "",
             ]
         )
         waits.append(
@@ -188,7 +188,9 @@ def main() -> None:
                 harness.bar(our_peak / their_peak, at_most=1.0),
             ]
         )
-    harness.table(["Batch × size", *names, "scan / eager", "scan / best peer"], speeds)
+    harness.table(
+        ["Batch × size", *names, "scan / eager", "scan / best peer", "scan / `cpp_wrapper`"], speeds
+    )
     harness.table(
         ["Seconds to compile", "scan", *others, "scan's memory", "over the loop's"], waits
     )

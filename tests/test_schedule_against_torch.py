@@ -122,7 +122,7 @@ def test_a_rate_that_a_pytorch_scheduler_drives_is_refused_before_training(tmp_p
     model, optimizer = parts()
     options = {"scheduler": theirs.StepLR(optimizer, 5), "scheduler_step": "iteration"}
     trainer = trainer_of(model, optimizer, tmp_path, Schedule("cosine"), **options)
-    with pytest.raises(treadle.ConfigError, match="driven by .* StepLR"), trainer.prepared():
+    with pytest.raises(treadle.ConfigError, match=r"driven by .* StepLR"), trainer.prepared():
         pass
     other = Schedule("linear", "weight_decay", end=0.1, over="1 epoch")
     trainer_of(model, optimizer, tmp_path, other, **options).run()

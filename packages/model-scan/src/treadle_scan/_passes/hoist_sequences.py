@@ -10,7 +10,7 @@ from collections import Counter
 from .._ir import CALLS, VIEWS, Loop, Node, Place, Varies, ordered
 from ._regroup import regroup
 
-_LARGE = 4096  # past this many elements, the cache is worth more than the calls saved
+_LARGE = 2048  # past this many elements, the cache is worth more than the calls saved
 
 
 def gather(loop: Loop) -> list[str]:
