@@ -74,7 +74,7 @@ class PortableArray:
         return PortableType(self._value.dtype.name, self._value.itemsize)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.array(self._value, dtype, copy=copy)
+        return (np.array if copy else np.asarray)(self._value, dtype)  # NumPy 1 has no copy=None
 
     def __iter__(self) -> Iterator[Any]:
         return map(PortableArray, self._value)
