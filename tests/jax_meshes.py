@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import treadle
@@ -29,6 +29,7 @@ FIXTURE = Path(__file__).parent / "fixtures/run-v2"
 #: The mesh's shape, and how the first layer and a batch are spread over it.
 LAYOUTS = {
     "rows": ((4, 1), P("data"), P("data")),
+    "shuffled": ((4, 1), P("data"), P("data")),  # the first process lacks the first rows
     "both": ((2, 2), P(None, "model"), P("data")),
     "columns": ((1, 4), P(None, "model"), P()),
 }
@@ -72,6 +73,8 @@ def build(out, layout, steps, *plugins, noise=0.0, kind=AxisType.Auto, **options
     if layout in LAYOUTS:
         shape, first, rows = LAYOUTS[layout]
         mesh = jax.make_mesh(shape, ("data", "model"), (kind, kind))
+        if layout == "shuffled":
+            mesh = Mesh(mesh.devices[[2, 0, 3, 1]], mesh.axis_names)
         params["w"] = jax.device_put(params["w"], NamedSharding(mesh, first))
         options["batch_sharding"], shares = NamedSharding(mesh, rows), min(shares, shape[0])
     state = {"top": np.float32(0), "key": jax.random.key(3)}

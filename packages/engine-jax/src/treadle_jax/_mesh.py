@@ -65,7 +65,8 @@ class Mesh:
         held: dict[int, set[int]] = {}
         for device, index in slices.items():
             held.setdefault(device.process_index, set()).add(starts.index(index[0].start or 0))
-        shares = sorted({tuple(sorted(each)) for each in held.values()})
+        # A World numbers the shares in the order of its ranks, whatever the order of the devices.
+        shares = list(dict.fromkeys(tuple(sorted(held[process])) for process in sorted(held)))
         self._slices, self._own = len(starts), sorted(held.get(jax.process_index(), ()))
         even = sum(map(len, shares)) == len(starts) and len(set(map(len, shares))) == 1
         if self.spans and not (even and len(held) == jax.process_count()):
