@@ -1,5 +1,6 @@
 """Scan over tensors: awkward steps, and the rest of PyTorch and of Treadle around it."""
 
+import importlib
 import itertools
 import random
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections import deque
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -156,6 +158,31 @@ def test_scan_works_under(around, monkeypatch):
     assert_close(outcome(scan, "usual", around), outcome(loop, "usual", around))
 
 
+@pytest.mark.parametrize("traced", [True, False])
+def test_checkpointed_layers_recompute_what_they_saved(traced):
+    def gradients(run):
+        steps._repeating.clear()  # so the recomputation could trace fewer steps than the first run
+        torch.manual_seed(0)
+        cell, first = nn.GRUCell(3, 3), torch.randn(2, 3, requires_grad=True)
+
+        def step(h, x):
+            h = cell(x, h * first.exp())
+            return h if traced or h.sum() > 0 else -h, h
+
+        xs = torch.randn(5, 2, 3)
+        for _ in range(2):
+            xs = checkpoint(lambda xs: run(step, first, xs)[1].sin(), xs, use_reentrant=False)
+        return torch.autograd.grad(xs.sum(), [first, *cell.parameters()])
+
+    assert_close(gradients(scan), gradients(loop))
+
+
+def test_truncation_keeps_the_gradient_of_a_first_carry_that_the_step_also_closes_over():
+    first = torch.tensor(2.0, requires_grad=True)
+    last, _ = scan(lambda h, x: (h + x * first, None), first, torch.ones(5), truncate_gradient=3)
+    assert torch.autograd.grad(last, first)[0] == 3
+
+
 def test_stock_modules_are_traced_in_two_calls_and_later_in_one_in_every_mode(capsys):
     modules = nn.LSTMCell(4, 4), nn.LayerNorm(4), nn.MultiheadAttention(4, 2, batch_first=True)
     memory, xs = torch.randn(2, 5, 4), torch.randn(9, 2, 4)
@@ -185,6 +212,8 @@ def test_a_second_derivative_is_an_error_that_names_a_way_out():
 
     with pytest.raises(TreadleError, match=r'second derivative.*without\("tracing"\)'):
         torch.autograd.grad(last(w), w, create_graph=True)
+    with pytest.raises(TreadleError, match=r'batch of gradients.*without\("tracing"\)'):
+        torch.autograd.functional.jacobian(last, w, vectorize=True)
     with without("tracing"):
         assert torch.autograd.gradgradcheck(last, w)
     assert torch.autograd.gradcheck(last, w)  # backward is called again
@@ -200,9 +229,38 @@ def test_a_weight_that_changes_before_backward_is_an_error():
         h.sum().backward()
 
 
-def test_a_shape_that_changes_at_a_late_step_is_an_error():
+@pytest.mark.parametrize(
+    "sized",
+    [
+        lambda h, n: torch.arange(n),
+        lambda h, n: h.view(n, -1),
+        lambda h, n: h.expand((n, 6)),
+        lambda h, n: h.new_ones(n),
+        lambda h, n: h.chunk(n)[0],
+    ],
+)
+def test_a_shape_that_changes_at_a_late_step_is_an_error(sized):
     with pytest.raises(ConfigError, match="shapes must be the same at every step"):
-        scan(lambda h, n: (h + torch.arange(n).sum(), None), 0, torch.tensor([2, 2, 3]))
+        scan(lambda h, n: (h + sized(h, n).sum(), None), torch.ones(6), torch.tensor([2, 2, 3]))
+
+
+@pytest.mark.parametrize(
+    ("function", "xs"),
+    [
+        (F.dropout, [0.1, 0.2, 0.3, 0.4]),
+        (F.dropout, [0.0, 0.0, 0.3, 0.4]),
+        (lambda h, x: h + len(torch.where(h < x)[0]), [0.0, 0.0, 2.0, 2.0]),
+    ],
+    ids=["dropout rate", "dropout rate from zero", "where as nonzero"],
+)
+def test_a_rate_or_a_selection_may_follow_the_inputs(function, xs):
+    def outcome(run):
+        torch.manual_seed(0)
+        first = torch.ones(16, requires_grad=True)
+        _, ys = run(lambda h, x: (h := function(h, x), h), first, torch.tensor(xs))
+        return ys, torch.autograd.grad(ys.sum(), first)
+
+    assert_close(outcome(scan), outcome(loop))
 
 
 def test_a_new_number_or_length_needs_no_new_code():
@@ -284,6 +342,35 @@ def test_ddp_gets_every_gradient(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+def ddp_rank(rank, store):
+    torch.distributed.init_process_group("gloo", store, timedelta(seconds=60), 2, rank)
+    weights = []
+    for off in (), ("tracing",):
+        torch.manual_seed(0)
+        model = Model()
+        shared, sgd = (
+            nn.parallel.DistributedDataParallel(model),
+            torch.optim.SGD(model.parameters(), 1),
+        )
+        torch.manual_seed(rank)
+        for length in (5, 1, 4, 2)[rank:][:3]:  # one step is a plain loop, on one rank only
+            sgd.zero_grad()
+            with without(*off):
+                shared(torch.randn(2, length, 3)).backward()
+            sgd.step()
+        weights.append(model.state_dict())
+    torch.distributed.destroy_process_group()
+    assert_close(*weights)
+
+
+@pytest.mark.slow
+def test_two_ddp_ranks_train_as_with_the_plain_loop(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    rank = importlib.import_module(Path(__file__).stem).ddp_rank  # a name that the ranks can import
+    torch.multiprocessing.spawn(rank, (f"file://{tmp_path}/store",), nprocs=2)
+
+
 def trained(out, iterations, *plugins):
     treadle.seed(0)
     data, model = treadle.SerialIterator((torch.rand(10, 6, 3),), 4, shuffle=True), Model()
@@ -363,6 +450,53 @@ def test_python_state_is_noticed_wherever_the_step_keeps_it(kind):
     def outcome(run):
         late = LATE[kind]()
         return run(lambda h, x: (h * 2 if late() else h + x, h), torch.ones(2), torch.ones(8, 2))
+
+    assert_close(outcome(scan), outcome(loop))
+
+
+USER_MODULE = """
+import torch
+from treadle_scan import with_past
+
+ticks = [0]
+
+class Base(torch.nn.Module):
+    @staticmethod
+    def tick():
+        ticks[0] += 1
+        return ticks[0]
+
+    def late(self):
+        return self.tick() > 3
+
+    def forward(self, h, x):
+        return (h[0] * 2 if self.late() else h[0] + x,), h[0]
+
+class Cell(Base):
+    pass
+
+cell = Cell()
+
+def method(h, x):
+    return (h[0] * 2 if cell.late() else h[0] + x,), h[0]
+
+def inner(h, x):
+    def late():
+        ticks[0] += 1
+        return ticks[0] > 3
+
+    return (h[0] * 2 if late() else h[0] + x,), h[0]
+
+past = with_past(lambda h, x: (inner(h, x)[0][0], h[0]), [-1])
+"""
+
+
+@pytest.mark.parametrize("name", ["cell", "method", "inner", "past"])
+def test_a_global_is_noticed_behind_methods_inner_functions_and_with_past(name):
+    def outcome(run):
+        names = {"__name__": "torch_models"}  # the user's own module, despite its name
+        exec(USER_MODULE, names)
+        return run(names[name], (torch.ones(2),), torch.ones(8, 2))
 
     assert_close(outcome(scan), outcome(loop))
 

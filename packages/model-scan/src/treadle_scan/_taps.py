@@ -77,4 +77,5 @@ def with_past(
         state, y = step(tuple(past[k] for k in offsets), x)
         return (*past[1:], state), y
 
+    shifting.__wrapped__ = step  # type: ignore[attr-defined]  # so that its Python state is seen
     return shifting

@@ -58,8 +58,17 @@ class Pointwise:
 
 
 def own_graphs() -> AbstractContextManager[None]:
-    """Under activation checkpointing, the calls' own graphs must not ask for a recomputation."""
+    """Under activation checkpointing, scan's own graphs must not ask for a recomputation."""
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+
+
+def saving_is_hooked() -> bool:
+    """Whether hooks see the tensors that autograd saves, as under activation checkpointing."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
+            return False
+    except RuntimeError:
+        return True
 
 
 class Call:

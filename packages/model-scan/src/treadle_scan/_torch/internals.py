@@ -14,6 +14,7 @@ _function_modes: Any = torch.overrides._get_current_function_mode_stack
 unobserved = _C._DisableTorchDispatch
 autocasting = _C._is_any_autocast_enabled
 share_memory = _C._is_alias_of
+is_batched = _C._functorch.is_legacy_batchedtensor
 keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 # It is off inside the forward method of an autograd.Function, which nothing else gives away.
 forward_grad_enabled = _C._is_fwd_grad_enabled

@@ -22,6 +22,8 @@ from .rules import POINTWISE
 from .steps import Steps
 from .translate import translate
 
+_WAY_OUT = 'call it inside `with treadle_scan.without("tracing")`, which runs a plain loop'
+
 
 class _Compiled:
     def __init__(
@@ -55,7 +57,12 @@ class Loops:
         self.length, self.truncate = loops[0].length, loops[0].scan.truncate_gradient
         self.inputs = [x for loop in loops for x in loop.inputs()]
         records = tuple([loop.record for loop in loops if loop.record])
-        kinds = [kind for record in records for _, kind, _ in record.slots]
+        # A carry is apart from the same tensor closed over, as truncation cuts only its gradient.
+        kinds = [
+            "carry" if i < len(record.nexts) else kind
+            for record in records
+            for i, (_, kind, _) in enumerate(record.slots)
+        ]
         firsts: dict[tuple[str, int], int] = {}
         sources = enumerate(zip(kinds, map(id, self.inputs), strict=True))
         same = tuple([firsts.setdefault(source, i) for i, source in sources])
@@ -93,8 +100,12 @@ class _Scan(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise TreadleError(
                 "scan has no second derivative, so its gradient cannot be taken with "
-                'create_graph=True; call it inside `with treadle_scan.without("tracing")`, '
-                "which runs a plain loop"
+                f"create_graph=True; {_WAY_OUT}"
+            )
+        if any(g is not None and internals.is_batched(g) for g in given):
+            raise TreadleError(
+                "scan cannot take a batch of gradients at once, as with is_grads_batched=True or "
+                f"vectorize=True; {_WAY_OUT}"
             )
         loops, inputs = ctx.loops, ctx.saved_tensors
         compiled, library = loops.compiled, loops.compiled.library

@@ -29,24 +29,29 @@ _DEPTH, _WIDTH, _MOST_OBJECTS, _LARGEST_ARRAY = 4, 64, 1000, 1024
 _VALUES = {int, float, bool, str, bytes, type(None), CodeType}
 _TENSORS = {Tensor, nn.Parameter}  # the recorder sees what happens to these
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "treadle"}
 _clock = itertools.count()
 
 
 def python_state(*functions: Any) -> tuple[tuple[object, ...], list[int]]:
     """The plain values and code that the functions can reach, and the ids of such tensors."""
     values: list[object] = []
-    tensors, reached, seen = list[int](), [(functions, -1)], set[int]()
+    tensors, reached, seen = list[int](), list[tuple[Any, int]]([(functions, -1)]), set[int]()
+    names = dict.fromkeys(["forward", "__call__"])  # those in the code so far, in order
     for parent, depth in itertools.islice(reached, _MOST_OBJECTS):
-        module = isinstance(parent, nn.Module)
-        for child in _reader(type(parent))(parent):
+        module, is_class = isinstance(parent, nn.Module), isinstance(parent, type)
+        if type(parent) is FunctionType:
+            names.update(dict.fromkeys(_names(parent.__code__)))
+        its_class: type = type(parent)
+        for child in _of_class(parent, names) if is_class else _reader(its_class)(parent):
             if (kind := type(child)) in _VALUES:
                 values.append(child)
             elif kind in _TENSORS:
                 # Hooks such as pruning's give a module a new, equal weight at every call.
                 tensors.append(0 if module else id(child))
             elif id(child) not in seen:
-                # Submodules count as part of their parent, however deep they are.
-                level = depth + (not (module and isinstance(child, nn.Module)))
+                # Submodules count as part of their parent, and methods as part of their class.
+                level = depth + (not (is_class or (module and isinstance(child, nn.Module))))
                 if level < _DEPTH:
                     seen.add(id(child))
                     reached.append((child, level))
@@ -56,17 +61,20 @@ def python_state(*functions: Any) -> tuple[tuple[object, ...], list[int]]:
 def _is_library(module: object) -> bool:
     """Their objects may change as a probe watches, or from other threads, with no effect here."""
     root = str(module).partition(".")[0]
-    return root in sys.stdlib_module_names or root.partition("_")[0] in (
-        "torch",
-        "treadle",
-        "numpy",
-    )
+    return root in _LIBRARIES or root.startswith("treadle_")
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that some code names, with those of the functions inside it."""
+    inner = (name for x in code.co_consts if type(x) is CodeType for name in _names(x))
+    return (*code.co_names, *inner)
 
 
 def _of_function(function: FunctionType) -> Iterable[Any]:
     if _is_library(function.__module__):
         return [getattr(function, "__wrapped__", None)]
-    found = [*map(function.__globals__.get, function.__code__.co_names), *vars(function).values()]
+    found = [*map(function.__globals__.get, _names(function.__code__)), *vars(function).values()]
     found += [function.__code__, *(function.__defaults__ or ())]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # a variable that has no value yet
@@ -74,9 +82,21 @@ def _of_function(function: FunctionType) -> Iterable[Any]:
     return found
 
 
-def _of_class(kind: type) -> Iterable[Any]:
-    items = () if _is_library(kind.__module__) else vars(kind).items()
-    return [x for name, x in items if not callable(x) or name in ("forward", "__call__")]
+def _of_class(kind: type, names: dict[str, None]) -> Iterable[Any]:
+    """Its own data, and whatever it has or inherits under these names or those in such methods."""
+    if _is_library(kind.__module__):
+        return ()
+    tables = [vars(base) for base in kind.__mro__ if not _is_library(base.__module__)]
+    found = [x for x in tables[0].values() if not callable(x)]
+    for name in (waiting := list(names)):
+        for table in tables:
+            if name in table:
+                x = table[name]
+                found.append(x := x.__func__ if type(x) in (staticmethod, classmethod) else x)
+                if type(x) is FunctionType:
+                    waiting += (new := [each for each in _names(x.__code__) if each not in names])
+                    names.update(dict.fromkeys(new))
+    return found
 
 
 def _of_module(module: nn.Module) -> Iterable[Any]:
@@ -107,7 +127,6 @@ _READERS: list[tuple[Any, Callable[[Any], Iterable[Any]]]] = [
     ((BuiltinMethodType, MethodWrapperType), lambda x: (x.__self__,)),
     (functools.partial, lambda x: (x.func, *x.args, *x.keywords.values())),
     (nn.Module, _of_module),
-    (type, _of_class),
     (dict, lambda x: (dict.__len__(x), *itertools.islice(dict.values(x), _WIDTH))),
     ((list, tuple, deque, set), lambda x: (len(x), *itertools.islice(x, _WIDTH))),
     (random.SystemRandom, _unreadable),

@@ -228,11 +228,15 @@ class Recorder(TorchFunctionMode):
         """`call` is the first four fields of an `Operation`."""
         numbers = call[3]
         varies = not self._varies.isdisjoint(numbers)
-        draws = bool(self.kernels.ran) and self._inspect(name, operands, in_place, varies)
+        ran = bool(self.kernels.ran)
+        draws = ran and self._inspect(name, operands, in_place, varies)
         varies |= draws
         if in_place:
             tensors = operands[:1]
         elif id(result) in self._numbers:
+            # Another operand may have decided that, as a dropout rate of 0 does.
+            if ran and self._varies.intersection(numbers) - {self._numbers[id(result)]}:
+                raise Untraceable(f"the step reads a value in Python, through {name}")
             return  # such as `x.contiguous()`, or dropout that is switched off
         elif type(result) is Tensor:
             tensors = [result]
@@ -240,6 +244,8 @@ class Recorder(TorchFunctionMode):
             if varies and name != "type":
                 raise Untraceable(f"the step reads a value in Python, through {name}")
             return
+        elif varies and name == "where":  # with no values to choose from, it is `nonzero`
+            raise Untraceable("the shape that where gives depends on values")
         elif not self._numbers.keys().isdisjoint(map(id, tensors)):
             raise Untraceable(f"{name} returns some of its arguments")
         if (stopped := torch.is_grad_enabled() != self._grad) and not self._grad:

@@ -71,6 +71,15 @@ def _axis(x: Node, dim: Any) -> int:
     return int(dim) % len(x.shape)
 
 
+def _require_fixed(*sizes: Any) -> None:
+    """The result's shape stands for these arguments only if it is the same at every step."""
+    for n in sizes:
+        if isinstance(n, tuple | list):
+            _require_fixed(*n)
+        elif isinstance(n, Node):
+            _require(n.is_float or n.size != 1 or not n.varies)
+
+
 def _binary(op: str, swapped: bool, y: Result, a: Any, b: Any, *, alpha: Any = 1) -> Node:
     _require(y.dtype.kind == "f" or y.dtype.name == "int64")
     a, b = (_as(x, y.dtype) for x in ((b, a) if swapped else (a, b)))
@@ -199,7 +208,8 @@ def _detach(y: Result, x: Node) -> Node:
     return ops.unary("stop", x)
 
 
-def _filled(value: int, y: Result, *_: Any, dtype: Any = None) -> Node:
+def _filled(value: int, y: Result, like: Node, *sizes: Any, dtype: Any = None) -> Node:
+    _require_fixed(*sizes)
     return ops.broadcast(ops.literal(value, y.dtype), y.shape)
 
 
@@ -251,12 +261,14 @@ def _einsum(y: Result, equation: str, a: Node, b: Node) -> Node:
 
 
 @rule("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze")
-def _reshape(y: Result, x: Node, *_: Any, **__: Any) -> Node:
+def _reshape(y: Result, x: Node, *sizes: Any, **named: Any) -> Node:
+    _require_fixed(*sizes, *named.values())
     return ops.reshape(x, y.shape)
 
 
 @rule("expand expand_as broadcast_to")
-def _expand(y: Result, x: Node, *_: Any, **__: Any) -> Node:
+def _expand(y: Result, x: Node, *sizes: Any, **named: Any) -> Node:
+    _require_fixed(*sizes, *named.values())
     return ops.broadcast(x, y.shape)
 
 
@@ -295,6 +307,7 @@ def _parts(x: Node, sizes: Sequence[int], dim: int) -> list[Node]:
 
 @rule("chunk")
 def _chunk(y: Result, x: Node, chunks: int, dim: int = 0) -> list[Node]:
+    _require_fixed(chunks)
     return _split(y, x, y.shape[_axis(x, dim)], dim)
 
 

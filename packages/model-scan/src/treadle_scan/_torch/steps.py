@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import random
 import sys
+from contextlib import nullcontext
 from itertools import repeat
 from typing import Any
 
@@ -22,6 +23,7 @@ from .._arguments import Arguments, bad_until, changed_carry, length_of, next_ca
 from .._draws import random_position
 from .._trees import leaves, refill
 from . import internals
+from .calls import own_graphs, saving_is_hooked
 from .outside import python_state
 from .recorder import Record, Recorder, unsupported
 
@@ -104,7 +106,9 @@ class Steps:
                 sinks.report(*arguments)
 
         recorders: list[Recorder] = []
-        with intercept(report=report) as sinks:
+        # A checkpoint's recomputation must save the same tensors, however many steps it traces.
+        graphs = own_graphs() if saving_is_hooked() else nullcontext()
+        with graphs, intercept(report=report) as sinks:
             return self._compare_steps(recorders, probed=sinks.tag is not None)
 
     def _compare_steps(self, recorders: list[Recorder], probed: bool) -> str | None:

@@ -36,7 +36,7 @@ def translate(record: Record, same: Sequence[int], slot: int, calls: list[Operat
             calls.append(operation)
         elif [(node.shape, node.dtype) for node in results] != specs:
             # Dropout of ones is its mask: so only the draw is opaque, and not the gradient.
-            mask = operation.function is functional.dropout
+            mask = operation.function is functional.dropout and len(args) == 1
             given = [ops.broadcast(ops.literal(1, args[0].dtype), args[0].shape)] if mask else args
             loop.extra.append(call := Node("call", given, (), ops.OBJECT, len(calls)))
             calls.append(operation)
