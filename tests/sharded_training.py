@@ -20,7 +20,12 @@ from sharded_models import (
 )
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -178,18 +183,55 @@ def own_step(out, layout):
     return monitored(out, updater, batches(first, examples(17)))
 
 
-def own_loop(out, layout):
-    model = network(layout)
+def own_loop(out, layout, model=None, call=lambda model, x: model(x)):
+    model = model or network(layout)
     updater = TorchUpdater({"main": model}, {"main": (optimizer := adam(model))})
     plugins = [TrainingDataMonitoring(trigger="2 iterations")]
     trainer = Trainer(updater, batches(model, examples(17)), "1 epoch", out=out, plugins=plugins)
     with trainer.steps() as steps:
         for x, y in steps:
             optimizer.zero_grad()
-            (loss := F.cross_entropy(model(x), y)).backward()
+            (loss := F.cross_entropy(call(model, x), y)).backward()
             optimizer.step()
             treadle.report({"loss": loss})
     return outcome(trainer, run=False)
+
+
+def own_method(out, layout):
+    """The loop calls another method than `forward`, and two blocks are one unit."""
+    model = network("whole")
+    model.encode = model.forward
+    if layout != "whole":
+        for unit in (list(model.blocks), model):
+            fully_shard(unit, mesh=mesh_of(("dp", -1)))
+        register_fsdp_forward_method(model, "encode")
+    return own_loop(out, layout, model, lambda model, x: model.encode(x))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.heads = nn.Linear(5, 4), nn.ModuleList([nn.Linear(4, 3), nn.Linear(4, 3)])
+
+    def forward(self, x):
+        hidden, logits = self.first(x), x.new_zeros(len(x), 3)
+        for number, head in enumerate(self.heads):
+            if (rows := x[:, 0] == number).any():
+                logits[rows] = head(hidden[rows])
+        return logits
+
+
+def routed(out, layout, units=False, with_unused=True):
+    """In the last batch, each of two ranks uses another head."""
+    treadle.seed(0)
+    model, (x, y) = Experts(), examples(8)
+    x[:, 0] = torch.tensor([0, 0, 1, 1, 0, 1, 0, 1])
+    if layout != "whole":
+        for unit in (*(model.heads if units else ()), model):
+            fully_shard(unit, mesh=mesh_of(("dp", -1)))
+        if with_unused:
+            model.set_reduce_scatter_unused_params(True)
+    return monitored(out, standard(model), batches(model, (x, y), 4, shuffle=False))
 
 
 def sharpness_aware(out, layout):
@@ -269,6 +311,23 @@ def stopped(out, layout):
     return found
 
 
+def held_back(out, layout):
+    """The warnings on loading the state after each of two steps, of which only the second syncs."""
+    model, found = network(layout), []
+    updater = TorchUpdater({"main": model}, {"main": (optimizer := adam(model))})
+    trainer = Trainer(updater, batches(model, examples(24)), "3 iterations", out=out)
+    with trainer.steps() as steps:
+        for x, y in steps:
+            model.set_requires_gradient_sync(trainer.iteration > 0)
+            F.cross_entropy(model(x), y).backward()
+            if trainer.iteration:
+                optimizer.step()
+            with mock.patch("treadle_torch._updater.logger") as logger:
+                updater.load_state_dict(updater.state_dict())
+            found.append(" ".join(call.args[0] for call in logger.warning.call_args_list))
+    return found[:2]
+
+
 def unseeded(out, layout):
     model, masks = network(layout, dropout=0.5, seed=join().rank), []
     model.blocks[0].drop.register_forward_hook(lambda _, x, y: masks.append((y == 0).numpy()))
@@ -326,6 +385,22 @@ def refusals(out, layout):
         model = nn.Sequential(nn.Linear(5, 8), nn.PReLU(), nn.Linear(8, 3))
         plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
         train(parallelize_module(model, mesh_of(("tp", -1)), plan))
+
+    def other_parameters():
+        routed(out, "fsdp", with_unused=False)
+
+    def other_units():
+        routed(out, "fsdp", units=True, with_unused=False)
+
+    def other_units_evaluated():
+        model, (x, y) = Experts(), examples(4)
+        for unit in (*model.heads, model):
+            fully_shard(unit, mesh=mesh_of(("dp", -1)))
+        x[:, 0] = torch.tensor([0, 1, 0, 1])
+        streams = {"validation": SerialIterator((x, y), 2)}
+        monitored(
+            out, standard(model), SerialIterator((x * 0, y), 2), Evaluator(), eval_data=streams
+        )
 
     def equal_shards():
         model = fully_shard(nn.Linear(5, 8), mesh=mesh_of(("dp", -1)))

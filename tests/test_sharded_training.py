@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.distributed.fsdp import FSDPModule
 
 pytestmark = pytest.mark.xdist_group("sharded")  # so that the ranks are launched once
 
@@ -17,6 +18,8 @@ EQUAL = [
     *((name, 2, "fsdp") for name in ("per_token", "recomputed", "own_step", "skipped_nan")),
     *(("from_meta", 4, layout) for layout in ("hybrid", "copies of tp", "copies of fsdp")),
     *(("own_loop", 2, layout) for layout in ("fsdp", "blocks only")),
+    ("own_method", 2, "fsdp"),
+    *[("routed", 2, "fsdp")] * hasattr(FSDPModule, "set_reduce_scatter_unused_params"),
     ("sharpness_aware", 2, "fsdp"),
     ("penalized", 2, "fsdp"),
     ("penalized", 4, "hybrid"),
@@ -24,6 +27,7 @@ EQUAL = [
 ]
 OTHERS = [
     *((name, 2, "fsdp") for name in ("half", "half_parameters", "explained_nan", "dtensors")),
+    ("held_back", 2, "fsdp"),
     *(("unseeded", 4, layout) for layout in ("fsdp and tp", "hybrid")),
     *((name, 2, "whole") for name in ("searching", "stopped", "refusals")),
     *((name, 1, "whole") for name in ("searching", "blocks_of_placements")),
@@ -126,6 +130,12 @@ def test_only_a_stop_that_not_all_ranks_ask_for_comes_a_step_late(results):
     assert results["stopped", 2, "whole"] == [[(2, True), (3, True), (2, True)]] * 2
 
 
+def test_a_state_without_the_gradients_that_fsdp_held_back_says_so_on_loading(results):
+    unsynced, synced = results["held_back", 2, "fsdp"][0]
+    assert "not exact: the gradients that set_requires_gradient_sync(False)" in unsynced
+    assert not synced
+
+
 def test_a_reduction_is_of_the_whole_array_on_every_rank(results):
     for rank in results["dtensors", 2, "fsdp"]:
         for whole, sharded in rank:
@@ -154,6 +164,9 @@ def test_a_ranks_blocks_are_the_elements_that_pytorch_gives_it(results):
         ("evaluated_by_rank", "got different evaluation batches"),
         ("both_on_one_axis", "Give each its own axis"),
         ("outside_the_plan", "copies of main/1/weight, but get different gradients"),
+        ("other_parameters", "the ranks used different parts of the model"),
+        ("other_units", "the ranks used different parts of the model"),
+        ("other_units_evaluated", "the ranks used different parts of the model"),
         ("sliced_buffer", "different values in the buffer main/1/running_mean"),
         ("empty_buffer", "the buffer main/angles looks uninitialized"),
         ("context_parallel", "context parallelism (context_parallel) is not supported"),

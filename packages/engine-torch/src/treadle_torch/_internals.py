@@ -3,11 +3,12 @@
 These may change in any release, hence the upper bound. Each has a test of its own.
 """
 
+import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -179,6 +180,65 @@ def fsdp_parameters(unit: nn.Module) -> list[Managed]:
         for each in group.fsdp_params:
             found.append(Managed(each.sharded_param, vars(each).get("_unsharded_param"), ranks))
     return found
+
+
+def holds_gradients(unit: nn.Module) -> bool:
+    """Whether `set_requires_gradient_sync(False)` has left gradients that are in no shard yet."""
+    return any(_has_gradient(each) for group in _fsdp_groups(unit) for each in group.fsdp_params)
+
+
+def _has_gradient(parameter: Any) -> bool:
+    gathered = vars(parameter).get("_unsharded_param")
+    return gathered is not None and (
+        gathered.grad is not None or parameter.unsharded_accumulated_grad is not None
+    )
+
+
+def after_gathering(
+    units: Sequence[nn.Module], listener: Callable[[int], None]
+) -> AbstractContextManager[None]:
+    """A block in which `listener` gets the index of each unit that is about to run.
+
+    A forward hook would miss a method given to `register_fsdp_forward_method`.
+    """
+
+    def pre_forward(number: int, _: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        listener(number)
+        return result
+
+    return _wrapping(units, "pre_forward", pre_forward)
+
+
+def before_reducing(
+    units: Sequence[nn.Module], listener: Callable[[int, list[bool]], None]
+) -> AbstractContextManager[None]:
+    """A block in which `listener` gets a unit's index, and which gradients it is about to send."""
+
+    def post_backward(number: int, group: Any, original: Any, *args: Any) -> Any:
+        every = getattr(group, "reduce_scatter_unused_params", False)
+        sent = [every or _has_gradient(each) for each in group.fsdp_params]
+        if group.reduce_grads and any(sent):
+            listener(number, sent)
+        return original(*args)
+
+    return _wrapping(units, "post_backward", post_backward)
+
+
+@contextmanager
+def _wrapping(units: Sequence[nn.Module], method: str, wrapper: Any) -> Iterator[None]:
+    # Modules that were given to `fully_shard` as one list share their groups.
+    groups = {group: number for number, unit in enumerate(units) for group in _fsdp_groups(unit)}
+    earlier = {group: vars(group).get(method) for group in groups}
+    for group, number in groups.items():
+        setattr(group, method, functools.partial(wrapper, number, group, getattr(group, method)))
+    try:
+        yield
+    finally:
+        for group, own in earlier.items():
+            delattr(group, method)
+            if own is not None:
+                setattr(group, method, own)
 
 
 def _resting_parameters(module: nn.Module, now: dict[str, Any]) -> dict[str, Any]:

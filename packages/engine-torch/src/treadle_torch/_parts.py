@@ -138,6 +138,8 @@ class Parts:
             state["resized"] = resized
         if replaced := self._replaced(now := self.parameters()):
             state["replaced"] = list(replaced)
+        if any(map(_internals.holds_gradients, self.units)):
+            state["unsynced_gradients"] = True
         if (others := now.keys() ^ self._first.keys()) and not self._said_changed:
             self._said_changed = True
             logger.warning(

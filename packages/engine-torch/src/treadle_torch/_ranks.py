@@ -142,9 +142,9 @@ class TorchWorld(treadle.World):
         # This runs every step, on a few numbers. Sent to all, they take one round and not a ring's.
         mine = np.array([array] * self.size)
         every = np.empty_like(mine)
+        received, sent = torch.from_numpy(every), torch.from_numpy(mine)
         with exchanging():
-            tensors = map(torch.from_numpy, (every, mine))
-            work = dist.all_to_all_single(*tensors, group=self._group, async_op=True)
+            work = dist.all_to_all_single(received, sent, group=self._group, async_op=True)
 
         def result() -> NDArray[Any]:
             with exchanging():

@@ -2,18 +2,57 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from treadle import ConfigError, TreadleWarning, World
-from treadle_torch import _meshes, _modules
+from treadle_torch import _internals, _meshes, _modules
 from treadle_torch._dtensors import is_sharded, local
 from treadle_torch._search import checksum
 
 _SAMPLE = 64  # numbers by which to recognise a shard
+
+
+class SameRoute:
+    """FSDP pairs the ranks' exchanges by their order alone, and checks at most their sizes.
+
+    So if ranks use different layers of one size, it mixes up their weights or their gradients.
+    """
+
+    def __init__(self, world: World, units: Sequence[nn.Module]) -> None:
+        self._world, self._units = world, units
+        self._last: int | None = None  # a route that all ranks have taken
+        self._pending: Callable[[], Any] | None = None
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """If the ranks' routes differ, one differs from the last. Only such a rank waits."""
+        route: list[Any] = []
+        with (
+            _internals.after_gathering(self._units, route.append),
+            _internals.before_reducing(self._units, lambda *sent: route.append(sent)),
+        ):
+            yield
+        if not route:
+            return
+        if self._pending:
+            self._pending()
+        mine = zlib.crc32(repr(route).encode())
+        self._pending = self._world._start_sum(np.array([mine], float))
+        if mine != self._last and self._pending()[0] != mine * self._world.size:
+            raise ConfigError(
+                "the ranks used different parts of the model, so fully_shard has mixed up their "
+                "weights or gradients. Run every layer on every rank, if necessary on an empty "
+                "batch. Or leave the optional layers inside a larger sharded module, and call "
+                "model.set_reduce_scatter_unused_params(True), if your PyTorch has it."
+            )
+        self._last = mine
 
 
 def check_gradients(world: World, parameters: Mapping[str, Tensor]) -> None:

@@ -29,6 +29,7 @@ class Sharding:
         self._direct: set[int] = set()  # FSDP's parameters that this step's loss has used itself
         self._uneven, self._buffer_checks = False, 0  # whether the ranks' weights may differ
         self._unchecked: dict[int, str] = {}
+        self.route = _shard_checks.SameRoute(world, self._units if world.data_size > 1 else [])
         self._weight = self._mean = 1.0  # this rank's in this step, and the mean over ranks
         self._total: Callable[[], Any] | None = None
         self._weighed = False  # the backward pass under way is of a loss that has its weight
@@ -61,7 +62,7 @@ class Sharding:
             if outer.report is not None:
                 outer.report(values, observer, _plain(weight))
 
-        with treadle.intercept(report=report) as outer:
+        with treadle.intercept(report=report) as outer, self.route.checked():
             yield
         self.reshard()
 
@@ -103,14 +104,13 @@ class Sharding:
                     hooked.add(id(each))
                     hooks.enter_context(each.register_hook(weigh))  # type: ignore[no-untyped-call]
 
-        def after_forward(unit: nn.Module, *_: Any) -> None:  # which makes the gathered ones
-            hook(each.gathered for each in _internals.fsdp_parameters(unit))
+        def gathered(unit: int) -> None:
+            hook(each.gathered for each in _internals.fsdp_parameters(self._parts.units[unit]))
 
         with ExitStack() as hooks:
             if self._total is not None:  # else all ranks weigh the same
                 hook(p for p in self._parameters if id(p) not in self._averaged)
-                for unit in self._parts.units:
-                    hooks.enter_context(unit.register_forward_hook(after_forward))
+                hooks.enter_context(_internals.after_gathering(self._parts.units, gathered))
             yield
 
     def backward(self, loss: Tensor, counts: bool, inputs: Sequence[Tensor] | None) -> None:

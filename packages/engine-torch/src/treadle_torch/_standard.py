@@ -153,7 +153,8 @@ class StandardUpdater(TorchUpdater):
             batch: One batch. If it has a target, the target is ignored.
         """
         model, batch = self._unshared_model(), self.to_device(batch)
-        with self.isolated(), using_config("train", False), self.autocast():
+        route = self._sharding.route.checked() if self._sharding else nullcontext()
+        with self.isolated(), using_config("train", False), self.autocast(), route:
             if self._loss_function is None:
                 return self._caller.own_outputs(model, batch)
             return self._caller.outputs(model, batch, self.trainer)

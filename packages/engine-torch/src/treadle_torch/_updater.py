@@ -528,6 +528,12 @@ class TorchUpdater(treadle.Updater):
                 "the resume is not exact: only rank 0's accumulated gradients were saved"
             )
         if "optimizers" in state and self.trainer and self.trainer.world.rank == 0:
+            if state.get("unsynced_gradients"):
+                logger.warning(
+                    "the resume is not exact: the gradients that set_requires_gradient_sync(False) "
+                    "held back were not saved. Remove that call, or save checkpoints only after "
+                    "steps that synchronize the gradients."
+                )
             _checks.warn_of_cudnn_dropout(self.modules())
 
     def state_roots(self) -> dict[str, Any]:
