@@ -535,6 +535,29 @@ def test_special_values_and_missing_gradients_are_those_of_the_loop(function):
     assert_close(outcome(scan), outcome(loop), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("function", "called"),
+    [
+        (lambda h, x: torch.max(h, x) + h.min(x - 1) + torch.max(h, h), False),
+        (lambda h, x: h.masked_fill(~(x > 0), 0.5) + x * (h > 0).logical_not(), False),
+        (lambda h, x: h / 2 + (h * x).max(0).values + x.min() + torch.min(x, dim=0)[0], True),
+        (lambda h, x: h / 2 + ~(x * 3).long(), True),
+    ],
+)
+def test_max_of_two_and_a_negated_mask_are_generated_but_their_namesakes_are_called(
+    function, called
+):
+    def step(h, x):
+        return function(h, x), h
+
+    given = [torch.randn(shape, requires_grad=True) for shape in [(3,), (6, 3)]]
+    ours, theirs = (run(step, *given)[0] for run in (scan, loop))
+    assert_close(ours, theirs)
+    grads = (torch.autograd.grad(y.sum(), given, allow_unused=True) for y in (ours, theirs))
+    assert_close(*grads)
+    assert ("Called through PyTorch" in explain(step, *given)) == called
+
+
 def test_a_layer_normalised_cell_gets_each_of_its_rewrites():
     linear, norm = nn.Linear(4, 16), nn.LayerNorm(16)
 

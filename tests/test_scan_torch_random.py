@@ -65,6 +65,7 @@ OPERATIONS = [
     lambda a, b, p: a - a.mean(1, keepdim=True) + b.sum() / 9 + a.amax(0),
     lambda a, b, p: a * (b.square().sum(dim=(0, 1)) + 1).rsqrt(),
     lambda a, b, p: a.max(1, keepdim=True).values + b.cumsum(1) + torch.maximum(a, b),
+    lambda a, b, p: torch.min(a, b).masked_fill(~(a > 0.1), 0.3),
     lambda a, b, p: torch.cat([a[:, 1:], b[..., :1]], dim=1),
     lambda a, b, p: torch.cat(a.split([1, 3], -1)[::-1], 1) + b[1] + b[-1, 2],
     lambda a, b, p: torch.stack([a, b], 1).flatten(1)[:, ::2],

@@ -163,13 +163,20 @@ def _clamp(y: Result, x: Node, min: Any = None, max: Any = None) -> Node:
 
 def _extreme(op: str, y: Result, a: Node, b: Node) -> Node:
     """A tie gives each operand half of the gradient."""
+    _require(isinstance(b, Node))  # to `max` and `min`, a number is a dimension
     a, b = _float(y, a), _float(y, b)
     tie = ops.add(ops.mul(a, 0.5), ops.mul(b, 0.5))
     return ops.where(ops.ufunc(op, a, b), a, ops.where(ops.ufunc(op, b, a), b, tie))
 
 
-rule("maximum")(partial(_extreme, "greater"))
-rule("minimum")(partial(_extreme, "less"))
+rule("maximum max")(partial(_extreme, "greater"))
+rule("minimum min")(partial(_extreme, "less"))
+
+
+@rule("__invert__ logical_not")
+def _not(y: Result, x: Node) -> Node:
+    _require(x.dtype.kind == "b")
+    return ops.ufunc("equal", x, False)
 
 
 @rule("addcmul")
