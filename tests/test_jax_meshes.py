@@ -39,7 +39,7 @@ def launch(folder, size, scenarios):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
-    two = launch(folder, 2, ["every_plugin:both", "resumed:shuffled"])
+    two = launch(folder, 2, ["every_plugin:both", "resumed:rows", "resumed:shuffled"])
     return two | launch(
         folder, 1, ["every_plugin:none", "accumulated:rows", "accumulated:none", "fixture:rows"]
     )
@@ -86,8 +86,9 @@ def test_each_example_counts_once_and_is_predicted_by_its_own_process(results):
         np.testing.assert_allclose(outputs, alone["predicted"][0][rank::2], atol=1e-5)
 
 
-def test_two_processes_resume_exactly_from_their_shards(results):
-    for whole, broken in results["resumed", 2, "shuffled"]:
+@pytest.mark.parametrize("layout", ["rows", "shuffled"])
+def test_two_processes_resume_exactly_from_their_shards(layout, results):
+    for whole, broken in results["resumed", 2, layout]:
         assert_same_run(whole, broken)
         assert broken["warnings"] == []
 

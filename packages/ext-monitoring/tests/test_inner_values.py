@@ -103,8 +103,12 @@ def test_one_module_of_several_that_is_not_there_draws_a_notice(tmp_path, caplog
 
 
 def test_a_failed_step_leaves_no_watch_open(tmp_path):
-    trainer = Trainer(Tagging(), [None], "1 epoch", out=tmp_path, plugins=[Probe()])
-    with pytest.raises((TypeError, IndexError)):  # which one depends on NumPy's version
+    class Failing(Echo):
+        def update(self, batch):
+            raise TypeError("a broken step")
+
+    trainer = Trainer(Failing(), [None], "1 epoch", out=tmp_path, plugins=[Probe()])
+    with pytest.raises(TypeError, match="a broken step"):
         trainer.run()
     with treadle.intercept() as listening:
         assert listening.tag is None
